@@ -1,0 +1,34 @@
+PYTHON ?= python3
+VENV ?= .venv
+ENGINE ?= fsdp
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+
+.PHONY: demo test lint bench test-gpu bench-gpu
+
+demo: $(VENV)/installed
+	shardwright launch --nproc "$$(python -c 'import torch; print(min(torch.accelerator.device_count(), 2) or 2)')" \
+		--engine $(ENGINE) examples/demo.py
+
+test: $(VENV)/installed
+	pytest
+
+lint: $(VENV)/installed
+	ruff check .
+	ruff format --check .
+	mypy
+	lint-imports
+
+bench: $(VENV)/installed
+	python -m benchmarks
+
+# These two install nothing and need no network: they use the environment that is there.
+test-gpu:
+	PYTHONPATH=src $(PYTHON) -m pytest --real-devices
+
+bench-gpu:
+	PYTHONPATH=src $(PYTHON) -m benchmarks.placement
+
+$(VENV)/installed: pyproject.toml constraints.txt
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
