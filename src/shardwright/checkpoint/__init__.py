@@ -1,0 +1,1 @@
+"""Checkpoints that resume on any engine and rank count, and exports."""

@@ -1,0 +1,234 @@
+"""What a prepared model does at its edge, on every engine: inputs, autocast, outputs and guards.
+
+It lives in attributes of the user's own module, which keeps its class, its keys and its methods.
+"""
+
+import inspect
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwright.engines import backward
+from shardwright.engines.base import Engine
+from shardwright.engines.whole import load_whole
+from shardwright.errors import ShardwrightError
+from shardwright.nested import map_tensors, tensors_in
+from shardwright.normalization.islands import Override
+from shardwright.normalization.wrappers import unwrap
+from shardwright.planning.dtypes import HALVES, Compute
+from shardwright.planning.survey import MARK
+
+# Methods that take tensors to store them, not to compute with them.
+_HOUSEKEEPING = re.compile(r"_|(save|load|push|set|register|resize|init|tie|add|from|reset)(_|$)")
+_ALONE = "Its weights are sharded, so every rank must run the model, also to evaluate or generate."
+
+
+def refuse_copy(*_: Any) -> None:
+    raise ShardwrightError(
+        "a model with sharded weights cannot be copied or pickled: each rank holds only parts.",
+        "Use sw.EMA for an average, sw.export or sw.save to store it, or copy it before prepare().",
+    )
+
+
+class Boundary:
+    def __init__(self, engine: Engine, compute: Compute, device: torch.device, moves_inputs: bool) -> None:
+        self.engine: Engine | None = engine  # None in a copy of the model
+        self.compute, self.device, self.moves_inputs = compute, device, moves_inputs
+        self.weight_dtypes = {weight.dtype for weight in engine.weights}
+        self.inside = self.autocast_now = False
+        self.moved = False  # `.to()` has replaced the weights that the engine knew
+        self.evaluating = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "engine": None, "inside": False}
+
+    def admit(self, tensor: torch.Tensor) -> torch.Tensor:
+        dtype = tensor.dtype
+        if dtype in self.compute.inputs:
+            tensor = tensor.to(self.compute.dtype)
+        elif dtype is torch.float32 and dtype not in self.weight_dtypes and self.compute.dtype in HALVES:
+            self.autocast_now = True  # narrowing it here would also round targets and time steps
+        if self.moves_inputs and tensor.device != self.device:
+            return tensor.to(self.device, non_blocking=tensor.is_cpu)
+        return tensor
+
+    def call(self, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        engine, compute = self.engine, self.compute
+        self.autocast_now = compute.autocast
+        if args:
+            args = [self.admit(a) if isinstance(a, torch.Tensor) else map_tensors(a, self.admit, True) for a in args]
+        if kwargs:
+            kwargs = map_tensors(kwargs, self.admit, True)
+        if backward.current.queued:
+            backward.recover()
+        if engine and engine.traits.weights:
+            self.before_gathering(engine, name, method, kwargs)
+        self.inside = True
+        try:
+            with torch.autocast(self.device.type, compute.dtype) if self.autocast_now else _NOTHING:
+                output = engine.call(name, method, args, kwargs) if engine else method(*args, **kwargs)
+        finally:
+            self.inside = False
+        if compute.upcast:
+            output = map_tensors(output, lambda t: t.float() if t.dtype in HALVES else t)
+        if engine and engine.watch.nodes and torch.is_grad_enabled():
+            backward.mark_outputs(output)
+        return output
+
+    def before_gathering(self, engine: Engine, name: str, method: Callable[..., Any], kwargs: Any) -> None:
+        if name == "generate" and engine.here.size > 1 and _takes_synced_gpus(engine.module):
+            kwargs.setdefault("synced_gpus", True)  # or the rank that ends first leaves the others waiting
+        evaluating = not engine.module.training
+        if evaluating and not self.evaluating:
+            engine.here.peers.meet("a forward pass in eval mode", hint=_ALONE)
+        self.evaluating = evaluating
+
+
+_NOTHING = nullcontext()
+
+
+def _takes_synced_gpus(model: nn.Module) -> bool:
+    generators = (getattr(type(module), "generate", None) for module in model.modules())
+    methods = [inspect.signature(method).parameters for method in generators if callable(method)]
+    passes_on = bool(methods) and any(p.kind is p.VAR_KEYWORD for p in methods[0].values())
+    return any("synced_gpus" in names for names in (methods if passes_on else methods[:1]))
+
+
+class _Guarded(Override):
+    def __init__(self, module: nn.Module, name: str) -> None:
+        super().__init__(module, name)
+        self.boundary: Boundary = vars(module)[MARK]
+
+
+class _Entry(_Guarded):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.boundary.inside or (self.name not in ("_call_impl", "generate") and not tensors_in((args, kwargs))):
+            return self.__wrapped__(*args, **kwargs)
+        return self.boundary.call(self.name, self.__wrapped__, args, kwargs)
+
+
+class _ZeroGrad(_Guarded):
+    def __call__(self, set_to_none: bool = True) -> None:
+        engine = self.boundary.engine
+        if engine is None or not (engine.watch.nodes or engine.watch.references):
+            return self.__wrapped__(set_to_none)
+        for owner in dict.fromkeys([engine, *(weight.engine for weight in engine.borrowed)]):
+            windows: list[Any] = owner.watch.listeners
+            waiting = {weight for window in windows if window.taken for weight in window.weights_of(owner)}
+            weights = [w for w in (*engine.weights, *engine.borrowed) if w.engine is owner and w not in waiting]
+            owner.clear_gradients(weights, set_to_none)
+            owner.watch.forget(weights, set_to_none)
+            for window in windows:
+                window.cleared()
+
+
+class _Apply(_Guarded):
+    """Behind `.to()`, `.half()` and their kind."""
+
+    def __call__(self, change: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:
+        boundary, engine = self.boundary, self.boundary.engine
+        trials = [torch.empty(0, dtype=dtype, device=boundary.device) for dtype in boundary.weight_dtypes]
+        results = [change(trial) for trial in trials]
+        if all((old.dtype, old.device) == (new.dtype, new.device) for old, new in zip(trials, results, strict=True)):
+            return (
+                self.module if engine and engine.traits.operands != "all" else self.__wrapped__(change, *args, **kwargs)
+            )
+        if engine and engine.traits.weights:
+            raise ShardwrightError(
+                "a model with sharded weights cannot be moved or cast after prepare().",
+                "Pass device= or precision= to prepare(); sw.state_dict() and sw.export() give whole CPU weights.",
+            )
+        boundary.device, boundary.weight_dtypes, boundary.moved = results[0].device, {r.dtype for r in results}, True
+        if isinstance(vars(self.module).get("device"), torch.device):
+            vars(self.module)["device"] = boundary.device
+        return self.__wrapped__(change, *args, **kwargs)
+
+
+class _LoadStateDict(_Guarded):
+    def __call__(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
+        engine = self.boundary.engine
+        if engine and assign:
+            raise ShardwrightError("load_state_dict(assign=True) would replace prepared weights.", "Leave assign out.")
+        if engine and engine.traits.weights:
+            return load_whole(engine, state_dict, strict)
+        return self.__wrapped__(state_dict, strict, assign)
+
+
+class _NeedsWhole(_Guarded):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get("state_dict") is not None:
+            return self.__wrapped__(*args, **kwargs)
+        raise ShardwrightError(
+            f"{self.name}() would give this rank's shards, not the weights.",
+            "Call sw.export(model, path) or sw.state_dict(model), on every rank.",
+        )
+
+
+class _NoSync:
+    def __init__(self, boundary: Boundary) -> None:
+        self.boundary = boundary
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        """As DDP's. An engine that shards gradients reduces them anyway."""
+        watch: Any = self.boundary.engine.watch if self.boundary.engine else self
+        before, watch.held = getattr(watch, "held", False), True
+        try:
+            yield
+        finally:
+            watch.held = before
+
+
+def install(engine: Engine, compute: Compute, device: torch.device, moves_inputs: bool) -> None:
+    module, kind = engine.module, type(engine.module)
+    boundary = vars(module)[MARK] = Boundary(engine, compute, device, moves_inputs)
+    methods = [
+        name
+        for name in dir(kind)
+        if isinstance(inspect.getattr_static(kind, name, None), FunctionType)
+        and not (hasattr(nn.Module, name) or _HOUSEKEEPING.match(name))
+        and not inspect.getattr_static(kind, name).__module__.startswith("torch.")
+    ]
+    for name in ("_call_impl", "forward", *methods):
+        _Entry(module, name)
+    _ZeroGrad(module, "zero_grad")
+    _Apply(module, "_apply")
+    _LoadStateDict(module, "load_state_dict")
+    for inner in module.modules() if engine.traits.weights else ():
+        if any(True for _ in inner.parameters(recurse=inner is module)):
+            vars(inner).update(__deepcopy__=refuse_copy, __reduce_ex__=refuse_copy)
+    if engine.traits.weights == "flat":
+        _NeedsWhole(module, "state_dict")
+    if engine.traits.weights and hasattr(kind, "save_pretrained"):
+        _NeedsWhole(module, "save_pretrained")
+    if not hasattr(module, "no_sync"):
+        vars(module)["no_sync"] = _NoSync(boundary)
+    for inner in module.modules():  # a model that noted its device while it was built
+        noted = vars(inner).get("device")
+        if moves_inputs and (isinstance(noted, torch.device) or str(noted).split(":")[0] in ("cpu", device.type)):
+            vars(inner)["device"] = device
+    if not hasattr(module, "device"):
+        vars(module)["device"] = device
+
+
+def uninstall(module: nn.Module) -> None:
+    """Makes a copy of a prepared model a plain one again."""
+    for name, value in list(vars(module).items()):
+        if isinstance(value, (_Guarded, _NoSync, Boundary)):
+            del vars(module)[name]
+            if getattr(value, "earlier", None):
+                vars(module)[name] = value.earlier
+
+
+def boundary_of(model: nn.Module) -> Boundary | None:
+    return vars(unwrap(model)).get(MARK)
+
+
+def engine_of(model: nn.Module) -> Engine | None:
+    boundary = boundary_of(model)
+    return boundary.engine if boundary else None

@@ -1,0 +1,157 @@
+"""ZeRO 3: each rank keeps a run of every weight, and DeepSpeed gathers them module by module."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from importlib import import_module
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from shardwright.engines.backward import in_backward
+from shardwright.engines.base import patched
+from shardwright.engines.deepspeed.start import config_for, hold_to, initialize, starting
+from shardwright.engines.lockstep import Lockstep
+from shardwright.engines.partitioned import Partitioned
+from shardwright.engines.weights import Weight
+from shardwright.normalization.place import Staged, set_data
+from shardwright.paths import shown
+from shardwright.planning.plan import ModelPlan, Plan
+from shardwright.runtime.world import World
+
+
+class Zero3(Partitioned):
+    @classmethod
+    def check(cls, plan: Plan, optimizers: list[Optimizer], here: World) -> None:
+        with here.peers.together("prepare()"):
+            hold_to(here.device)
+
+    def wrap(self, model: ModelPlan, staged: Staged) -> None:
+        weights, config = self.enlist(model), config_for(self, self.weights)
+        self.order = Lockstep(self.here.peers)
+        with starting(self) as deepspeed:
+            zero = import_module("deepspeed.runtime.zero")
+            import_module("deepspeed.runtime.zero.stage3")
+            converter = deepspeed.zero.Init(config_dict_or_path=config)
+            for tensor, weight in weights.items():
+                self.convert(weight, staged.pop(tensor), converter, zero.partition_parameters)
+            with (
+                patched(zero.stage3, defragment=_join_on_device),
+                patched(zero.stage3.DeepSpeedZeroOptimizer_Stage3, initialize_optimizer_states=lambda _: None),
+            ):
+                self.started = initialize(deepspeed, self, self.module, self.weights, config)
+        self.zero = self.started.optimizer
+        self.gatherer = self.zero.parameter_offload if self.trained else self.zero
+        # No hook sees a weight that is read through a list, so it stays gathered.
+        for tensor, weight in weights.items():
+            param: Any = weight.param
+            if (tensor.found.loose or not tensor.shape) and not param.ds_persist:
+                param.ds_persist = True
+                self.gatherer.persistent_parameters.append(param)
+        for master, flat in zip(*self.masters(), strict=True):
+            master.data = flat  # the weights are their own masters
+        for weight in self.trained:
+            self.own(weight, weight.span, self.part(weight))
+        self.start()
+        self.gather_persistent()
+        if self.here.size > 1:
+            self.watch.order = Lockstep(self.here.peers)
+            for number, (path, module) in enumerate(model.survey.modules.items()):
+                if module._parameters and path:
+                    module.register_forward_pre_hook(partial(self.visit, number, path), prepend=True)
+
+    def masters(self) -> tuple[list[Any], list[Any]]:
+        return (
+            (self.zero.fp32_partitioned_groups_flat, self.zero.fp16_partitioned_groups_flat)
+            if self.trained
+            else ([], [])
+        )
+
+    def convert(self, weight: Weight, part: Any, converter: Any, partitioning: Any) -> None:
+        """What `zero.Init` does to a parameter, but from this rank's part instead of the whole."""
+        param: Any = weight.param
+        set_data(param, torch.empty((), dtype=weight.dtype, device=self.here.device).expand(weight.shape))
+        param.grad = None
+        converter._convert_to_deepspeed_param(param)
+        part.ds_numel, part.status, part.final_location = len(part), partitioning.PartitionedParamStatus.AVAILABLE, None
+        param.ds_tensor, param.ds_numel_aligned = part, len(part) * self.here.size
+        partitioning.free_param(param)
+
+    @torch.compiler.disable
+    def visit(self, number: int, path: str, *_: Any) -> None:
+        if torch.is_grad_enabled() and not in_backward():
+            self.order.visit(number, lambda: f"the forward of {shown(path)}")
+
+    def call(self, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self.order.restart()
+        self.started._forward_prologue((), {})
+        try:
+            if name in ("_call_impl", "generate"):
+                output = method(*args, **kwargs)
+            else:
+                output = self.call_as_forward(method, args, kwargs)
+        finally:
+            self.started._forward_epilogue()
+        if self.here.size > 1 and name != "generate" and torch.is_grad_enabled():
+            self.order.visit(-1, lambda: "the end of the forward pass")
+        return output
+
+    def call_as_forward(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Runs a method under the root's hooks, which gather the weights that it reads for its backward too."""
+        attributes = vars(self.module)
+        forward = attributes["forward"]
+
+        def once(*args: Any, **kwargs: Any) -> Any:
+            attributes["forward"] = forward
+            return method(*args, **kwargs)
+
+        attributes["forward"] = once
+        try:
+            return nn.Module._call_impl(self.module, *args, **kwargs)
+        finally:
+            attributes["forward"] = forward
+
+    def begin_backward(self, sync: bool) -> None:
+        super().begin_backward(sync)
+        self.started.set_gradient_accumulation_boundary(False)  # there it would prepare for a step of its own
+        # It adds to the gradients that are listed here, and overwrites the others.
+        self.zero._offload_boundary_param_ids = {weight.param.ds_id for weight in self.reduced}  # type: ignore[attr-defined]
+        self.zero.backward_prologue()
+
+    def end_backward(self, sync: bool, arrived: set[int]) -> None:
+        self.zero.overlapping_partition_gradients_reduce_epilogue()
+        parts = getattr(self.zero, "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition")  # noqa: B009
+        for weight in (self.weights[index] for index in arrived):
+            self.reduced.add(weight)
+            if (operand := weight.operand) is not None:
+                gradient = parts[weight.param.ds_id][: operand.numel()].view(operand.shape)  # type: ignore[attr-defined]
+                operand.grad_dtype = None  # with weights of several dtypes, gradients are summed in fp32
+                operand.grad = gradient
+        self.mark()
+
+    def part(self, weight: Weight) -> torch.Tensor:
+        return weight.param.ds_tensor.detach()[: weight.span[1] - weight.span[0]]  # type: ignore[attr-defined]
+
+    @contextmanager
+    def stepping(self) -> Iterator[None]:
+        self.gatherer.partition_all_parameters()
+        yield
+        self.gather_persistent()
+
+    editing = stepping
+
+    def gather_persistent(self) -> None:
+        if persistent := self.gatherer.persistent_parameters:
+            for dtype in dict.fromkeys(param.dtype for param in persistent):
+                alike = [param for param in persistent if param.dtype == dtype]
+                alike[0].all_gather(alike)
+
+
+def _join_on_device(parts: list[torch.Tensor]) -> torch.Tensor:
+    """DeepSpeed's own goes by way of the host, which would copy every byte twice more."""
+    flat = parts[0].new_empty(sum(part.numel() for part in parts))
+    for part, place in zip(parts, flat.split([part.numel() for part in parts]), strict=True):
+        part.data = place.copy_(part)
+    return flat

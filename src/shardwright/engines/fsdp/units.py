@@ -1,0 +1,156 @@
+"""FSDP's parameter groups, one for the root and one for each block. Its private names that we use are here."""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
+
+from shardwright.engines.backward import in_backward
+from shardwright.engines.weights import Weight, weight_of
+from shardwright.paths import lineage
+from shardwright.planning.plan import ModelPlan, TensorPlan
+from shardwright.planning.survey import MARK
+
+if TYPE_CHECKING:
+    from shardwright.engines.fsdp import Fsdp
+
+_GATHERED = (TrainingState.FORWARD, TrainingState.PRE_BACKWARD)
+_MATMULS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+_CALL = nn.Module._call_impl.__code__
+
+
+class Units:
+    def __init__(self, engine: "Fsdp", root: Any, model: ModelPlan, weights: dict[TensorPlan, Weight]) -> None:
+        self.engine, self.state = engine, root._get_fsdp_state()
+        self.state._lazy_init()  # now, or whichever block is called first would take itself for the root
+        self.groups = [group for state in self.state._state_ctx.all_states for group in _groups_of(state)]
+        self.root = next(iter(_groups_of(self.state)), None)
+        plans = {weight: tensor for tensor, weight in weights.items()}
+        readers: dict[TensorPlan, Callable[[Any], Any]] = {}
+        for group in self.groups:
+            members = [(weight_of(param.sharded_param), param) for param in group.fsdp_params]
+            group.wait_for_unshard = partial(self._gathered, group.wait_for_unshard, list(members))
+            group.post_backward = partial(self._reduce, group, group.post_backward)
+            for weight, param in members:
+                assert weight is not None
+                narrow = _is_narrowed(plans[weight], model) and not engine.options.compile
+                param.param_dtype = model.compute.dtype if narrow else None
+                readers[plans[weight]] = partial(self._read, group, param, narrow)
+        for weight, plain in engine.whole.items():
+            readers[plans[weight]] = _Twin(plain)
+        for tensor, reader in readers.items():
+            if engine.options.compile and tensor.split and (tensor.block or not model.blocks):
+                continue  # the compiler must see a plain table
+            for home, name in tensor.found.homes:
+                if not isinstance(home._parameters, _Table):
+                    home._parameters = _Table(home._parameters)
+                home._parameters.readers[name] = reader
+
+    def _gathered(self, wait: Callable[[], None], unwatched: list[tuple[Weight, Any]]) -> None:
+        if torch.is_inference_mode_enabled():  # the gathered tensors are kept, and must serve training too
+            with torch.inference_mode(False), torch.no_grad():
+                wait()
+        else:
+            wait()
+        if unwatched and hasattr(unwatched[0][1], "_unsharded_param"):
+            for weight, param in unwatched:
+                if weight.trains:
+                    self.engine.watch.attach(weight, param._unsharded_param)
+            unwatched.clear()
+
+    def _reduce(self, group: Any, reduce: Callable[..., None], *unused: Any) -> None:
+        """Gives every rank the same gradients to reduce, in one dtype."""
+        params = [param for param in group.fsdp_params if hasattr(param, "_unsharded_param")]
+        ran = group._training_state == TrainingState.PRE_BACKWARD and self.engine.watch.running
+        if ran or any(param._unsharded_param.grad is not None for param in params):
+            for param in params:
+                whole = param._unsharded_param
+                if whole.grad is None:
+                    if whole.requires_grad:
+                        zeros = torch.zeros(whole.shape, dtype=param.orig_dtype, device=group.device)
+                        param.unsharded_accumulated_grad = zeros
+                elif whole.dtype != param.orig_dtype:
+                    param.unsharded_accumulated_grad, whole.grad = whole.grad.to(param.orig_dtype), None
+        reduce()
+
+    def _read(self, group: Any, param: Any, narrowed: bool, value: Any) -> Any:
+        """Gathers a weight that is read outside its block's forward, as by a parent or through a method."""
+        if group._training_state not in _GATHERED or value is param.sharded_param:
+            if not self._computing():
+                return param.sharded_param
+            group.unshard()
+            group.wait_for_unshard()
+            value = param._unsharded_param
+            if group is not self.root or torch.is_grad_enabled():
+                value = value.clone()  # nothing would gather it again for the backward
+            if group is not self.root:
+                group._to_sharded()
+        if narrowed and not torch.is_autocast_enabled(group.device.type):
+            return value.to(param.orig_dtype)
+        return value
+
+    def _computing(self) -> bool:
+        boundary = vars(self.engine.module).get(MARK)
+        if (boundary and boundary.inside) or in_backward():
+            return True
+        frame: Any = sys._getframe()
+        while frame and frame.f_code is not _CALL:
+            frame = frame.f_back
+        return frame is not None
+
+    def finish_backward(self) -> None:
+        """Reduces gradients that came after their block's turn, or with no block's hook to see them."""
+        if any(_has_gradient(group) for group in self.groups):
+            self.state._root_post_backward_final_callback()
+
+    def reshard(self) -> None:
+        for group in self.groups:
+            group._to_sharded()
+
+
+def _groups_of(state: Any) -> list[Any]:
+    groups = getattr(state, "_fsdp_param_groups", None)
+    return list(filter(None, [state._fsdp_param_group] if groups is None else groups))
+
+
+def _has_gradient(group: Any) -> bool:
+    return any(hasattr(p, "_unsharded_param") and p._unsharded_param.grad is not None for p in group.fsdp_params)
+
+
+def _is_narrowed(tensor: TensorPlan, model: ModelPlan) -> bool:
+    """Whether autocast would narrow it at every use, so that it can be gathered at half the size."""
+    compute = model.compute
+    if not compute.autocast or tensor.dtype != torch.float32 or set(compute.kept) & set(lineage(tensor.found.key)):
+        return False
+    return all(type(home) in _MATMULS or type(home).__name__ == "Conv1D" for home, _ in tensor.found.homes)
+
+
+class _Twin:
+    """Reads a whole weight as the plain tensor it was. Freezing either of the two freezes both."""
+
+    def __init__(self, plain: torch.Tensor) -> None:
+        self.plain, self.required = plain, plain.requires_grad
+
+    def __call__(self, shown: torch.Tensor) -> torch.Tensor:
+        if self.plain.requires_grad != shown.requires_grad:
+            self.required = not self.required
+            self.plain.requires_grad_(self.required)
+            shown.requires_grad_(self.required)
+        return self.plain
+
+
+class _Table(dict[str, Any]):
+    """A module's parameters. `parameters()` yields what is stored; reading an attribute gives what can compute."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.readers: dict[str, Callable[[Any], Any]] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        value = super().__getitem__(name)
+        reader = self.readers.get(name)
+        return value if reader is None else reader(value)

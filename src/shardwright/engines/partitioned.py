@@ -1,0 +1,100 @@
+"""The common ground of engines that take `.grad` away: each rank keeps the gradient of its own operands."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from shardwright.engines.base import Engine
+from shardwright.engines.weights import Span, Weight
+from shardwright.errors import ShardwrightError
+from shardwright.paths import shown
+
+
+class _Elsewhere(torch.Tensor):
+    """Stands in `.grad` while the gradient is split among ranks. With None there, clipping would do nothing."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(function, "__name__", "") == "__get__" and function.__self__.__name__ not in ("data", "T", "mT"):
+            with torch._C.DisableTorchFunctionSubclass():
+                return function(*args)
+        raise ShardwrightError(
+            "this engine splits gradients among ranks, so `.grad` cannot be read or clipped directly.",
+            "Use sw.clip_grad_norm_(model, max_norm) or max_grad_norm=; opt.grad_norm gives the norm.",
+        )
+
+
+class Partitioned(Engine):
+    def start(self) -> None:
+        self.marks: dict[Weight, torch.Tensor] = {}
+        self.reduced: set[Weight] = set()  # those with a reduced gradient, on whichever rank
+        self.norm_group = self.here.group
+        self.watch.start()
+
+    def own(self, weight: Weight, span: Span, elements: torch.Tensor) -> None:
+        """Makes these elements, which are the weight's own memory, this rank's operand."""
+        whole = span == (0, weight.shape.numel())
+        operand = torch.nn.Parameter(elements.detach().view(weight.shape if whole else -1))
+        weight.operand, weight.operand_span = operand if span[1] > span[0] else None, span
+        weight.split_gradient = True
+
+    def collect(self, weight: Weight, gradient: torch.Tensor | None, borrowed: bool = False) -> None:
+        """Adds this rank's part of a reduced gradient."""
+        self.reduced.add(weight)
+        operand = weight.operand
+        if operand is not None and gradient is not None:
+            gradient = gradient.view(operand.shape).to(operand.device, operand.dtype, copy=borrowed)
+            operand.grad = gradient if operand.grad is None else operand.grad.add_(gradient)
+
+    def mark(self) -> None:
+        for weight in self.reduced:
+            param = weight.param
+            if param.grad is None:
+                if weight not in self.marks or self.marks[weight].shape != param.shape:
+                    self.marks[weight] = param.new_empty(()).expand(param.shape).as_subclass(_Elsewhere)
+                param.grad = self.marks[weight]
+
+    def notice_clearing(self) -> None:
+        """The user may have set `.grad` to None themselves."""
+        self.clear_gradients([weight for weight in self.reduced if weight.param.grad is None])
+
+    def begin_backward(self, sync: bool) -> None:
+        self.notice_clearing()
+        for weight in self.reduced:
+            if isinstance(weight.param.grad, _Elsewhere):
+                weight.param.grad = None
+
+    def finish_gradients(self, weights: list[Weight]) -> None:
+        self.notice_clearing()
+        for weight in weights:
+            if weight.param.grad is not None and not isinstance(weight.param.grad, _Elsewhere):
+                raise ShardwrightError(
+                    f"the gradient of {shown(weight.path)} was assigned, and {self.traits.label} cannot reduce it.",
+                    "Compute it with backward(), or use engine='ddp'.",
+                )
+
+    def gradient(self, weight: Weight) -> torch.Tensor | None:
+        return None if weight.operand is None else weight.operand.grad
+
+    def gradients(self, weights: Iterable[Weight]) -> list[torch.Tensor]:
+        weights = list(weights)
+        unreduced = [w.param.grad for w in weights if w.param is not w.operand and type(w.param.grad) is torch.Tensor]
+        return super().gradients(weights) + unreduced  # type: ignore[operator]
+
+    def clear_gradients(self, weights: Iterable[Weight], set_to_none: bool = True) -> None:
+        for weight in weights:
+            if set_to_none:
+                self.reduced.discard(weight)
+                weight.param.grad = None
+                if weight.operand is not None:
+                    weight.operand.grad = None
+            else:
+                for gradient in self.gradients([weight]):
+                    gradient.zero_()
+
+    def fill_missing(self, weights: list[Weight]) -> None:
+        """So that every rank reduces the same tensors."""
+        for weight in weights:
+            if weight.param.grad is None or isinstance(weight.param.grad, _Elsewhere):
+                weight.param.grad = torch.zeros_like(weight.param)

@@ -1,0 +1,1 @@
+"""Carries out a plan on the model itself: registers, casts and places. Wraps nothing."""

@@ -1,0 +1,113 @@
+"""Runs a meta model's own initializers, one block at a time, so that the whole model never exists."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwright.errors import ShardwrightError, listing
+from shardwright.nested import raw_bytes
+from shardwright.paths import lineage, shown
+from shardwright.planning.plan import ModelPlan, TensorPlan
+from shardwright.planning.survey import Found
+from shardwright.runtime.peers import digest
+from shardwright.runtime.rng import Streams
+
+
+def initialize(
+    model: ModelPlan, wanted: list[TensorPlan], seed: int, take: Callable[[TensorPlan, torch.Tensor], None]
+) -> None:
+    """Hands each wanted tensor's whole value to `take`. The model is left as it was."""
+    with closing(_values(model, wanted, seed)) as values:  # type: ignore[type-var]
+        unfilled = []
+        for tensor, value in values:
+            if value is None or _is_blank(value):
+                unfilled.append(shown(tensor.found.path))
+            elif not unfilled:
+                take(tensor, value)
+    if unfilled:
+        raise ShardwrightError(
+            f"nothing fills {listing(unfilled)}: on the meta device, in no weights file, and set by no initializer.",
+            "Pass weights=, set it in its module's reset_parameters(), or build it with device='cpu'.",
+        )
+
+
+def _values(model: ModelPlan, wanted: list[TensorPlan], seed: int) -> Iterator[tuple[TensorPlan, torch.Tensor | None]]:
+    blocks, modules = set(model.blocks), model.survey.by_key
+
+    def block_of(key: str) -> str:
+        return next((above for above in lineage(key) if above in blocks), "")
+
+    members: dict[str, list[str]] = {}
+    for key in reversed(modules):  # a parent's initializer overrides its children's
+        members.setdefault(block_of(key), []).append(key)
+    units: dict[str, list[TensorPlan]] = {}
+    for tensor in wanted:
+        units.setdefault(block_of(tensor.found.key), []).append(tensor)
+    # An initializer sets all of its module's tensors, so the others are replaced by empty ones meanwhile.
+    tables = [(table, dict(table)) for module in modules.values() for table in (module._parameters, module._buffers)]
+    try:
+        for found in model.survey.tensors:
+            _stand_in(found, "meta")
+        for block, tensors in units.items():
+            for tensor in tensors:
+                _stand_in(tensor.found, "cpu")
+            above = {key for tensor in tensors for key in lineage(tensor.found.key)}
+            outer = [key for key in lineage(block)[1:] if key in modules]
+            with Streams(digest((seed, block))).drawing(), torch.no_grad(), torch.device("cpu"):
+                for key in (*(key for key in members[block] if key in above), *outer):
+                    _run_initializers(key, modules)
+            for tensor in tensors:
+                homes = tensor.found.homes
+                yield tensor, getattr(*homes[0]).detach() if homes else None
+                _stand_in(tensor.found, "meta")
+    finally:
+        for table, before in tables:
+            table.clear()
+            table.update(before)  # type: ignore[arg-type]
+
+
+def _stand_in(found: Found, device: str) -> None:
+    value = torch.empty(found.tensor.shape, dtype=found.tensor.dtype, device=device)
+    if device != "meta":
+        raw_bytes(value).fill_(0xFF)  # NaN in every floating dtype
+    value = nn.Parameter(value, requires_grad=False) if found.kind == "parameter" else value
+    for home, name in found.homes:
+        table: Any = home._parameters if name in home._parameters else home._buffers
+        table[name] = value
+
+
+def _is_blank(value: torch.Tensor) -> bool:
+    if value.is_meta or value.numel() == 0:
+        return value.is_meta
+    return bool(value.isnan().any() if value.is_floating_point() else (raw_bytes(value) == 0xFF).all())
+
+
+def _run_initializers(key: str, modules: dict[str, nn.Module]) -> None:
+    module: Any = modules[key]
+    kind = type(module)
+    for name in ("reset_parameters", "_reset_parameters", "init_weights"):
+        # transformers' `init_weights` covers the whole model, and ties it too.
+        if _takes(kind, name, 0) and not (name == "init_weights" and hasattr(kind, "_init_weights")):
+            getattr(module, name)()
+    owners = (modules[above] for above in lineage(key) if above in modules)
+    owner: Any = next((owner for owner in owners if _takes(type(owner), "_init_weights", 1)), None)
+    if owner is not None:
+        owner._init_weights(module)
+    if hasattr(kind, "reset_lora_parameters"):
+        for adapter in module.r:
+            module.reset_lora_parameters(adapter, True)
+
+
+def _takes(kind: type, name: str, count: int) -> bool:
+    function = inspect.getattr_static(kind, name, None)
+    if not callable(function):
+        return False
+    try:
+        inspect.signature(getattr(kind, name)).bind(*[None] * (count + (not isinstance(function, staticmethod))))
+    except TypeError:
+        return False
+    return True

@@ -1,0 +1,85 @@
+"""The options, as one checked value."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, fields
+from functools import partial
+from typing import Any
+
+import torch
+
+from shardwright.errors import ShardwrightError, suggest
+from shardwright.options import values
+
+
+def _option(default: Any, check: values.Check) -> Any:
+    return field(default=default, metadata={"check": values.optional(check) if default is None else check})
+
+
+def _table(check: values.Check) -> Any:
+    return field(default_factory=dict, hash=False, metadata={"check": values.by_path(check)})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The keyword arguments of `prepare`. docs/options.md says what each does."""
+
+    engine: str = _option("auto", values.one_of("auto", "single", "ddp", "fsdp", "deepspeed", "fairscale"))
+    zero_stage: int | None = _option(None, values.stage)
+    device: str = _option("auto", values.device)
+    precision: str = _option("auto", values.one_of("auto", "fp32", "bf16", "fp16", "bf16-true"))
+    dtypes: Mapping[str, torch.dtype | str] = _table(partial(values.dtype, also=("keep",)))
+    accumulate: int = _option(1, values.count)
+    max_grad_norm: float | None = _option(None, values.positive)
+    hidden: Mapping[str, str] = _table(values.one_of("train", "ignore"))
+    weights: str | None = _option(None, values.path)
+    blocks: tuple[str | type, ...] | None = _option(None, values.blocks)
+    shard_size: int | None = _option(None, values.count)
+    offload: str | None = _option(None, values.one_of("optimizer", "all"))
+    activation_checkpointing: bool = _option(False, values.flag)
+    compile: bool = _option(False, values.flag)
+    sync_batchnorm: bool = _option(False, values.flag)
+    find_unused: bool = _option(False, values.flag)
+    shard_data: bool = _option(True, values.flag)
+    comm_hook: str | None = _option(None, values.one_of("fp16", "bf16", "powersgd"))
+    timeout: float | None = _option(None, values.seconds)
+    config: str | None = _option(None, values.path)
+
+    # DeepSpeed's own `zero_optimization` settings, from a config file. Not an argument.
+    tuning: Mapping[str, Any] = field(default_factory=dict, init=False, hash=False, repr=False)
+
+    def __new__(cls, **settings: Any) -> "Options":
+        for name in settings:
+            require_known(name)
+        return super().__new__(cls)
+
+    def __post_init__(self) -> None:
+        for name in NAMES:
+            object.__setattr__(self, name, checked(name, getattr(self, name)))
+
+
+_CHECKS: dict[str, values.Check] = {option.name: option.metadata["check"] for option in fields(Options) if option.init}
+NAMES = tuple(_CHECKS)
+NORMALIZE_OPTIONS = (
+    *("device", "precision", "dtypes", "hidden", "weights"),
+    *("blocks", "activation_checkpointing", "compile", "config"),
+)
+
+# What other libraries call the same thing, which no spelling distance would find.
+_ELSEWHERE = {
+    "mixed_precision": "precision",
+    "gradient_accumulation_steps": "accumulate",
+    "gradient_checkpointing": "activation_checkpointing",
+    "gradient_clipping": "max_grad_norm",
+    "strategy": "engine",
+    "backend": "engine",
+}
+
+
+def require_known(name: str) -> None:
+    if name not in _CHECKS:
+        raise ShardwrightError(f"there is no option {name!r}.", suggest(_ELSEWHERE.get(name, name), NAMES))
+
+
+def checked(name: str, value: Any) -> Any:
+    require_known(name)
+    return _CHECKS[name](name, value)

@@ -1,0 +1,49 @@
+"""Merges the sources of options: arguments, then `SHARDWRIGHT_<NAME>` variables, the config file and the launcher."""
+
+import difflib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+from shardwright.errors import ShardwrightError
+from shardwright.options.schema import NAMES, Options, checked
+
+PREFIX = "SHARDWRIGHT_"
+_OF_AN_ENGINE = ("zero_stage", "offload", "shard_size", "comm_hook", "blocks", "tuning")
+
+
+def resolve(arguments: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Options:
+    """`defaults` stand in for what `accelerate launch` put in the environment."""
+    said = {**_from_variables(), **{name: checked(name, value) for name, value in arguments.items()}}
+    layers: list[Mapping[str, Any]] = [defaults or {}]
+    if not defaults and any(name.startswith("ACCELERATE_") for name in os.environ):
+        from shardwright.options.accelerate import from_environment
+
+        layers = [from_environment(os.environ)]
+    if said.get("config"):
+        from shardwright.options.config import read_config
+
+        layers.append(read_config(said["config"]))
+    merged: dict[str, Any] = {}
+    for layer in (*layers, said):
+        if layer.get("engine", merged.get("engine")) != merged.get("engine") and "engine" in merged:
+            # What a weaker source said about its own engine does not bind another one.
+            merged = {name: value for name, value in merged.items() if name not in _OF_AN_ENGINE}
+        merged |= layer
+    tuning = merged.pop("tuning", {})
+    options = Options(**merged)
+    object.__setattr__(options, "tuning", tuning)
+    return options
+
+
+def _from_variables() -> dict[str, Any]:
+    found = {}
+    for variable in [name for name in os.environ if name.startswith(PREFIX)]:
+        name, text = variable.removeprefix(PREFIX).lower(), os.environ[variable]
+        # A variable that is nothing like an option is the user's own; one that is nearly an option is a typo.
+        if text.strip() and difflib.get_close_matches(name, NAMES, cutoff=0.8):
+            try:
+                found[name] = checked(name, text)
+            except ShardwrightError as error:
+                raise ShardwrightError(f"{variable}: {error}") from None
+    return found

@@ -1,0 +1,124 @@
+"""Checks of one option's value. Each also reads the value from text, as variables and files give it."""
+
+import math
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from shardwright.errors import ShardwrightError, suggest
+
+Check = Callable[[str, Any], Any]
+
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+_DTYPES = {
+    **dict.fromkeys(("fp32", "float32"), torch.float32),
+    **dict.fromkeys(("bf16", "bfloat16"), torch.bfloat16),
+    **dict.fromkeys(("fp16", "float16"), torch.float16),
+    **dict.fromkeys(("fp64", "float64"), torch.float64),
+}
+
+
+def _invalid(name: str, value: Any, fix: str) -> ShardwrightError:
+    return ShardwrightError(f"{name}={value!r} is not valid.", fix)
+
+
+def optional(check: Check) -> Check:
+    def checked(name: str, value: Any) -> Any:
+        absent = value is None or (isinstance(value, str) and value.strip().lower() in ("", "none", "null"))
+        return None if absent else check(name, value)
+
+    return checked
+
+
+def one_of(*choices: str) -> Check:
+    def checked(name: str, value: Any) -> str:
+        if isinstance(value, str) and value.strip().lower() in choices:
+            return value.strip().lower()
+        raise _invalid(name, value, suggest(value, choices))
+
+    return checked
+
+
+def flag(name: str, value: Any) -> bool:
+    text = str(value).strip().lower()
+    if text not in _TRUTH:
+        raise _invalid(name, value, "Use True or False.")
+    return _TRUTH[text]
+
+
+def number(name: str, value: Any) -> float:
+    try:
+        if not isinstance(value, bool):
+            return float(value)
+    except (TypeError, ValueError):
+        pass
+    raise _invalid(name, value, "Use a number.")
+
+
+def positive(name: str, value: Any) -> float:
+    if not number(name, value) > 0:
+        raise _invalid(name, value, "Use a number above 0.")
+    return float(value)
+
+
+def seconds(name: str, value: Any) -> float:
+    found = positive(name, value.total_seconds() if hasattr(value, "total_seconds") else value)
+    if found > 1e8:
+        raise _invalid(name, value, "Use at most 1e8 seconds.")
+    return found
+
+
+def count(name: str, value: Any) -> int:
+    found = number(name, value)
+    if not math.isfinite(found) or found < 1 or found != int(found):
+        raise _invalid(name, value, "Use a whole number, 1 or more.")
+    return int(found)
+
+
+def stage(name: str, value: Any) -> int:
+    if number(name, value) not in (1, 2, 3):
+        raise _invalid(name, value, "Choose from 1, 2, 3. Stage 0 is engine='ddp'.")
+    return count(name, value)
+
+
+def device(name: str, value: Any) -> str:
+    if not isinstance(value, (str, torch.device)):
+        raise _invalid(name, value, "Use 'auto', a device type such as 'cuda', or a torch.device.")
+    return str(value).strip().lower()
+
+
+def path(name: str, value: Any) -> str:
+    if not isinstance(value, (str, os.PathLike)):
+        raise _invalid(name, value, "Use a path or a name.")
+    return os.fspath(value)
+
+
+def dtype(name: str, value: Any, also: tuple[str, ...] = ()) -> Any:
+    text = one_of(*_DTYPES, *also)(name, str(value).removeprefix("torch."))
+    return _DTYPES.get(text, text)
+
+
+def by_path(check: Check) -> Check:
+    def checked(name: str, value: Any) -> dict[str, Any]:
+        if isinstance(value, str) and all("=" in pair for pair in _parts(value)):
+            value = dict(map(str.strip, pair.rsplit("=", 1)) for pair in _parts(value))  # type: ignore[misc]
+        if value is None:
+            return {}
+        if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+            raise _invalid(name, value, "Use a dict from path to value; as text, `path=value,path=value`.")
+        return {key: check(f"{name}[{key!r}]", item) for key, item in value.items()}
+
+    return checked
+
+
+def blocks(name: str, value: Any) -> tuple[str | type, ...]:
+    items = _parts(value) if isinstance(value, str) else [value] if isinstance(value, type) else value
+    if not isinstance(items, (list, tuple, set, frozenset)) or not all(isinstance(i, (str, type)) for i in items):
+        raise _invalid(name, value, "Use a list of module classes, class names or paths.")
+    return tuple(sorted(items, key=str))
+
+
+def _parts(text: str) -> list[str]:
+    return [part.strip() for part in text.split(",") if part.strip()]

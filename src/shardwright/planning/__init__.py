@@ -1,0 +1,1 @@
+"""Decides everything on plain data, and changes nothing."""

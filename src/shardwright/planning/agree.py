@@ -1,0 +1,64 @@
+"""Checks that all ranks made the same plan."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from shardwright.errors import ShardwrightError
+from shardwright.log import dtype_text
+from shardwright.options import Options
+from shardwright.options.schema import NAMES
+from shardwright.paths import shown
+from shardwright.planning.plan import Plan
+from shardwright.runtime.peers import Peers
+
+_OF_THIS_RANK = ("device", "timeout", "config", "weights")  # an index or a path may differ from node to node
+_MODELS = "built different models", "Build the model in the same way on every rank before prepare()."
+_KINDS = {
+    "option": ("passed different options", "Pass the same options on every rank, and set the same variables."),
+    "argument": ("passed different objects to prepare()", "Pass the same objects in the same order on every rank."),
+    "optimizer": ("built different optimizers", "Give it the same groups on every rank, and build none from a set."),
+}
+
+
+def agree(plan: Plan, arguments: Sequence[str], optimizers: Sequence[Any], peers: Peers) -> None:
+    if peers.size == 1:
+        return
+    difference = peers.first_difference("prepare()", _facts(plan, arguments, optimizers))
+    if difference:
+        rank, name, first, other = difference
+        what, fix = _KINDS.get(name.split()[0], _MODELS)
+        raise ShardwrightError(
+            f"ranks 0 and {rank} {what}.",
+            f"{name} is {first or 'absent'} on rank 0 and {other or 'absent'} on rank {rank}.",
+            fix,
+        )
+
+
+def _facts(plan: Plan, arguments: Sequence[str], optimizers: Sequence[Any]) -> dict[str, str]:
+    facts = _option_facts(plan.options)
+    facts |= {f"argument {index}": text for index, text in enumerate(arguments)}
+    names = {}
+    for index, model in enumerate(plan.models):
+        number = f" (of model {index + 1})" * bool(index)
+        for tensor in model.tensors:
+            found = tensor.found
+            name = names[id(found.tensor)] = shown(found.path) + number
+            facts[name] = str(tuple(tensor.shape))
+            facts[f"the dtype of {name}"] = dtype_text(tensor.dtype)
+            facts[f"the role of {name}"] = "trained" if tensor.trains else f"a frozen {found.kind}"
+            facts[f"the tie of {name}"] = f"to {found.paths[1:]}" if found.paths[1:] else "to nothing"
+        facts |= {f"the class of {shown(p)}{number}": type(m).__name__ for p, m in model.survey.modules.items()}
+        facts[f"the list of blocks{number}"] = str(model.blocks)
+    for index, optimizer in enumerate(optimizers):
+        for number, group in enumerate(optimizer.param_groups):
+            prefix = f"optimizer {index}, group {number},"
+            facts |= {f"{prefix} {k}": repr(v) for k, v in group.items() if isinstance(v, (int, float, str))}
+            for place, param in enumerate(group["params"]):
+                facts[f"{prefix} weight {place}"] = names.get(id(param), "outside the model")
+    facts["the engine"] = plan.traits.label
+    return facts
+
+
+def _option_facts(options: Options) -> dict[str, str]:
+    facts = {f"option {name}": repr(getattr(options, name)) for name in NAMES if name not in _OF_THIS_RANK}
+    return {**facts, "option weights": "given" if options.weights else "None"}

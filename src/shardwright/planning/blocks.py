@@ -1,0 +1,72 @@
+"""Finds the blocks: the modules that are gathered, checkpointed or compiled as a unit."""
+
+from collections import Counter
+
+from torch import nn
+
+from shardwright.errors import ShardwrightError
+from shardwright.options import Options
+from shardwright.paths import lineage, no_match, select, shown
+from shardwright.planning.survey import Survey
+
+
+def find_blocks(survey: Survey, options: Options) -> tuple[str, ...]:
+    """Their keys, in the model's order. No block is inside another."""
+    modules = {key: module for key, module in survey.by_key.items() if key}
+    weighted = {k for found in survey.tensors if found.kind == "parameter" for k in lineage(found.key)[1:]}
+    if options.blocks is not None:
+        chosen = {key for wanted in options.blocks for key in _named(wanted, modules)}
+    else:
+        chosen = _declared(survey)
+        # Ranks must call blocks in one order, which `find_unused` says that guessed ones may not be.
+        if not options.find_unused:
+            holding = {above for key in chosen for above in lineage(key)}
+            chosen |= _repeated({key: modules[key] for key in modules if key in weighted}) - holding
+    chosen &= weighted
+    return tuple(key for key in modules if key in chosen and chosen.isdisjoint(lineage(key)[1:]))
+
+
+def is_callable(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward and not isinstance(module, (nn.ParameterList, nn.ModuleDict))
+
+
+def _named(wanted: str | type, modules: dict[str, nn.Module]) -> set[str]:
+    if isinstance(wanted, type):
+        keys = {key for key, module in modules.items() if isinstance(module, wanted)}
+    else:
+        keys = {key for key, module in modules.items() if type(module).__name__ == wanted} or select(wanted, modules)
+    if not keys:
+        names = {type(module).__name__ for module in modules.values()}
+        raise no_match("blocks", getattr(wanted, "__name__", str(wanted)), names | modules.keys(), "no module")
+    for key in sorted(keys):
+        if not is_callable(modules[key]) and keys.isdisjoint(lineage(key)[1:]):
+            raise ShardwrightError(
+                f"blocks: {shown(key)} is a {type(modules[key]).__name__}, which is never called.",
+                f"Name its members: blocks=['{key}.*'].",
+            )
+    return keys
+
+
+def _declared(survey: Survey) -> set[str]:
+    names: set[str] = set()
+    for module in survey.modules.values():
+        declared = vars(module).get("_no_split_modules") or getattr(type(module), "_no_split_modules", None)
+        names.update(declared if isinstance(declared, (list, tuple, set)) else ())
+    # Embeddings are listed too, to keep them on one device, but the model reads their weights from outside.
+    listed = {key for key in survey.by_key if _is_member(key, survey.by_key)}
+    return {key for key in listed if type(survey.by_key[key]).__name__ in names}
+
+
+def _is_member(key: str, modules: dict[str, nn.Module]) -> bool:
+    parent = modules.get(key.rpartition(".")[0])
+    return bool(key) and (parent is None or isinstance(parent, (nn.ModuleList, nn.ModuleDict, nn.Sequential)))
+
+
+def _repeated(modules: dict[str, nn.Module]) -> set[str]:
+    """Modules with a sibling of their class, which are members of a container or have layers inside."""
+    kinds = {key: (key.rpartition(".")[0], type(module)) for key, module in modules.items() if is_callable(module)}
+    counts = Counter(kinds.values())
+    repeated = {key for key, kind in kinds.items() if counts[kind] > 1}
+    members = {key for key in repeated if _is_member(key, modules)}
+    holding = {above for key in members for above in lineage(key)}
+    return members | {key for key in repeated - holding if modules[key]._modules}

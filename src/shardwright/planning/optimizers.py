@@ -1,0 +1,107 @@
+"""Learns what an optimizer needs by running a copy of it on tiny tensors."""
+
+import copy
+import warnings
+from collections import OrderedDict, defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from shardwright.planning.walk import walk
+from shardwright.runtime.device import CPU
+
+# Large enough for 8-bit optimizers to quantize, and cut at no multiple of a row or a block.
+_SHAPE, _CUT = (96, 80), 3001
+
+
+@dataclass(frozen=True)
+class Needs:
+    name: str = "AdamW (assumed)"
+    elementwise: bool = True  # any run of elements can be stepped by itself
+    separable: bool = True  # any tensor can be stepped by itself
+    state: float = 2.0  # bytes of state for each byte of weight
+    failure: str = ""  # why the trial could not be run
+
+
+def needs_of(optimizer: Optimizer, group: dict[str, Any], device: torch.device) -> Needs:
+    name = type(optimizer).__name__
+    if any(isinstance(value, Optimizer) for value in vars(optimizer).values()):
+        return Needs(name, False, False, failure="it wraps another optimizer")
+    failure = ""
+    for where in dict.fromkeys((CPU, device)):
+        try:
+            return _try(optimizer, group, where)
+        except Exception as error:
+            failure = f"a trial step on a small tensor failed ({type(error).__name__}: {error})"
+    return Needs(name, False, False, failure=failure)
+
+
+def _try(optimizer: Optimizer, group: dict[str, Any], device: torch.device) -> Needs:
+    (whole,), twin = trial(optimizer, group, lambda t: [t.to(device)])
+    state = sum(t.nbytes for _, t in walk(dict(twin.state), "", set()) if isinstance(t, torch.Tensor) and t.dim())
+    (beside, _), _ = trial(optimizer, group, lambda t: [t.to(device), (t.flip(0) * 3).to(device)])
+    try:
+        parts, _ = trial(optimizer, group, lambda t: list(t.to(device).flatten().tensor_split([_CUT])))
+        elementwise = alike(torch.cat(parts).view(_SHAPE), whole)
+    except Exception:  # it wants a matrix
+        elementwise = False
+    separable = alike(beside, whole)
+    return Needs(type(optimizer).__name__, elementwise and separable, separable, round(state / whole.nbytes, 2))
+
+
+def alike(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Whether two trials moved the weights in the same way."""
+    one, other, start = one.cpu(), other.cpu(), next(_samples())
+    return bool((one - other).abs().max() <= 1e-3 * (other - start).abs().max() + 1e-8)
+
+
+def trial(
+    optimizer: Optimizer, group: dict[str, Any], split: Callable[[torch.Tensor], list[torch.Tensor]]
+) -> tuple[list[torch.Tensor], Optimizer]:
+    """The parts of one fixed matrix after three steps of a copy of the optimizer, and that copy."""
+    samples = _samples()
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(), torch.enable_grad():
+        warnings.simplefilter("ignore")
+        torch.default_generator.manual_seed(0)
+        params = [nn.Parameter(part.clone()) for part in split(next(samples))]
+        twin = _twin(optimizer, group, params)
+        step = type(twin).step
+        while getattr(step, "hooked", False) and hasattr(step, "__wrapped__"):  # no hook of the user's may run
+            step = step.__wrapped__
+        for _ in range(3):
+            for param, gradient in zip(params, split(next(samples)), strict=True):
+                param.grad = gradient.clone().to_sparse() if "Sparse" in type(twin).__name__ else gradient.clone()
+            step(twin)
+    return [param.detach() for param in params], twin
+
+
+def _samples() -> Iterator[torch.Tensor]:
+    generator = torch.Generator("cpu").manual_seed(0)
+    ramp = torch.linspace(0.01, 0.1, _SHAPE[0], device="cpu", dtype=torch.float32)[:, None]
+    while True:
+        yield torch.randn(_SHAPE, generator=generator, device="cpu", dtype=torch.float32) * ramp
+
+
+def _twin(optimizer: Optimizer, group: dict[str, Any], params: list[nn.Parameter]) -> Optimizer:
+    twin = object.__new__(getattr(type(optimizer), "_unprepared", type(optimizer)))
+    for name, value in vars(optimizer).items():
+        if name.endswith("_hooks"):
+            vars(twin)[name] = OrderedDict()
+        elif name not in ("step", "state", "param_groups"):
+            vars(twin)[name] = _detached(value)
+    settings = {name: _detached(value) for name, value in group.items() if name not in ("params", "param_names")}
+    settings.update({name: False for name in ("capturable", "fused") if settings.get(name)})
+    if settings.get("lr") is not None:
+        settings["lr"] = max(float(settings["lr"]), 0.01)  # a warm-up starts at 0
+    twin.state, twin.param_groups = defaultdict(dict), [{**settings, "params": params}]
+    return twin
+
+
+def _detached(value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone() if value.numel() <= 1 else value
+    return copy.copy(value) if isinstance(value, (list, dict, set)) else value

@@ -1,0 +1,75 @@
+"""Chooses this rank's device, and proves that it works."""
+
+import os
+import socket
+from dataclasses import dataclass
+
+import torch
+
+from shardwright.errors import ShardwrightError, suggest
+
+CPU = torch.device("cpu")
+
+
+@dataclass(frozen=True)
+class Choice:
+    device: torch.device
+    reason: str
+    broken: bool = False  # an accelerator was passed over because it does not work
+
+
+def choose_device(wanted: str, local_rank: int) -> Choice:
+    """Picks the device and makes it the current one. Only torch is asked, so no vendor plugin is imported."""
+    kind, _, index = wanted.partition(":")
+    if kind == "cpu":
+        return Choice(CPU, "it was asked for")
+    try:
+        accelerator = torch.accelerator.current_accelerator(check_available=True)
+        count = torch.accelerator.device_count() if accelerator else 0
+    except Exception as error:
+        return _pass_over(wanted, f"the accelerator's runtime does not start ({error})")
+    if kind != "auto" and (accelerator is None or kind != accelerator.type or (index and not index.isdecimal())):
+        raise ShardwrightError(
+            f"device={wanted!r} was asked for, but torch {torch.__version__} finds no such device here.",
+            suggest(kind, ["auto", "cpu", *([accelerator.type] if accelerator else [])]),
+        )
+    if accelerator is None or count == 0:
+        return Choice(CPU, "torch finds no accelerator")
+    # A launcher that shows each rank one device calls it 0. `World` checks that they are different devices.
+    device = torch.device(accelerator.type, int(index) if index else local_rank if count > 1 else 0)
+    if device.index >= count:
+        raise ShardwrightError(
+            f"local rank {local_rank} needs {device}, but only {count} {device.type} devices are visible.",
+            f"Start at most {count} ranks on this node and name no higher index, or pass device='cpu'.",
+        )
+    try:
+        torch.accelerator.set_device_index(device.index)
+        if torch.ones(2, device=device).sum().item() != 2:
+            raise RuntimeError("1 + 1 was not 2")
+    except Exception as error:
+        return _pass_over(wanted, f"{device} does not work ({error})")
+    return Choice(device, f"torch finds {count} {device.type} device{'s' * (count > 1)}, and this one computes")
+
+
+def _pass_over(wanted: str, why: str) -> Choice:
+    if wanted != "auto":
+        raise ShardwrightError(f"device={wanted!r} was asked for, but {why}.", "Repair it, or pass device='cpu'.")
+    return Choice(CPU, why, broken=True)
+
+
+def identity(device: torch.device) -> str:
+    """Text that two ranks share only if they are on the same physical accelerator."""
+    describe = getattr(torch.get_device_module(device), "get_device_properties", None)
+    uuid = getattr(describe(device.index), "uuid", "") if describe else ""
+    masks = sorted(item for item in os.environ.items() if item[0].endswith(("_VISIBLE_DEVICES", "_AFFINITY_MASK")))
+    return f"{socket.gethostname()} {device} {uuid} {masks}"
+
+
+def capacity(device: torch.device, ranks_on_node: int = 1) -> int | None:
+    """The bytes of memory that a rank has on the device, where that can be known."""
+    try:
+        if device.type == "cpu":
+            return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // ranks_on_node
+        return torch.accelerator.get_memory_info(device.index)[1]
+    except (AttributeError, RuntimeError, ValueError):
+        return None

@@ -1,0 +1,144 @@
+"""Small exchanges between ranks, on the host, so that they never wait for a device.
+
+Each begins with a meeting of fixed size. It shows that all ranks are at the same place, carries a
+failure from one rank to all, and names the ranks that do not come.
+"""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from shardwright.errors import ShardwrightError, listing
+
+T = TypeVar("T")
+
+
+def digest(data: object) -> int:
+    """62 bits that stand for the data's text."""
+    return int.from_bytes(hashlib.blake2b(repr(data).encode(), digest_size=8).digest(), "little") >> 2
+
+
+def ranks_text(ranks: list[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {listing(ranks)}"
+
+
+@dataclass(eq=False)
+class Peers:
+    rank: int = 0
+    size: int = 1
+    group: Any = None  # gloo, and apart from the engines' group so that the two never interleave
+    store: Any = None
+    timeout: float = 0
+    meetings: int = 0
+
+    def meet(
+        self, place: str, value: int = 0, failure: BaseException | None = None, hint: str = "", patience: float = 0
+    ) -> tuple[int, int]:
+        """Waits for all ranks, and returns the least and the greatest of their values.
+
+        `patience` shortens the timeout, for a place that ranks reach together or not at all.
+        """
+        if self.size == 1:
+            if failure:
+                raise failure
+            return value, value
+        self.meetings += 1
+        where, wait = digest(place), min(patience or self.timeout, self.timeout)
+        message = torch.tensor([where, -where, value, -value, self.size - self.rank if failure else 0], device="cpu")
+        try:
+            self.store.set(f"meetings/{self.rank}", str(self.meetings))
+            options = dist.AllreduceOptions()
+            options.reduceOp, options.timeout = dist.ReduceOp.MAX, timedelta(seconds=wait)
+            self.group.allreduce([message], options).wait()
+        except RuntimeError as error:
+            raise failure or self._absence(place, hint, error, wait) from error
+        high_place, low_place, high, low, failed = message.tolist()
+        if high_place != -low_place:
+            places = self._gather(place)
+            other = next(rank for rank, theirs in enumerate(places) if theirs != places[0])
+            raise failure or ShardwrightError(
+                f"rank 0 is at {places[0]}, but rank {other} is at {places[other]}.",
+                hint or "Every rank must make the same calls in the same order; look for an `if` on the rank.",
+            )
+        if failed:
+            self._raise_everywhere(place, self.size - failed, failure)
+        return -low, high
+
+    def _raise_everywhere(self, place: str, first: int, failure: BaseException | None) -> None:
+        text = str(failure) if isinstance(failure, ShardwrightError) else f"{type(failure).__name__}: {failure}"
+        text = self.broadcast(text, first)
+        if isinstance(failure, ShardwrightError):
+            raise failure
+        raise ShardwrightError(f"rank {first} failed in {place}:", text) from failure
+
+    def _absence(self, place: str, hint: str, error: Exception, wait: float) -> ShardwrightError:
+        try:
+            absent = [rank for rank in range(self.size) if self.store.add(f"meetings/{rank}", 0) < self.meetings]
+        except RuntimeError:
+            absent = [0]  # it keeps the store
+        if not absent:
+            return ShardwrightError(f"a rank left {place} before the others had finished ({error}).", "See its log.")
+        return never_arrived(absent, place, wait, hint)
+
+    @contextmanager
+    def together(self, place: str) -> Iterator[None]:
+        """Runs work that has no collectives in it. If it fails on one rank, it raises on all."""
+        failure = None
+        try:
+            yield
+        except Exception as error:
+            failure = error
+        self.meet(place, failure=failure)
+
+    def gather(self, place: str, value: T) -> list[T]:
+        self.meet(place)
+        return self._gather(value)
+
+    def _gather(self, value: T) -> list[T]:
+        found = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(found, value, self.group)
+        return found
+
+    def broadcast(self, value: T, source: int = 0) -> T:
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box, source, self.group, torch.device("cpu"))
+        return box[0]
+
+    def greatest(self, values: list[int]) -> list[int]:
+        """The greatest of the ranks' values at each index."""
+        if self.size == 1 or not values:
+            return values
+        message = torch.tensor(values, device="cpu")
+        dist.all_reduce(message, dist.ReduceOp.MAX, self.group)
+        return message.tolist()
+
+    def first_difference(self, place: str, facts: dict[str, str]) -> tuple[int, str, str | None, str | None] | None:
+        """Compares by digest. On a mismatch: the first rank to differ, the fact, rank 0's value and that rank's."""
+        mine = digest(facts)
+        low, high = self.meet(place, mine)
+        if low == high:
+            return None
+        first = self.broadcast(facts)
+        other, _ = self.meet(place, self.size if digest(first) == mine else self.rank)
+        theirs = self.broadcast(facts, other)
+        for name in {**first, **theirs}:
+            if first.get(name) != theirs.get(name):
+                return other, name, first.get(name), theirs.get(name)
+        index, ours, its = next((i, a, b) for i, (a, b) in enumerate(zip(first, theirs, strict=True)) if a != b)
+        return other, f"entry {index}", ours, its
+
+
+def never_arrived(ranks: list[int], place: str, timeout: float, hint: str = "") -> ShardwrightError:
+    return ShardwrightError(
+        f"{ranks_text(ranks)} did not arrive at {place} (timeout={timeout:g} s).",
+        hint or "Every rank must make this call. Look for an `if` on the rank, or for an error in that rank's log.",
+        "If the rank is only slow, raise `timeout`.",
+    )

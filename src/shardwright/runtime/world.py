@@ -1,0 +1,204 @@
+"""This process's rank and device, and the process group behind them."""
+
+import os
+import signal
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardwright.errors import ShardwrightError
+from shardwright.log import warn
+from shardwright.runtime import groups
+from shardwright.runtime.device import CPU, capacity, choose_device, identity
+from shardwright.runtime.launcher import Launch, read_launch
+from shardwright.runtime.peers import Peers
+
+DEFAULT_TIMEOUT = 1800.0
+
+
+@dataclass(eq=False)
+class World:
+    """Where this process stands among the ranks."""
+
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    device: torch.device = CPU
+    memory: int | None = field(default=None, repr=False)  # bytes on the smallest rank's device
+    peers: Peers = field(default_factory=Peers, repr=False)
+    _group: Any = field(default=None, repr=False)
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def barrier(self) -> None:
+        """Waits until every rank is here."""
+        self.peers.meet("barrier()")
+
+    @contextmanager
+    def main_first(self) -> Iterator[None]:
+        """The main rank runs the block, then the others: for downloads and caches."""
+        if self.is_main:
+            with self.peers.together("main_first()"):
+                yield
+        else:
+            self.peers.meet("main_first()")
+            yield
+
+    def should_stop(self) -> bool:
+        """Whether SIGTERM or SIGUSR1 has reached any rank. From the first call on, neither ends the process."""
+        _signals.listen()
+        return bool(self.peers.meet("should_stop()", int(_signals.received))[1])
+
+    @property
+    def group(self) -> Any:
+        """The group for collectives on this device. One process gets its own when an engine first asks."""
+        if not dist.is_initialized():
+            groups.start_group(Launch(), self.peers.timeout or DEFAULT_TIMEOUT, self.device.type)
+            self._group = None
+        if self._group is None:
+            self._group = dist.group.WORLD
+            if self.device.type not in groups.backends():
+                wait = timedelta(seconds=self.peers.timeout or DEFAULT_TIMEOUT)
+                self._group = dist.new_group(backend=groups.backend_for(self.device.type), timeout=wait)
+        return self._group
+
+
+class _Signals:
+    received = False
+    listening = False
+
+    def listen(self) -> None:
+        if self.listening:
+            return
+        if threading.current_thread() is not threading.main_thread():
+            raise ShardwrightError("should_stop() was first called outside the main thread.", "Call it there once.")
+        for number in (signal.SIGTERM, signal.SIGUSR1):
+            earlier = signal.getsignal(number)
+
+            def note(*arguments: Any, earlier: Any = earlier) -> None:
+                self.received = True
+                if callable(earlier):
+                    earlier(*arguments)
+
+            signal.signal(number, note)
+        self.listening = True
+
+
+@dataclass
+class _Job:
+    peers: Peers
+    local_rank: int
+    ranks_on_node: int
+    key: tuple[int, Any]
+    worlds: dict[str, World] = field(default_factory=dict)
+    pinned: str = "auto"  # what `world(device=)` asked for
+    latest: str = "auto"
+
+
+_signals = _Signals()
+_job: _Job | None = None
+
+
+def world(device: str | torch.device | None = None, timeout: float | None = None) -> World:
+    """This process's rank and device. Starts the process group if need be, or adopts the user's."""
+    if device is None:
+        return world_on(_job.latest if _job and _job.key == _key() else "auto", timeout)
+    here = world_on(str(device).lower(), timeout)
+    assert _job is not None
+    _job.pinned = _job.latest
+    return here
+
+
+def world_on(wanted: str, timeout: float | None) -> World:
+    global _job
+    if timeout is not None and (isinstance(timeout, bool) or not isinstance(timeout, (int, float)) or not timeout > 0):
+        raise ShardwrightError(f"timeout={timeout!r} is not valid.", "Use a number of seconds above 0.")
+    if _job is None or _job.key != _key():
+        _job = _join(wanted, timeout or DEFAULT_TIMEOUT)
+    if timeout and timeout != _job.peers.timeout:
+        _job.peers.timeout = timeout
+        if _job.peers.size > 1:
+            for group in (_job.peers.group, dist.group.WORLD):
+                groups.set_timeout(group, timeout)
+    wanted = _job.pinned if wanted == "auto" else wanted
+    if wanted not in _job.worlds:
+        _job.worlds[wanted] = _settle(_job, wanted)
+    _job.latest = wanted
+    return _job.worlds[wanted]
+
+
+def world_alone(wanted: str, size: int | None = None) -> World:
+    """What `world` would be, worked out without a process group or any exchange."""
+    if _job and _job.key == _key():
+        wanted = _job.pinned if wanted == "auto" else wanted
+        launch = Launch(rank=_job.peers.rank, size=_job.peers.size, local_rank=_job.local_rank)
+    else:
+        launch = _adopted() if dist.is_initialized() else read_launch()
+    local_rank = launch.rank if launch.local_rank is None else launch.local_rank
+    choice = choose_device(wanted, local_rank)
+    if choice.broken:
+        warn(f"using the CPU, because {choice.reason}.")
+    return World(0 if size else launch.rank, size or launch.size, local_rank, choice.device, capacity(choice.device))
+
+
+def world_rank() -> int:
+    """This process's rank, without starting anything."""
+    return dist.get_rank() if dist.is_initialized() else read_launch().rank
+
+
+def _key() -> tuple[int, Any]:
+    """Changes when the process forks, or the user ends the group or starts another."""
+    return os.getpid(), dist.group.WORLD if dist.is_initialized() and dist.get_world_size() > 1 else None
+
+
+def _adopted() -> Launch:
+    told = os.environ.get("LOCAL_RANK", "")
+    return Launch("the script", dist.get_rank(), dist.get_world_size(), int(told) if told.isdecimal() else None)
+
+
+def _join(wanted: str, timeout: float) -> _Job:
+    launch = _adopted() if dist.is_initialized() else read_launch()
+    if launch.size > 1 and not dist.is_initialized():
+        device_type = None
+        with suppress(ShardwrightError):  # `_settle` raises it again, when the other ranks can hear
+            device_type = choose_device(wanted, launch.local_rank or 0).device.type
+        groups.start_group(launch, timeout, device_type)
+    peers = groups.connect_peers(timeout)
+    hosts = peers.gather("the start of the job", socket.gethostname())
+    neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[peers.rank]]
+    local_rank = neighbours.index(peers.rank) if launch.local_rank is None else launch.local_rank
+    return _Job(peers, local_rank, len(neighbours), _key())
+
+
+def _settle(job: _Job, wanted: str) -> World:
+    peers, place = job.peers, "the choice of a device"
+    with peers.together(place):
+        choice = choose_device(wanted, job.local_rank)
+        device = choice.device
+        mine = (device.type, choice.reason, identity(device), capacity(device, job.ranks_on_node))
+    kinds, reasons, identities, memories = zip(*peers.gather(place, mine), strict=True)
+    for rank, kind in enumerate(kinds):
+        if kind != kinds[0]:
+            raise ShardwrightError(
+                f"rank 0 chose the device {kinds[0]} ({reasons[0]}), but rank {rank} chose {kind} ({reasons[rank]}).",
+                "Give every rank a working device of one type, or pass device='cpu' on all.",
+            )
+    if device.type != "cpu" and len(set(identities)) < peers.size and groups.backends().get(device.type) != "gloo":
+        rank = next(rank for rank, name in enumerate(identities) if identities.index(name) != rank)
+        raise ShardwrightError(
+            f"ranks {identities.index(identities[rank])} and {rank} would share one {device.type} device: "
+            "there are more ranks on the node than devices for them.",
+            "Start one rank for each visible device and name no device index, or pass device='cpu'.",
+        )
+    if choice.broken and peers.rank == 0:
+        warn(f"using the CPU, because {choice.reason}.")
+    return World(peers.rank, peers.size, job.local_rank, device, None if None in memories else min(memories), peers)

@@ -1,0 +1,70 @@
+"""`clip_grad_norm_`."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from shardwright.engines.boundary import engine_of
+from shardwright.engines.weights import Weight, weight_of
+from shardwright.errors import ShardwrightError
+from shardwright.options.values import positive
+from shardwright.training import norms
+
+
+def clip_grad_norm_(target: Any, max_norm: float) -> torch.Tensor | None:
+    """Clips the gradients of a model, several models or an optimizer by their global norm, and returns that norm.
+
+    Before the last micro-batch of an accumulation window it does nothing, and returns None.
+    """
+    return clip_by_norm(target, positive("max_norm", max_norm), 2.0)
+
+
+@torch.no_grad()
+def clip_by_norm(target: Any, max_norm: float, order: float) -> torch.Tensor | None:
+    weights = weights_in(target)
+    windows = settled(weights)
+    if windows is None:
+        return None
+    if not weights:
+        return torch.zeros(())
+    norm = norms.global_norm(weights, weights[0].engine.here.device, order)
+    norms.clip(weights, norm, max_norm)
+    for window in windows:
+        window.norm, window.clipped = norm, True
+    return norm
+
+
+def settled(weights: list[Weight]) -> list[Any] | None:
+    """The windows of these weights, with their gradients ready for the step; None if the step is not due."""
+    chosen, engines = set(weights), dict.fromkeys(weight.engine for weight in weights)
+    windows: dict[Any, None] = {}
+    for engine in engines:
+        windows |= {window: None for window in engine.watch.listeners if chosen.intersection(window.weights_of(engine))}
+    if not all(window.will_step for window in windows):
+        return None
+    for window in windows:
+        window.settle()
+    for engine in engines:
+        if not engine.watch.listeners:
+            engine.finish_gradients([weight for weight in weights if weight.engine is engine])
+    return list(windows)
+
+
+def weights_in(target: Any) -> list[Weight]:
+    if isinstance(target, nn.Module) and (engine := engine_of(target)):
+        return [*engine.weights, *engine.borrowed]
+    if isinstance(target, nn.Module):
+        target = target.parameters()
+    elif isinstance(target, Optimizer):
+        target = [param for group in target.param_groups for param in group["params"]]
+    if isinstance(target, torch.Tensor) and (weight := weight_of(target)):
+        return [weight]
+    if isinstance(target, (torch.Tensor, str)) or not isinstance(target, Iterable):
+        raise ShardwrightError(
+            f"clip_grad_norm_() was given a {type(target).__name__} that is not prepared.",
+            "Pass a prepared model, a list of them, or a prepared optimizer.",
+        )
+    return list(dict.fromkeys(weight for item in target for weight in weights_in(item)))

@@ -1,0 +1,47 @@
+"""The global norm of gradients that may be split among ranks, and clipping by it."""
+
+from collections.abc import Iterable
+
+import torch
+import torch.distributed as dist
+
+from shardwright.engines.weights import Weight
+
+
+def global_norm(weights: Iterable[Weight], device: torch.device, order: float = 2.0) -> torch.Tensor:
+    """On the device, without waiting for it. Costs one all-reduce of one number if gradients are split."""
+    by_group: dict[object, list[torch.Tensor]] = {None: []}
+    for weight in weights:
+        engine = weight.engine
+        split = weight.split_gradient and engine.here.size > 1
+        gradients = by_group.setdefault(engine.norm_group if split else None, [])
+        gradient = engine.gradient(weight)
+        if gradient is not None and gradient.numel():
+            gradients.append(gradient.coalesce().values() if gradient.is_sparse else gradient)
+    norms = []
+    for group, gradients in by_group.items():
+        norm = _norm(gradients, device, order)
+        if group is not None and order == torch.inf:
+            dist.all_reduce(norm, dist.ReduceOp.MAX, group)  # type: ignore[arg-type]
+        elif group is not None:
+            dist.all_reduce(norm.pow_(order), group=group)  # type: ignore[arg-type]
+            norm.pow_(1 / order)
+        norms.append(norm)
+    return torch.linalg.vector_norm(torch.stack(norms), order)
+
+
+def _norm(gradients: list[torch.Tensor], device: torch.device, order: float) -> torch.Tensor:
+    norms = [torch.zeros((), device=device, dtype=torch.float32)]
+    for kind in dict.fromkeys((gradient.device, gradient.dtype) for gradient in gradients):
+        alike = [gradient for gradient in gradients if (gradient.device, gradient.dtype) == kind]
+        each = torch._foreach_norm(alike, order, dtype=torch.promote_types(kind[1], torch.float32))
+        norms.append(torch.linalg.vector_norm(torch.stack(each), order).to(device, torch.float32))
+    return torch.linalg.vector_norm(torch.stack(norms), order)
+
+
+def clip(weights: list[Weight], norm: torch.Tensor, max_norm: float) -> None:
+    """With torch's formula, so that the numbers are those of `torch.nn.utils.clip_grad_norm_`."""
+    factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+    gradients = [gradient for weight in weights if (gradient := weight.engine.gradient(weight)) is not None]
+    for device in dict.fromkeys(gradient.device for gradient in gradients):
+        torch._foreach_mul_([gradient for gradient in gradients if gradient.device == device], factor.to(device))
