@@ -1,0 +1,31 @@
+"""What the parent of all ranks imports once. Nothing here may start a thread or touch a device."""
+
+import contextlib
+import importlib
+import os
+
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+import torch
+
+for name in (
+    *("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "pytest", "shardwright"),
+    *("transformers.models.llama.modeling_llama", "peft", "fairscale"),
+):
+    with contextlib.suppress(ImportError):
+        importlib.import_module(name)
+if not torch.backends.cuda.is_built():
+    with contextlib.suppress(ImportError):
+        os.environ["DS_ACCELERATOR"] = "cpu"
+        importlib.import_module("deepspeed")
+    del os.environ["DS_ACCELERATOR"]
+
+
+def add_devices(device):
+    torch.set_num_threads(1)
+    if device == "sim":
+        importlib.import_module("simgpu")
+        with contextlib.suppress(ImportError):
+            importlib.import_module("simgpu.for_deepspeed")
+    if device == "cuda":  # the oracle runs on the CPU, in full fp32
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False

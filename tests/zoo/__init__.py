@@ -1,0 +1,1 @@
+"""Small models, written as people write them. `harness.oracle` says what each must provide."""
