@@ -14,10 +14,10 @@ import inspect
 import pytest
 
 from harness.job import ALL, DISTRIBUTED, ENGINES, SHARDED_WEIGHTS, Job, refusal
-from harness.oracle import assert_close, batches_for, sgd, train_alone
+from harness.oracle import adamw, assert_close, batches_for, sgd, train_alone
 from harness.ranks import run_on_ranks
 
-__all__ = ['ALL', 'DISTRIBUTED', 'ENGINES', 'Job', 'SHARDED_WEIGHTS', 'assert_close', 'batches_for', 'on_ranks', 'refusal', 'run_on_ranks', 'sgd', 'train_alone']
+__all__ = ['ALL', 'DISTRIBUTED', 'ENGINES', 'Job', 'SHARDED_WEIGHTS', 'adamw', 'assert_close', 'batches_for', 'on_ranks', 'refusal', 'run_on_ranks', 'sgd', 'train_alone']
 
 
 def on_ranks(ranks=2, engines=("ddp",), devices=("sim",), *, fresh=False, timeout=90, env=None, **cases):

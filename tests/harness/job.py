@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import shardwright as sw
-from harness.oracle import assert_close, batches_for, build, loss_of, sgd, train_alone
+from harness.oracle import assert_close, batches_for, build, loss_of, run_alone, sgd, train_alone
 
 ENGINES = {
     "single": {"engine": "single"},
@@ -45,6 +45,13 @@ class Job:
         """Each rank seeds differently, as careless scripts do. Rank 0's model is the oracle's."""
         return build(make, self.rank)
 
+    def build_alone(self, make):
+        return build(make)
+
+    def run_alone(self, model, opt, steps=range(3), **settings):
+        """The oracle's side of `run`."""
+        return run_alone(model, opt, self.size, steps, **settings)
+
     def start(self, make, optimizer=sgd, **options):
         model = self.build(make)
         return self.prepare(model, optimizer(model), **options)
@@ -75,6 +82,12 @@ class Job:
         weights, statistic = self.weights(model), re.compile("running_|num_batches").search
         assert weights.keys() == expected.keys(), weights.keys() ^ expected.keys()
         assert_close(*({k: v for k, v in side.items() if not statistic(k)} for side in (weights, expected)), tolerance)
+
+    def assert_untouched(self, model, make):
+        """After a refusal, the model is the one that `build` made."""
+        fresh = self.build(make)
+        assert vars(model).keys() == vars(fresh).keys()
+        torch.testing.assert_close(model.state_dict(), fresh.state_dict(), atol=0, rtol=0)
 
     def assert_trains_as_alone(self, make, optimizer=sgd, tolerance=1e-5, loss=None, **options):
         model, opt = self.start(make, optimizer, **options)

@@ -7,8 +7,13 @@ micro-batch as a dict, and `model(**batch)` gives the loss or an object with `.l
 import torch
 
 
-def sgd(model):
-    return torch.optim.SGD(trainable(model), lr=0.1, momentum=0.9, weight_decay=0.01)
+def sgd(model, lr=0.1):
+    return torch.optim.SGD(trainable(model), lr=lr, momentum=0.9, weight_decay=0.01)
+
+
+def adamw(model):
+    """With a large epsilon, since Adam magnifies rounding where a gradient is near 0."""
+    return torch.optim.AdamW(trainable(model), lr=0.01, eps=1e-3)
 
 
 def trainable(model):
@@ -35,8 +40,11 @@ def loss_of(output):
 def train_alone(make, ranks, optimizer=sgd, steps=3, accumulate=1, max_grad_norm=None, autocast=None, loss=None):
     """The model after each step was taken on the mean of all ranks' micro-batch losses."""
     model = build(make)
-    opt = optimizer(model)
-    for step in range(steps):
+    return run_alone(model, optimizer(model), ranks, range(steps), accumulate, max_grad_norm, autocast, loss)
+
+
+def run_alone(model, opt, ranks, steps, accumulate=1, max_grad_norm=None, autocast=None, loss=None):
+    for step in steps:
         opt.zero_grad()
         batches = [batch for row in batches_for(model, step, ranks, accumulate) for batch in row]
         for batch in batches:

@@ -58,4 +58,4 @@ class EMA:
 
     def _require_own_weights(self, call: str) -> None:
         if self._applied:
-            raise ShardwrightError(f"EMA.{call} was called inside applied().", "Call it outside that block.")
+            raise ShardwrightError(f"{call} was called inside EMA.applied().", "Call it outside that block.")

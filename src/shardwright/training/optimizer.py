@@ -123,6 +123,15 @@ class Stepper:
         if window.kinds:
             window.cleared()
 
+    def resume(self, steps: int, loss_scale: dict[str, Any] | None) -> None:
+        """Goes on from a checkpoint, without what the window had gathered."""
+        window = self.window
+        self.steps, self.stepped, window.taken, window.waiting = steps, False, 0, False
+        self.optimizer.zero_grad()
+        vars(self.optimizer)["_opt_called"] = steps > 0
+        if window.scaler and loss_scale:
+            window.scaler.scale, window.scaler.good_steps = loss_scale["scale"], loss_scale["good_steps"]
+
     @property
     def layout(self) -> str | None:
         """Whose part `state_dict()` holds, if it is not the whole."""

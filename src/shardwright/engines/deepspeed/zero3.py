@@ -47,9 +47,9 @@ class Zero3(Partitioned):
         # No hook sees a weight that is read through a list, so it stays gathered.
         for tensor, weight in weights.items():
             param: Any = weight.param
-            if (tensor.found.loose or not tensor.shape) and not param.ds_persist:
-                param.ds_persist = True
-                self.gatherer.persistent_parameters.append(param)
+            if tensor.found.loose or not tensor.shape:
+                self.gatherer.persistent_parameters += [param] * (not param.ds_persist)
+                param.ds_persist = param.is_external_param = True
         for master, flat in zip(*self.masters(), strict=True):
             master.data = flat  # the weights are their own masters
         for weight in self.trained:
@@ -74,6 +74,8 @@ class Zero3(Partitioned):
         param: Any = weight.param
         set_data(param, torch.empty((), dtype=weight.dtype, device=self.here.device).expand(weight.shape))
         param.grad = None
+        if weight.trains:  # now, since autograd notes the shape that the gradient must have
+            self.watch.attach(weight, param)
         converter._convert_to_deepspeed_param(param)
         part.ds_numel, part.status, part.final_location = len(part), partitioning.PartitionedParamStatus.AVAILABLE, None
         param.ds_tensor, param.ds_numel_aligned = part, len(part) * self.here.size

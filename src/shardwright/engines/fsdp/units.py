@@ -31,6 +31,7 @@ class Units:
         self.root = next(iter(_groups_of(self.state)), None)
         plans = {weight: tensor for tensor, weight in weights.items()}
         readers: dict[TensorPlan, Callable[[Any], Any]] = {}
+        self.swapping = False
         for group in self.groups:
             members = [(weight_of(param.sharded_param), param) for param in group.fsdp_params]
             group.wait_for_unshard = partial(self._gathered, group.wait_for_unshard, list(members))
@@ -40,6 +41,8 @@ class Units:
                 narrow = _is_narrowed(plans[weight], model) and not engine.options.compile
                 param.param_dtype = model.compute.dtype if narrow else None
                 readers[plans[weight]] = partial(self._read, group, param, narrow)
+                if any(type(home).__setattr__ is not nn.Module.__setattr__ for home, _ in plans[weight].found.homes):
+                    param._setattr_on_modules = partial(self._swap, param._setattr_on_modules)
         for weight, plain in engine.whole.items():
             readers[plans[weight]] = _Twin(plain)
         for tensor, reader in readers.items():
@@ -77,8 +80,18 @@ class Units:
                     param.unsharded_accumulated_grad, whole.grad = whole.grad.to(param.orig_dtype), None
         reduce()
 
+    def _swap(self, assign: Callable[[Any], None], value: Any) -> None:
+        """A module's own `__setattr__`, such as an RNN's, reads the attribute that it replaces."""
+        self.swapping = True
+        try:
+            assign(value)
+        finally:
+            self.swapping = False
+
     def _read(self, group: Any, param: Any, narrowed: bool, value: Any) -> Any:
         """Gathers a weight that is read outside its block's forward, as by a parent or through a method."""
+        if self.swapping:
+            return value
         if group._training_state not in _GATHERED or value is param.sharded_param:
             if not self._computing():
                 return param.sharded_param

@@ -1,0 +1,84 @@
+"""Saves that go on while the loop does. There is at most one, and no failure goes unreported."""
+
+import atexit
+import os
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+
+import torch
+
+from shardwright.checkpoint.writer import Share
+from shardwright.log import logger
+from shardwright.runtime.groups import connect_peers
+from shardwright.runtime.peers import Peers
+
+_lines: dict[Peers, Peers] = {}
+_pending: "_Saving | None" = None
+_staging = torch.empty(0, dtype=torch.uint8, device="cpu")
+
+
+class _Saving(Future[None]):
+    reported = False
+
+    def result(self, timeout: float | None = None) -> None:
+        self.exception(timeout)
+        self.reported = True
+        super().result()
+
+
+def line_beside(peers: Peers) -> Peers:
+    """A group for the thread, whose exchanges must not interleave with the loop's."""
+    if peers not in _lines:
+        _lines[peers] = connect_peers(peers.timeout)
+    return _lines[peers]
+
+
+def detach(share: Share) -> None:
+    """Copies the share to the host, safe from the next step. The buffer is kept: fresh pages cost more than the copy."""
+    global _staging
+    sizes = [-(-run.elements.nbytes // 16) * 16 for run in share.values()]
+    if len(_staging) < sum(sizes):
+        _staging = _staging.new_empty(0)  # first, so that the two never exist together
+        _staging = _staging.new_empty(sum(sizes) + (1 << 20))
+    for run, place in zip(share.values(), _staging[: sum(sizes)].split(sizes), strict=True):
+        run.elements = place[: run.elements.nbytes].view(run.elements.dtype).copy_(run.elements)
+
+
+def start(work: Callable[[], None]) -> Future[None]:
+    global _pending
+    saving = _pending = _Saving()
+    saving.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            work()
+        except BaseException as error:
+            logger.error("shardwright: a background save failed: %s", error)
+            saving.set_exception(error)
+        else:
+            saving.set_result(None)
+
+    threading.Thread(target=run, name="shardwright save", daemon=False).start()
+    return saving
+
+
+def wait() -> None:
+    """Waits for the save in progress, and raises its failure unless the script has seen it."""
+    global _pending
+    saving, _pending = _pending, None
+    if saving and not saving.reported:
+        saving.result()
+
+
+@atexit.register
+def _fail_at_exit() -> None:
+    """Python has joined the thread by now. An exception here would leave the exit status 0."""
+    if _pending and _pending.done() and _pending.exception() and not _pending.reported:
+        print(f"ShardwrightError: {_pending.exception()}", file=sys.stderr)
+        atexit.unregister(_fail_at_exit)
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        sys.stderr.flush()
+        os._exit(1)

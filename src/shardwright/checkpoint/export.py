@@ -1,0 +1,156 @@
+"""`export`, from a live model or from a checkpoint: safetensors, one tensor in memory at a time."""
+
+import json
+import os
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwright.checkpoint import folder, tensorfile
+from shardwright.checkpoint.layout import Layout, items_of, layout_of
+from shardwright.checkpoint.load import well_formed
+from shardwright.checkpoint.reader import Checkpoint
+from shardwright.engines.weights import Weight
+from shardwright.engines.whole import on_main
+from shardwright.errors import ShardwrightError, listing
+from shardwright.log import dtype_text, progress
+from shardwright.nested import local
+from shardwright.options import values
+from shardwright.runtime.world import world
+
+SHARD_BYTES = 5 * 10**9
+_STEMS = ("model", "adapter_model", "diffusion_pytorch_model")
+_CONFIGS = ("config.json", "generation_config.json", "adapter_config.json")
+
+
+def export(model: nn.Module, path: str | os.PathLike[str], dtype: torch.dtype | str | None = None) -> None:
+    """Writes the model's weights as safetensors, in the layout that its `from_pretrained` reads. Every rank calls it."""
+    here = world()
+    with here.peers.together("export()"):
+        if not isinstance(model, nn.Module):
+            raise ShardwrightError(f"export() takes a model first, not a {type(model).__name__}.")
+        target = Path(values.path("path", path)).expanduser()
+    layout, items = layout_of(model), items_of(model)
+    with here.peers.together("export()"):
+        plan = _Export(layout, {key: (tuple(value.shape), value.dtype) for key, value in items.items()}, dtype, target)
+
+    def whole(key: str) -> Any:
+        return on_main(items[key]) if isinstance(items[key], Weight) else local(items[key])
+
+    tensors = map(whole, plan.order())
+    with here.peers.together("export()"):
+        try:
+            if here.is_main:
+                plan.write(tensors)
+        finally:
+            for _ in tensors:  # the other ranks send their parts, also if the disk has failed
+                pass
+
+
+def export_checkpoint(source: Path, target: Path, dtype: Any = None, number: int = 0, ema: bool = False) -> Path:
+    """In one process, with neither the model's code nor its library. Returns the checkpoint that it used."""
+    if (found := folder.find(source)) is None:
+        raise ShardwrightError(f"there is no finished checkpoint at {source}, or directly inside it.", "Check the path.")
+    with well_formed(found):
+        checkpoint = Checkpoint(found)
+        content = checkpoint.content
+        for kind in ("model", *["EMA"] * ema):
+            if not 0 <= number < len(content[kind]):
+                raise ShardwrightError(f"{found} holds {len(content[kind])} of the kind {kind!r}, so no number {number}.")
+        entry = content["model"][number]
+        layout, firsts = Layout(**entry["export"]), {key: keys[0] for keys in entry["keys"] for key in keys}
+        names = {key: f"model {number}/{first}" for key, first in firsts.items()}
+        layouts = {key: (checkpoint.shape(name), checkpoint.dtype(name)) for key, name in names.items()}
+        averaged = set(content["EMA"][number]["keys"]) if ema else ()
+        names |= {key: f"EMA {number}/{first}" for key, first in firsts.items() if first in averaged}
+        if not layout.refusal and (missing := [key for key in layout.keys.values() if key not in names]):
+            raise ShardwrightError(
+                f"{found} was saved with trainable_only=True, and lacks {listing(missing)}.",
+                "Build the model, load() the checkpoint into it, and call sw.export().",
+            )
+        plan = _Export(layout, layouts, dtype, target)
+        plan.write(checkpoint.whole(names[key]) for key in plan.order())
+    return found
+
+
+class _Export:
+    def __init__(self, layout: Layout, stored: dict[str, tensorfile.Layout], dtype: Any, target: Path) -> None:
+        if layout.refusal:
+            raise ShardwrightError(f"this model cannot be exported: {layout.refusal}.")
+        if layout.stem not in _STEMS or not set(layout.configs) <= set(_CONFIGS):
+            raise ShardwrightError("the checkpoint names files that no export has.", "Do not trust it.")
+        dtype, weights = None if dtype is None else values.dtype("dtype", dtype), set(layout.weights)
+        self.layout, self.one_file = layout, target.suffix == ".safetensors"
+        self.folder, self.stem = (target.parent, target.stem) if self.one_file else (target, layout.stem)
+        self.shards: list[dict[str, tensorfile.Layout]] = [{}]
+        self.sizes: Counter[torch.dtype] = Counter()
+        room = SHARD_BYTES
+        for name, key in layout.keys.items():
+            shape, kind = stored[key]
+            entry = shape, dtype if dtype and kind.is_floating_point and key in weights else kind
+            size = tensorfile.size_of(entry)
+            if size > room and self.shards[-1] and not self.one_file and layout.stem != "adapter_model":
+                self.shards.append({})
+                room = SHARD_BYTES
+            self.shards[-1][name], room = entry, room - size
+            self.sizes[entry[1]] += size
+
+    def order(self) -> list[str]:
+        return [self.layout.keys[name] for shard in self.shards for name in tensorfile.in_file_order(shard)]
+
+    def write(self, tensors: Iterator[torch.Tensor]) -> None:
+        """Under temporary names first, so that a failure leaves an earlier export whole."""
+        count, stem = len(self.shards), self.stem
+        files = [f"{stem}-{i + 1:05d}-of-{count:05d}.safetensors" for i in range(count)]
+        files = files if count > 1 else [f"{stem}.safetensors"]
+        texts = {} if self.one_file else self.texts(files)
+        drafts = {name: self.folder / f".{name}.draft" for name in (*files, *texts)}
+        try:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with progress("exporting", sum(self.sizes.values()), True) as advance:
+                for name, shard in zip(files, self.shards, strict=True):
+                    tensorfile.write_tensors(drafts[name], shard, _some(tensors, shard, advance), checksums=False)
+            for name, text in texts.items():
+                drafts[name].write_text(text)
+            for name, draft in drafts.items():
+                draft.replace(self.folder / name)
+            # An earlier export in another number of shards would be read in place of this one.
+            earlier = re.compile(rf"{re.escape(stem)}(-\d{{5}}-of-\d{{5}})?\.safetensors(\.index\.json)?")
+            for file in [] if self.one_file else list(self.folder.iterdir()):
+                if earlier.fullmatch(file.name) and file.name not in drafts:
+                    file.unlink()
+            folder.sync(self.folder)
+        except OSError as error:
+            raise ShardwrightError(f"export() cannot write to {self.folder} ({error}).", "Name another.") from error
+        finally:
+            for draft in filter(os.path.exists, drafts.values()):
+                draft.unlink()
+
+    def texts(self, files: list[str]) -> dict[str, str]:
+        configs = {name: json.loads(text) for name, text in self.layout.configs.items()}
+        floating = [dtype for dtype, _ in self.sizes.most_common() if dtype.is_floating_point]
+        if self.stem == "model" and "config.json" in configs and floating:
+            _set_dtype(configs["config.json"], dtype_text(floating[0]))
+        if len(files) > 1:
+            places = {name: file for file, shard in zip(files, self.shards, strict=True) for name in shard}
+            index = {"metadata": {"total_size": sum(self.sizes.values())}, "weight_map": places}
+            configs[f"{self.stem}.safetensors.index.json"] = index
+        return {name: json.dumps(config, indent=2, sort_keys=True) + "\n" for name, config in configs.items()}
+
+
+def _some(tensors: Iterator[torch.Tensor], shard: dict[str, Any], advance: Callable[[int], None]) -> Iterator[Any]:
+    for name in tensorfile.in_file_order(shard):
+        yield next(tensors)
+        advance(tensorfile.size_of(shard[name]))
+
+
+def _set_dtype(config: dict[str, Any], name: str) -> None:
+    config["dtype"] = name
+    for inner in config.values():
+        if isinstance(inner, dict) and "dtype" in inner:
+            _set_dtype(inner, name)

@@ -1,0 +1,116 @@
+"""`load`."""
+
+import copy
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardwright.checkpoint import background, folder, restore
+from shardwright.checkpoint.codec import package_of
+from shardwright.checkpoint.reader import Checkpoint
+from shardwright.checkpoint.save import require_same_call
+from shardwright.checkpoint.slots import by_kind
+from shardwright.errors import ShardwrightError
+from shardwright.log import logger, warn
+from shardwright.options import values
+from shardwright.runtime import rng
+from shardwright.runtime.peers import digest
+from shardwright.runtime.world import World, world
+
+
+@torch.no_grad()
+def load(path: str | os.PathLike[str], *objects: Any, missing_ok: bool = False) -> Any:
+    """Restores the objects from a checkpoint, or from the newest one in a folder. Every rank calls it.
+
+    Returns the extras (`{}` if there were none), or `None` if nothing is there and `missing_ok` is set.
+    """
+    here = world()
+    with here.peers.together("load()"):
+        background.wait()
+        asked = Path(os.path.abspath(os.path.expanduser(values.path("path", path))))
+        kinds = by_kind(objects, "load()")
+        found = folder.find(asked) if here.is_main else None
+    require_same_call("load()", {"the path": str(asked)}, kinds, here.peers)
+    if (found := here.peers.broadcast(found)) is None:
+        if missing_ok:
+            return None
+        raise ShardwrightError(
+            f"there is no finished checkpoint at {asked}, or directly inside it.",
+            "Check the path; pass missing_ok=True if the run may be starting afresh.",
+        )
+
+    with here.peers.together("load()"), well_formed(found):
+        checkpoint = Checkpoint(found)
+        changes = _plan_changes(checkpoint, kinds, here)
+        states = _own_states(checkpoint, kinds, here)
+        extras, random = checkpoint.value(checkpoint.content["extras"]), _own(checkpoint, "random", here)
+    # Only its own `load_state_dict` can tell whether an object takes its state, so these go first and can be undone.
+    with ExitStack() as undo:
+        with here.peers.together("load()"):
+            for thing, state in states:
+                undo.callback(thing.load_state_dict, copy.deepcopy(thing.state_dict()))
+                thing.load_state_dict(state)
+        undo.pop_all()
+    with here.peers.together("load()"):
+        for change in changes:
+            change()
+    rng.seed_everything(digest((random["torch"].tolist(), here.rank, here.size)))
+    if checkpoint.content["ranks"] == here.size:
+        rng.restore(random, here.device)
+    if here.is_main:
+        logger.info("shardwright: loaded %s", found)
+    return extras
+
+
+@contextmanager
+def well_formed(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
+        raise folder.damaged(path / folder.MANIFEST, f"is malformed ({type(error).__name__}: {error})") from error
+
+
+def _plan_changes(checkpoint: Checkpoint, kinds: dict[str, list[Any]], here: World) -> list[restore.Change]:
+    content = checkpoint.content
+    for rank in range(here.rank, len(content["files"]), here.size):
+        checkpoint.verify_file(rank)
+    for kind, things in kinds.items():
+        if len(things) > len(saved := content["classes"][kind]):
+            raise ShardwrightError(
+                f"load() was given {len(things)} of the kind {kind!r} ({type(things[-1]).__name__}), "
+                f"and {checkpoint.path} holds {len(saved)}.",
+                "Leave out what was not saved.",
+            )
+    for then, thing in zip(content["classes"]["scheduler"], kinds["scheduler"], strict=False):
+        if then != type(thing).__name__:
+            raise ShardwrightError(
+                f"the scheduler in {checkpoint.path} is a {then}, not a {type(thing).__name__}.", "Leave it out of load()."
+            )
+    changes = []
+    for i, model in enumerate(kinds["model"]):
+        changes += restore.model(checkpoint, f"model {i}", content["model"][i], model)
+    for i, ema in enumerate(kinds["EMA"]):
+        changes += restore.ema(checkpoint, f"EMA {i}", content["EMA"][i], ema)
+    for i, optimizer in enumerate(kinds["optimizer"]):
+        changes += restore.optimizer(checkpoint, f"optimizer {i}", content["optimizer"][i], optimizer, kinds["model"])
+    return changes
+
+
+def _own_states(checkpoint: Checkpoint, kinds: dict[str, list[Any]], here: World) -> list[tuple[Any, Any]]:
+    states, content = [], checkpoint.content
+    for kind in ("scheduler", "loader", "other object"):
+        for index, thing in enumerate(kinds[kind]):
+            name = f"{kind} {index}"
+            states.append((thing, _own(checkpoint, name, here, package_of(thing))))
+            if kind != "loader" and content["ranks"] != here.size and name in content["differ_by_rank"] and here.is_main:
+                warn(f"the {type(thing).__name__} had another state on each rank. All ranks now get rank 0's.")
+    return states
+
+
+def _own(checkpoint: Checkpoint, name: str, here: World, package: str = "") -> Any:
+    rank = here.rank if checkpoint.content["ranks"] == here.size else 0
+    return checkpoint.value(checkpoint.json(f"rank {rank}/{name}.json"), package)

@@ -1,0 +1,124 @@
+"""`save`."""
+
+import os
+from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch.distributed.checkpoint import CheckpointException
+
+from shardwright.checkpoint import background as later
+from shardwright.checkpoint import folder, writer
+from shardwright.checkpoint.collect import Collector, states_in_rows
+from shardwright.checkpoint.slots import by_kind
+from shardwright.errors import ShardwrightError
+from shardwright.options import values
+from shardwright.runtime.peers import Peers
+from shardwright.runtime.world import World, world
+
+
+@torch.no_grad()
+def save(
+    path: str | os.PathLike[str],
+    *objects: Any,
+    extras: Any = None,
+    background: bool = False,
+    keep: int | None = None,
+    trainable_only: bool = False,
+) -> Future[None] | None:
+    """Writes a checkpoint that `load` resumes on any engine and rank count. Every rank calls it.
+
+    With `background`, it returns a future as soon as the state has been copied to the host.
+    """
+    here = world()
+    with here.peers.together("save()"):
+        later.wait()
+        target = Path(os.path.abspath(os.path.expanduser(values.path("path", path))))
+        kinds = by_kind(objects, "save()")
+        keep = None if keep is None else values.count("keep", keep)
+        background, trainable_only = values.flag("background", background), values.flag("trainable_only", trainable_only)
+    facts = {"the path": str(target), "background": str(background), "trainable_only": str(trainable_only)}
+    require_same_call("save()", facts, kinds, here.peers)
+    share, content = _collect(kinds, extras, trainable_only, here)
+
+    content["data"] = here.peers.broadcast(folder.new_data_folder())
+    with here.peers.together("save()"):
+        if here.is_main:
+            _make_folder(target / content["data"])
+        if background:
+            later.detach(share)
+    if not background:
+        return _write(share, target, content, keep, here.peers)
+    line = later.line_beside(here.peers)
+    return later.start(lambda: _write(share, target, content, keep, line))
+
+
+def require_same_call(call: str, facts: dict[str, str], kinds: dict[str, list[Any]], peers: Peers) -> None:
+    counts = {f"the number of {kind}s": str(len(things)) for kind, things in kinds.items()}
+    if difference := peers.first_difference(call, facts | counts):
+        rank, name, first, other = difference
+        raise ShardwrightError(
+            f"in {call}, {name} is {first} on rank 0 and {other} on rank {rank}.",
+            "Every rank must make the same call, with one path that all can reach.",
+        )
+
+
+def _collect(kinds: dict[str, list[Any]], extras: Any, trainable_only: bool, here: World) -> tuple[writer.Share, Any]:
+    collector, models = Collector(here, trainable_only), kinds["model"]
+    states = [states_in_rows(optimizer) for optimizer in kinds["optimizer"]]
+    with here.peers.together("save()"):
+        content: dict[str, Any] = {
+            "ranks": here.size,
+            "trainable_only": trainable_only,
+            "classes": {kind: [type(thing).__name__ for thing in things] for kind, things in kinds.items()},
+            "extras": collector.shared({} if extras is None else extras, "extras"),
+            "model": [collector.model(f"model {i}", model) for i, model in enumerate(models)],
+            "EMA": [collector.ema(f"EMA {i}", ema) for i, ema in enumerate(kinds["EMA"])],
+            "optimizer": [
+                collector.optimizer(f"optimizer {i}", optimizer, states[i], models)
+                for i, optimizer in enumerate(kinds["optimizer"])
+            ],
+        }
+        digests = collector.own(kinds)
+    everyone = here.peers.gather("save()", (digests, [entry["state"] for entry in content["optimizer"]]))
+    for index, entry in enumerate(content["optimizer"]):
+        entry["state"] = {key: tree for _, trees in everyone for key, tree in trees[index].items()}
+    content["differ_by_rank"] = [name for name in digests if any(d[name] != digests[name] for d, _ in everyone)]
+    return collector.share, content
+
+
+def _make_folder(data: Path) -> None:
+    try:
+        data.mkdir(parents=True)
+    except OSError as error:
+        raise ShardwrightError(f"save() cannot make the folder {data.parent} ({error}).", "Name another.") from error
+
+
+def _write(share: writer.Share, path: Path, content: dict[str, Any], keep: int | None, peers: Peers) -> None:
+    try:
+        writer.write(share, path, content, peers)
+    except CheckpointException as error:
+        rank, (cause, _) = min(error.failures.items())
+        if isinstance(cause, KeyboardInterrupt):
+            raise cause from None
+        if peers.rank == 0 and _current_data(path) != content["data"]:
+            folder.remove_data(path, only=content["data"])
+            with suppress(OSError):
+                path.rmdir()
+        raise ShardwrightError(
+            f"rank {rank} could not write {path} ({type(cause).__name__}: {cause}).",
+            "Earlier checkpoints are untouched. Check that the disk has room and that every rank can reach it.",
+        ) from cause
+    with peers.together("the end of save()"):
+        if peers.rank == 0:
+            folder.remove_data(path, but=content["data"])
+            if keep:
+                folder.prune(path, keep)
+
+
+def _current_data(path: Path) -> str | None:
+    with suppress(ShardwrightError):
+        return folder.read_manifest(path)["data"]
+    return None
