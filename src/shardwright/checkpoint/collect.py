@@ -45,6 +45,7 @@ class Collector:
     def __init__(self, here: World, trainable_only: bool) -> None:
         self.here, self.trainable_only = here, trainable_only
         self.share = Share()
+        self.entries: dict[str, list[str]] = {}  # the names in the share of each thing that `own` added
 
     def add(self, name: str, slot: Slot, span: tuple[int, int], part: torch.Tensor, shards: int) -> None:
         """Ranks that hold the same elements each write some of them."""
@@ -139,7 +140,13 @@ class Collector:
             prints = [fingerprint(run.elements) for run in list(self.share.values())[before:]]
             digests[name] = digest((repr(tree).replace(prefix, ""), prints))
             self.share.add_json(f"{prefix}{name}.json", tree)
+            self.entries[name] = list(self.share)[before:]
         return digests
+
+    def leave_to_main(self, alike: set[str]) -> None:
+        for name in () if self.here.is_main else alike:
+            for entry in self.entries[name]:
+                del self.share[entry]
 
 
 def _is_weight(slot: Slot) -> bool:

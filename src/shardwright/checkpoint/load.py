@@ -22,17 +22,23 @@ from shardwright.runtime.peers import digest
 from shardwright.runtime.world import World, world
 
 
-@torch.no_grad()
 def load(path: str | os.PathLike[str], *objects: Any, missing_ok: bool = False) -> Any:
     """Restores the objects from a checkpoint, or from the newest one in a folder. Every rank calls it.
 
     Returns the extras (`{}` if there were none), or `None` if nothing is there and `missing_ok` is set.
     """
+    with world().peers.together("load()"):
+        kinds = by_kind(objects, "load()")
+    return load_kinds(path, kinds, missing_ok)
+
+
+@torch.no_grad()
+def load_kinds(path: str | os.PathLike[str], kinds: dict[str, list[Any]], missing_ok: bool) -> Any:
+    """A model that is None is passed over."""
     here = world()
     with here.peers.together("load()"):
         background.wait()
         asked = Path(os.path.abspath(os.path.expanduser(values.path("path", path))))
-        kinds = by_kind(objects, "load()")
         found = folder.find(asked) if here.is_main else None
     require_same_call("load()", {"the path": str(asked)}, kinds, here.peers)
     if (found := here.peers.broadcast(found)) is None:
@@ -90,13 +96,13 @@ def _plan_changes(checkpoint: Checkpoint, kinds: dict[str, list[Any]], here: Wor
             raise ShardwrightError(
                 f"the scheduler in {checkpoint.path} is a {then}, not a {type(thing).__name__}.", "Leave it out of load()."
             )
-    changes = []
+    changes, models = [], [model for model in kinds["model"] if model is not None]
     for i, model in enumerate(kinds["model"]):
-        changes += restore.model(checkpoint, f"model {i}", content["model"][i], model)
+        changes += restore.model(checkpoint, f"model {i}", content["model"][i], model) if model is not None else []
     for i, ema in enumerate(kinds["EMA"]):
         changes += restore.ema(checkpoint, f"EMA {i}", content["EMA"][i], ema)
     for i, optimizer in enumerate(kinds["optimizer"]):
-        changes += restore.optimizer(checkpoint, f"optimizer {i}", content["optimizer"][i], optimizer, kinds["model"])
+        changes += restore.optimizer(checkpoint, f"optimizer {i}", content["optimizer"][i], optimizer, models)
     return changes
 
 
@@ -112,5 +118,6 @@ def _own_states(checkpoint: Checkpoint, kinds: dict[str, list[Any]], here: World
 
 
 def _own(checkpoint: Checkpoint, name: str, here: World, package: str = "") -> Any:
-    rank = here.rank if checkpoint.content["ranks"] == here.size else 0
+    content = checkpoint.content
+    rank = here.rank if content["ranks"] == here.size and name in content["differ_by_rank"] else 0
     return checkpoint.value(checkpoint.json(f"rank {rank}/{name}.json"), package)

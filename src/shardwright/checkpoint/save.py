@@ -86,6 +86,7 @@ def _collect(kinds: dict[str, list[Any]], extras: Any, trainable_only: bool, her
     for index, entry in enumerate(content["optimizer"]):
         entry["state"] = {key: tree for _, trees in everyone for key, tree in trees[index].items()}
     content["differ_by_rank"] = [name for name in digests if any(d[name] != digests[name] for d, _ in everyone)]
+    collector.leave_to_main(digests.keys() - content["differ_by_rank"])
     return collector.share, content
 
 

@@ -23,7 +23,9 @@ def resolve(arguments: Mapping[str, Any], defaults: Mapping[str, Any] | None = N
     if said.get("config"):
         from shardwright.options.config import read_config
 
-        layers.append(read_config(said["config"]))
+        reading = read_config(said["config"])
+        reading.report(said["config"])
+        layers.append(reading.options)
     merged: dict[str, Any] = {}
     for layer in (*layers, said):
         if layer.get("engine", merged.get("engine")) != merged.get("engine") and "engine" in merged:

@@ -77,6 +77,10 @@ def count(name: str, value: Any) -> int:
     return int(found)
 
 
+def size(name: str, value: Any) -> int:
+    return count(name, value) if number(name, value) else 0
+
+
 def stage(name: str, value: Any) -> int:
     if number(name, value) not in (1, 2, 3):
         raise _invalid(name, value, "Choose from 1, 2, 3. Stage 0 is engine='ddp'.")

@@ -155,6 +155,10 @@ def world_rank() -> int:
     return dist.get_rank() if dist.is_initialized() else read_launch().rank
 
 
+def world_size() -> int:
+    return dist.get_world_size() if dist.is_initialized() else read_launch().size
+
+
 def _key() -> tuple[int, Any]:
     """Changes when the process forks, or the user ends the group or starts another."""
     return os.getpid(), dist.group.WORLD if dist.is_initialized() and dist.get_world_size() > 1 else None

@@ -23,6 +23,10 @@ class Scaler:
     growth_interval: int = 2000
     good_steps: int = 0
 
+    def get_scale(self) -> float:
+        """As torch's, for scripts that log `accelerator.scaler`."""
+        return self.scale
+
     def update(self, used: float, overflowed: bool) -> None:
         if used != self.scale:  # another optimizer has answered for this pass already
             return

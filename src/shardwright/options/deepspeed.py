@@ -1,0 +1,135 @@
+"""DeepSpeed's JSON config. A value of "auto" leaves the option to whatever else sets it."""
+
+from collections.abc import Mapping
+
+from shardwright.options import values
+from shardwright.options.document import Entry
+from shardwright.options.reading import Reading, is_on
+from shardwright.runtime.world import world_size
+
+_USED = """
+    zero_optimization fp16 bf16 bfloat16 torch_autocast gradient_accumulation_steps gradient_clipping
+    train_batch_size train_micro_batch_size_per_gpu optimizer scheduler
+""".split()
+_IDLE = """
+    steps_per_print wall_clock_breakdown memory_breakdown dump_state flops_profiler comms_logger tensorboard wandb comet
+    csv_monitor zero_allow_untested_optimizer zero_force_ds_cpu_optimizer prescale_gradients gradient_predivide_factor
+    communication_data_type data_types activation_checkpointing aio checkpoint sparse_gradients disable_allgather
+    autotuning compile timers graph_harvesting use_data_before_expert_parallelism seq_parallel_communication_data_type
+""".split()
+_REFUSED = """
+    amp pipeline tensor_parallel sequence_parallel_size compression_training curriculum_learning data_efficiency
+    progressive_layer_drop sparse_attention elasticity hybrid_engine quantize_training eigenvalue weight_quantization
+""".split()
+KEYS = frozenset({*_USED, *_IDLE, *_REFUSED})
+
+_SIZES = """
+    reduce_bucket_size allgather_bucket_size sub_group_size stage3_prefetch_bucket_size stage3_max_live_parameters
+    stage3_max_reuse_distance stage3_param_persistence_threshold stage3_model_persistence_threshold
+""".split()
+_SWITCHES = """
+    allgather_partitions overlap_comm reduce_scatter contiguous_gradients round_robin_gradients
+    use_multi_rank_bucket_allreduce stage3_use_all_reduce_for_fetch_params
+""".split()
+_ZERO_IDLE = """
+    stage3_gather_16bit_weights_on_model_save stage3_gather_fp16_weights_on_model_save gather_16bit_weights_on_model_save
+    ignore_unused_parameters load_from_fp32_weights elastic_checkpoint legacy_stage1 memory_efficient_linear
+    zero_hpz_partition_size mics_shard_size mics_hierarchical_params_gather cpu_offload_use_pin_memory
+    stage3_module_granularity_threshold log_trace_cache_warnings leaf_module
+""".split()
+_ZERO_REFUSED = "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients zenflow".split()
+_OFFLOAD_IDLE = """
+    pin_memory nvme_path buffer_count buffer_size max_in_cpu fast_init ratio pipeline pipeline_read pipeline_write
+""".split()
+_HALF_IDLE = """
+    auto_cast loss_scale loss_scale_window initial_scale_power hysteresis consecutive_hysteresis min_loss_scale
+    immediate_grad_update check_grad_overflow lower_precision_safe_modules
+""".split()
+
+
+def read_deepspeed(document: Mapping[str, Entry], reading: Reading) -> None:
+    given = reading.sort(document, _USED, _IDLE, _REFUSED)
+    reading.step(given)
+    _batch_sizes(given, reading)
+    _precision(given, reading)
+    for entry in filter(None, map(given.get, ("optimizer", "scheduler"))):
+        params = entry.section["params"].section if "params" in entry.section else {}
+        if fixed := [param for param in params.values() if not param.unset]:
+            raise fixed[0].error(
+                f"the script's own {entry.name} is used, so {fixed[0].name}={fixed[0].value} would be ignored.",
+                f"Set it in the script, and remove {entry.name!r} from the config.",
+            )
+        reading.idle.append(entry.name)
+    if zero := given.get("zero_optimization"):
+        _zero(zero, reading)
+    else:
+        reading.options.setdefault("engine", "ddp")
+
+
+def _batch_sizes(given: Mapping[str, Entry], reading: Reading) -> None:
+    """The loader decides the batch size, but two sizes together say how many micro-batches make a step."""
+    total, micro = given.get("train_batch_size"), given.get("train_micro_batch_size_per_gpu")
+    if total and micro and "gradient_accumulation_steps" not in given:
+        steps, rest = divmod(total.checked(values.count), micro.checked(values.count) * world_size())
+        if rest:
+            raise total.error(
+                f"{total.name}={total.value} is not a multiple of {micro.value} samples on {world_size()} ranks.",
+                "Set gradient_accumulation_steps instead.",
+            )
+        reading.options["accumulate"] = steps
+    else:
+        reading.idle += [entry.name for entry in (total, micro) if entry]
+
+
+def _precision(given: Mapping[str, Entry], reading: Reading) -> None:
+    chosen = {}
+    for key in ("fp16", "bf16", "bfloat16", "torch_autocast"):
+        if key in given:
+            inner = reading.sort(given[key].section, ("enabled", "dtype"), _HALF_IDLE, ["fp16_master_weights_and_grads"])
+            if is_on(inner.get("enabled")):
+                dtype = inner["dtype"].checked(values.dtype) if "dtype" in inner else key
+                chosen["bf16" if "bf" in str(dtype) else "fp16"] = given[key]
+    if len(chosen) > 1:
+        raise chosen["bf16"].error("fp16 and bf16 are both enabled.", "Choose one.")
+    reading.options |= {"precision": name for name in chosen}
+
+
+def _zero(zero: Entry, reading: Reading) -> None:
+    used = ("stage", "offload_optimizer", "offload_param", "cpu_offload", "cpu_offload_param", "cpu_offload_params")
+    given = reading.sort(zero.section, (*used, *_SIZES, *_SWITCHES), _ZERO_IDLE, _ZERO_REFUSED)
+    devices = {
+        key: reading.sort(given[key].section, ["device"], _OFFLOAD_IDLE).get("device")
+        for key in ("offload_optimizer", "offload_param")
+        if key in given
+    }
+    stage = given.get("stage") or (None if "stage" in zero.section else Entry("stage", "0", zero.where))
+    optimizer = is_offloaded(devices.get("offload_optimizer")) or is_on(given.get("cpu_offload"))
+    params = is_offloaded(devices.get("offload_param")) or any(is_on(given.get(key)) for key in used[-2:])
+    set_stage(reading, stage, optimizer, params)
+    tuning = {key: int(given[key].checked(values.size)) for key in _SIZES if key in given}
+    tuning |= {key: is_on(given[key]) for key in _SWITCHES if key in given}
+    if reading.options["engine"] == "deepspeed":
+        reading.options["tuning"] = tuning
+    else:
+        reading.idle += tuning
+
+
+def is_offloaded(device: Entry | None) -> bool:
+    if device and device.text == "nvme":
+        raise device.error("shardwright does not offload to nvme.", "Use cpu.")
+    return bool(device and device.checked(values.one_of("cpu", "none")) == "cpu")
+
+
+def set_stage(reading: Reading, stage: Entry | None, optimizer: bool, params: bool) -> None:
+    if stage and stage.checked(values.number) == 0:
+        reading.options["engine"] = "ddp"
+        reading.idle += ["offload"] * (optimizer or params)
+        return
+    reading.options["engine"] = "deepspeed"
+    if stage:
+        reading.options["zero_stage"] = stage.checked(values.stage)
+    if params and reading.options.get("zero_stage") == 3:
+        reading.options["offload"] = "all"
+    else:
+        reading.options |= {"offload": "optimizer"} if optimizer else {}
+        reading.idle += ["offload_param"] * params
