@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.ranks import cuda_devices
+from harness.ranks import cuda_devices, require
 
 TESTS = Path(__file__).parent
 # For the ranks and the scripts that tests start.
@@ -27,3 +27,21 @@ def pytest_collection_modifyitems(config, items):
         items[:] = filter(on_cuda, items)
     elif not cuda_devices():
         items[:] = [item for item in items if not on_cuda(item)]
+
+
+@pytest.fixture
+def sim():
+    require("sim")
+
+
+@pytest.fixture
+def broken_habana(tmp_path):
+    """Variables under which Habana's package is installed, on a machine without its runtime."""
+    package, metadata = tmp_path / "site/habana_frameworks", tmp_path / "site/habana_torch_plugin-1.20.dist-info"
+    for folder in (package / "torch", metadata):
+        folder.mkdir(parents=True)
+    (package / "__init__.py").touch()
+    (package / "torch/__init__.py").write_text("raise OSError('libhl_logger.so: cannot open shared object file')")
+    (metadata / "METADATA").write_text("Metadata-Version: 2.1\nName: habana-torch-plugin\nVersion: 1.20\n")
+    (metadata / "top_level.txt").write_text("habana_frameworks\n")
+    return {"PYTHONPATH": f"{package.parent}{os.pathsep}{os.environ['PYTHONPATH']}"}

@@ -1,19 +1,25 @@
 """One line between a PyTorch training script and DDP, FSDP, DeepSpeed or fairscale."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
-from shardwright.checkpoint.state import state_dict
 from shardwright.errors import ShardwrightError
-from shardwright.normalization.wrappers import device_of, unwrap
-from shardwright.options import Options
-from shardwright.prepare import explain, normalize, prepare
-from shardwright.runtime.collect import gather, mean
-from shardwright.runtime.rng import seed
-from shardwright.runtime.world import world
-from shardwright.training.clipping import clip_grad_norm_
-from shardwright.training.ema import EMA
-from shardwright.training.scaler import backward
+
+try:
+    from shardwright.checkpoint.state import state_dict
+    from shardwright.normalization.wrappers import device_of, unwrap
+    from shardwright.options import Options
+    from shardwright.prepare import explain, normalize, prepare
+    from shardwright.runtime.collect import gather, mean
+    from shardwright.runtime.rng import seed
+    from shardwright.runtime.world import world
+    from shardwright.training.clipping import clip_grad_norm_
+    from shardwright.training.ema import EMA
+    from shardwright.training.scaler import backward
+except Exception:
+    if "doctor" not in sys.argv[1:2]:  # it must run where torch does not import
+        raise
 
 if TYPE_CHECKING:
     from shardwright.accelerator import Accelerator

@@ -32,6 +32,11 @@ def test_a_real_architecture_needs_no_options(job, make):
     job.assert_trains_as_alone(make, lambda model: sgd(model, lr=0.01), loss=real.loss_of_any)
 
 
+@on_ranks(2, ALL, ["cpu"], make=[real.mixtral, real.unet])
+def test_so_do_those_whose_operators_are_not_simulated(job, make):
+    job.assert_trains_as_alone(make, lambda model: sgd(model, lr=0.01), loss=real.loss_of_any)
+
+
 @on_ranks(2, ALL, ["cpu", "sim"])
 def test_fp32_adapters_train_on_a_bf16_base(job):
     model, opt = job.start(real.lora_on_bf16)

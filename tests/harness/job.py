@@ -34,6 +34,7 @@ class Job:
         self.engine, self.device_type, self.folder = engine, device_type, folder
         self.rank, self.size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
         self.device = torch.device(device_type, None if device_type == "cpu" else self.rank)
+        self.shards_weights = engine in SHARDED_WEIGHTS
         self.options = {**ENGINES[engine], "device": device_type}
         if ENGINES[engine]["engine"] in ("deepspeed", "fairscale"):
             pytest.importorskip(ENGINES[engine]["engine"])
@@ -69,7 +70,7 @@ class Job:
 
     def weights(self, model):
         """The whole weights, on every rank. Replicas that have drifted apart fail here."""
-        if self.engine not in SHARDED_WEIGHTS:
+        if not self.shards_weights:
             copies = sw.gather([[param.detach().float().cpu().tolist() for param in model.parameters()]])
             assert all(copy == copies[0] for copy in copies), "the ranks hold different weights"
         return sw.world().peers.broadcast(sw.state_dict(model))

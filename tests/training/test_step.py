@@ -6,7 +6,7 @@ from torch.utils.data import DataLoader
 
 import shardwright as sw
 from harness import ALL, DISTRIBUTED, adamw, batches_for, on_ranks, refusal, sgd, train_alone
-from zoo.plain import Net, NeverUsed, OddShapes
+from zoo.plain import Net, NeverUsed, OddShapes, samples
 
 TAKE_GRAD_AWAY = ("zero1", "zero2", "zero3", "fairscale2")
 
@@ -30,11 +30,6 @@ def test_several_plain_backwards_add_up(job):
         opt.step()
         opt.zero_grad(set_to_none=bool(step % 2))
     job.assert_weights(model, train_alone(Net, job.size, accumulate=2))
-
-
-def samples(count):
-    generator = torch.Generator().manual_seed(1)
-    return [{"x": torch.randn(6, generator=generator), "y": torch.randn(1, generator=generator)} for _ in range(count)]
 
 
 @on_ranks(2, ALL, clear=["optimizer first", "model first", "optimizer last"])

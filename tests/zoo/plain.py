@@ -48,6 +48,11 @@ class Net(nn.Module):
         return F.mse_loss(self.head(self.features(x)).float(), y.float()) / 4
 
 
+def samples(count):
+    generator = torch.Generator().manual_seed(1)
+    return [{"x": torch.randn(6, generator=generator), "y": torch.randn(1, generator=generator)} for _ in range(count)]
+
+
 class Wide(Net):
     width = 64
 

@@ -60,8 +60,13 @@ def clip():
     return _with_batch(model, lambda g: {**images(g), **tokens(g, ["input_ids"]), "return_loss": True})
 
 
-def mixtral():
-    return _with_batch(_build("MixtralForCausalLM", **TEXT, num_key_value_heads=2, num_local_experts=4), tokens)
+def mixtral(**settings):
+    model = _build("MixtralForCausalLM", **TEXT, num_key_value_heads=2, num_local_experts=4, **settings)
+    return _with_batch(model, tokens)
+
+
+def eager_mixtral():
+    return mixtral(experts_implementation="eager")
 
 
 def unet():
@@ -84,15 +89,19 @@ def loss_of_any(model, batch):
     return output.sample.square().mean() if "sample" in batch else output.loss
 
 
-def lora(dtype=torch.float32, **settings):
+def lora_of(base, **settings):
     import peft
 
     config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False, **settings)
-    return _with_batch(peft.get_peft_model(llama().to(dtype), config), tokens)
+    return _with_batch(peft.get_peft_model(base, config), tokens)
+
+
+def lora():
+    return lora_of(llama())
 
 
 def lora_on_bf16():
-    return lora(torch.bfloat16)
+    return lora_of(llama().bfloat16())
 
 
 def galore(model):
@@ -105,4 +114,4 @@ def galore(model):
     return GaLoreAdamW([{"params": others}, {"params": matrices, **low_rank}], 0.01, no_deprecation_warning=True)
 
 
-ARCHITECTURES = [llama, gpt2, t5, bert, vit, clip, mixtral, unet, lora]
+ARCHITECTURES = [llama, gpt2, t5, bert, vit, clip, eager_mixtral, lora]

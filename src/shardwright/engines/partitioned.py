@@ -68,7 +68,7 @@ class Partitioned(Engine):
     def finish_gradients(self, weights: list[Weight]) -> None:
         self.notice_clearing()
         for weight in weights:
-            if weight.param.grad is not None and not isinstance(weight.param.grad, _Elsewhere):
+            if weight.trains and weight.param.grad is not None and not isinstance(weight.param.grad, _Elsewhere):
                 raise ShardwrightError(
                     f"the gradient of {shown(weight.path)} was assigned, and {self.traits.label} cannot reduce it.",
                     "Compute it with backward(), or use engine='ddp'.",

@@ -54,7 +54,7 @@ def _connect(launch: Launch, timeout: float) -> Any:
     return dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
 
-def open_store(address: str, port: int, serves: bool, timeout: float) -> Any:
+def open_store(address: str, port: int, serves: bool, timeout: float, multi_tenant: bool = False) -> Any:
     # Left to itself, the store listens on every interface whatever its address.
     listener = socket.create_server(("127.0.0.1", port)) if serves and address in _LOOPBACK else None
     return dist.TCPStore(
@@ -63,6 +63,7 @@ def open_store(address: str, port: int, serves: bool, timeout: float) -> Any:
         is_master=serves,
         timeout=timedelta(seconds=timeout),
         wait_for_workers=False,
+        multi_tenant=multi_tenant,
         master_listen_fd=listener.detach() if listener else None,
     )
 

@@ -40,7 +40,7 @@ _SPECIAL_STEPS = 0xFFFFFFF0  # SLURM numbers its batch, extern and interactive s
 
 def read_launch(env: Mapping[str, str] = os.environ) -> Launch:
     env = {name: value.strip() for name, value in env.items() if value.strip()}
-    in_step = _in_slurm_step(env)
+    in_step = in_slurm_step(env)
     if in_step:
         env.setdefault(_SLURM.size, env.get("SLURM_NTASKS", "1"))
     if env.get("LOCAL_RANK") == "-1":  # how transformers scripts spell "not distributed"
@@ -61,7 +61,7 @@ def read_launch(env: Mapping[str, str] = os.environ) -> Launch:
     return Launch(dialect.launcher, rank, size, local_rank, _address(dialect, env), _port(dialect, env))
 
 
-def _in_slurm_step(env: Mapping[str, str]) -> bool:
+def in_slurm_step(env: Mapping[str, str]) -> bool:
     """A batch script and a shell inherit the job's task count, but only `srun` starts that many of us."""
     step = env.get("SLURM_STEP_ID", env.get("SLURM_STEPID", ""))
     return "SLURM_PROCID" in env and step.isdigit() and int(step) < _SPECIAL_STEPS and "SLURM_PTY_PORT" not in env

@@ -151,7 +151,7 @@ class PreparedOptimizer:
     _stepper: Stepper
 
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
-        self._opt_called = True
+        vars(self)["_opt_called"] = True
         return self._stepper.step(self._stepper.patch or super().step, closure, args, kwargs)  # type: ignore[misc]
 
     # torch wraps a step that lacks these. Its hooks already wrap the inner step, and so run on real steps alone.
@@ -198,7 +198,9 @@ class PreparedOptimizer:
 @functools.cache
 def prepared_class(mixin: type, kind: type) -> type:
     names = {"_unprepared": kind, "__module__": kind.__module__, "__doc__": kind.__doc__}
-    return type(kind)(kind.__name__, (mixin, kind), names)  # type: ignore[misc]
+    make: Any = type(kind)
+    # An object's class can be changed only to one whose first base has its layout.
+    return make(kind.__name__, (make(kind.__name__, (kind,), dict(names)), mixin, kind), names)
 
 
 def stepper_of(optimizer: Any) -> Stepper | None:

@@ -20,7 +20,7 @@ _accelerators: dict[str, Any] = {}
 
 
 @contextmanager
-def _variables(**values: str) -> Iterator[None]:
+def variables(**values: str) -> Iterator[None]:
     before = {name: os.environ.get(name) for name in values}
     os.environ.update(values)
     try:
@@ -34,7 +34,7 @@ def hold_to(device: torch.device) -> None:
     """Left to itself, DeepSpeed picks a device by the vendor packages that it can import."""
     first = "deepspeed" not in sys.modules
     try:
-        with _variables(DS_ACCELERATOR=device.type):
+        with variables(DS_ACCELERATOR=device.type):
             disabled = logging.root.manager.disable
             logging.disable(logging.WARNING)
             try:
@@ -96,7 +96,7 @@ def starting(engine: Engine) -> Iterator[Any]:
     assert here.group is not None
     place = {"LOCAL_RANK": str(here.device.index or 0), "RANK": str(here.rank), "WORLD_SIZE": str(here.size)}
     # Its shared-memory collectives for CPU ranks take over a minute to compile, and gloo does the same.
-    with _variables(**place), patched(sys.modules["deepspeed.comm.torch"], build_shm_op=lambda: None):
+    with variables(**place), patched(sys.modules["deepspeed.comm.torch"], build_shm_op=lambda: None):
         deepspeed.init_distributed(dist_init_required=False, verbose=False)
         yield deepspeed
 

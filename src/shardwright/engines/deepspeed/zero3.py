@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from shardwright.engines.backward import in_backward
 from shardwright.engines.base import patched
-from shardwright.engines.deepspeed.start import config_for, hold_to, initialize, starting
+from shardwright.engines.deepspeed.start import config_for, hold_to, initialize, starting, variables
 from shardwright.engines.lockstep import Lockstep
 from shardwright.engines.partitioned import Partitioned
 from shardwright.engines.weights import Weight
@@ -90,10 +90,11 @@ class Zero3(Partitioned):
         self.order.restart()
         self.started._forward_prologue((), {})
         try:
-            if name in ("_call_impl", "generate"):
-                output = method(*args, **kwargs)
-            else:
-                output = self.call_as_forward(method, args, kwargs)
+            with variables(LOCAL_RANK=str(self.here.device.index or 0)):  # it takes that for the device's index
+                if name in ("_call_impl", "generate"):
+                    output = method(*args, **kwargs)
+                else:
+                    output = self.call_as_forward(method, args, kwargs)
         finally:
             self.started._forward_epilogue()
         if self.here.size > 1 and name != "generate" and torch.is_grad_enabled():

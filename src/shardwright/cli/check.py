@@ -1,0 +1,74 @@
+"""`shardwright check`: a script's first steps in one process, and on several ranks with each engine."""
+
+import argparse
+import importlib.util
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from shardwright.engines import ENGINES
+from shardwright.errors import ShardwrightError, suggest
+from shardwright.options import values
+
+_NAMED = {traits.engine: traits for traits in reversed(ENGINES) if not traits.one_process}  # each one's default stage
+_NAMED |= {f"{t.engine}:{t.stage}": t for t in ENGINES if t.stage}
+_NAMED |= {f"zero{t.stage}": t for t in ENGINES if t.operands == "flat"}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--engines", help="with commas, such as ddp,fsdp,deepspeed:3 (default: all that are installed)")
+    parser.add_argument("--nproc", default="2", help="ranks (default: 2)")
+    parser.add_argument("--steps", default="3", help="optimizer steps to compare (default: 3)")
+    parser.add_argument("--timeout", default="900", help="seconds that one run may take (default: 900)")
+    parser.add_argument("script", help="followed by its own arguments, after `--` if they look like these flags")
+    parser.set_defaults(takes_script=True, flags_after_script=True)
+
+
+def run(chosen: argparse.Namespace) -> int:
+    if not os.path.isfile(chosen.script):
+        raise ShardwrightError(f"there is no script {chosen.script}.", "Check the path.")
+    usable = [t.engine for t in ENGINES if not t.one_process and (not t.package or importlib.util.find_spec(t.package))]
+    names, arguments = (chosen.engines or ",".join(dict.fromkeys(usable))).replace(",", " ").split(), chosen.script_arguments
+    while chosen.engines and arguments and arguments[0] in _NAMED:
+        names.append(arguments.pop(0))
+    for name in names:
+        if name not in _NAMED:
+            raise ShardwrightError(f"there is no engine {name!r} to check.", suggest(name, sorted(_NAMED)))
+    ranks, timeout = values.count("--nproc", chosen.nproc), values.seconds("--timeout", chosen.timeout)
+    job = {"argv": [chosen.script, *arguments], "ranks": ranks, "steps": values.count("--steps", chosen.steps)}
+
+    with tempfile.TemporaryDirectory(prefix="shardwright-") as folder:
+        print(f"{'one process':<20}", end="", flush=True)
+        oracle = _run(Path(folder), {**job, "engine": None}, 1, timeout)
+        if oracle["verdict"] != "equal" or not oracle["steps"]:
+            print(oracle.get("detail") or "the script took no step with a prepared optimizer; nothing can be compared")
+            return 2
+        print(f"{oracle['steps']} steps, on the micro-batches of {ranks} ranks, with dropout off")
+        verdicts = []
+        for traits in map(_NAMED.__getitem__, names):
+            print(f"{traits.label:<20}", end="", flush=True)
+            settings = {"engine": traits.engine, "stage": traits.stage, "steps": oracle["steps"]}
+            result = _run(Path(folder), job | settings, ranks, timeout)
+            verdicts.append("inconclusive" if result["verdict"] == "differs" and oracle["doubts"] else result["verdict"])
+            print(f"{verdicts[-1]:<14}{result.get('detail', '')}".rstrip(), flush=True)
+    for note in (*oracle["doubts"], *oracle["notes"], *(oracle["hints"] if "differs" in verdicts else ())):
+        print(f"note: {note}")
+    return int(any(verdict != "equal" for verdict in verdicts))
+
+
+def _run(folder: Path, job: dict[str, Any], ranks: int, timeout: float) -> dict[str, Any]:
+    (folder / "job.json").write_text(json.dumps(job))
+    (result := folder / "result.json").unlink(missing_ok=True)
+    launch = ["-m", "shardwright", "launch", "--nproc", str(ranks)] if job["engine"] else []
+    command = [sys.executable, *launch, "-m", "shardwright.cli.rehearsal", str(folder)]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=timeout)
+    except subprocess.TimeoutExpired:
+        return {"verdict": "failed", "detail": f"it did not finish in {timeout:g} s (--timeout)"}
+    if result.exists():
+        return json.loads(result.read_text())
+    return {"verdict": "failed", "detail": "\n    ".join(["the script ended with:", *done.stderr.strip().splitlines()[-8:]])}

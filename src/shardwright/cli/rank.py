@@ -1,0 +1,66 @@
+"""What `shardwright launch` starts for each rank: the user's script, with a note left if it fails.
+
+It runs as a file and imports nothing else, so the script is the first to import torch.
+"""
+
+import contextlib
+import ctypes
+import json
+import os
+import runpy
+import signal
+import sys
+import threading
+import time
+import traceback
+import types
+from pathlib import Path
+
+_PARENT_DEATH_SIGNAL = 1  # of prctl
+_GRACE = 5.0  # seconds that a failed rank's clean-up may take; it may be waiting for peers
+
+
+def _run(script: str, as_module: bool) -> None:
+    if as_module:
+        sys.path[0] = os.getcwd()
+        runpy.run_module(script, run_name="__main__", alter_sys=True)
+        return
+    sys.path[0] = os.path.dirname(os.path.realpath(script))
+    module = sys.modules["__main__"] = types.ModuleType("__main__")
+    module.__file__ = os.path.abspath(script)
+    exec(compile(Path(script).read_bytes(), module.__file__, "exec", dont_inherit=True), vars(module))
+
+
+def main(folder: Path) -> None:
+    rank, attempt = os.environ["RANK"], os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    with contextlib.suppress(AttributeError, OSError):  # ends with the launcher, even if that is killed
+        ctypes.CDLL(None).prctl(_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    (folder / f"pid-{rank}").write_text(str(os.getpid()))
+    if (folder / "stopping").exists():  # no restart after the scheduler's signal
+        sys.exit(128 + signal.SIGTERM)
+    job = json.loads((folder / "job.json").read_text())
+    sys.argv = job["argv"]
+    try:
+        _run(sys.argv[0], job["module"])
+    except BaseException as error:
+        if isinstance(error, KeyboardInterrupt) or (isinstance(error, SystemExit) and not error.code):
+            sys.exit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 0)
+        frames = error.__traceback__
+        while frames and frames.tb_frame.f_code.co_filename == __file__:
+            frames = frames.tb_next
+        error = error.with_traceback(frames)
+        note = {"rank": int(rank), "time": time.time(), "text": "".join(traceback.format_exception(error))}
+        with contextlib.suppress(OSError):
+            (folder / f"draft-{rank}").write_text(json.dumps(note))
+            (folder / f"draft-{rank}").replace(folder / f"failure-{attempt}-{rank}")
+        timer = threading.Timer(_GRACE, os._exit, [1])
+        timer.daemon = True
+        timer.start()
+        if isinstance(error, SystemExit):
+            raise
+        sys.excepthook(type(error), error, frames)
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

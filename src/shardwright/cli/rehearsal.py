@@ -1,0 +1,174 @@
+"""One run of `shardwright check`: the user's script, with dropout and saving off, stopped after a few steps."""
+
+import contextlib
+import importlib
+import json
+import os
+import runpy
+import sys
+from pathlib import Path
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.utils.data import DataLoader
+
+import shardwright
+from shardwright.cli import standin
+from shardwright.cli.standin import around
+from shardwright.engines import ENGINES
+from shardwright.engines.base import live
+from shardwright.engines.whole import on_main
+from shardwright.errors import ShardwrightError
+from shardwright.options import Options
+from shardwright.paths import shown
+from shardwright.runtime import rng
+from shardwright.runtime.peers import digest
+from shardwright.runtime.world import world, world_rank
+from shardwright.training.optimizer import Stepper
+
+_NOISE = 1e-4  # of the typical gradient; below it Adam's update follows rounding errors
+_TOLERANCE = {True: 0.005, False: 0.1}  # of the largest update, in fp32 and in 16 bits
+
+
+class Rehearsal:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.job = folder, json.loads((folder / "job.json").read_text())
+        self.is_oracle = self.job["engine"] is None
+        self.steps = 0  # real ones, of all optimizers
+        self.start: dict[Any, torch.Tensor] = {}
+        self.noisy: dict[Any, torch.Tensor] = {}
+        self.random: set[int] = set()
+        self.remarks: dict[str, set[str]] = {"doubts": set(), "notes": set(), "hints": set()}
+
+    def run(self) -> NoReturn:
+        _without_dropout()
+        self.without_saving()
+        around(importlib.import_module("shardwright.prepare"), "resolve", self.with_engine)
+        around(Stepper, "step", self.step)
+        around(DataLoader, "__iter__", self.note_loader)
+        if self.is_oracle:
+            standin.stand_in_for(self.job["ranks"])
+            around(Stepper, "update", self.note_gradients)
+        shardwright.seed(0)
+        sys.argv = self.job["argv"]
+        sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
+        try:
+            runpy.run_path(sys.argv[0], run_name="__main__")
+        except ShardwrightError as error:
+            self.end("refused", " ".join(str(error).split()))
+        except SystemExit as error:
+            if error.code:
+                raise
+        if not self.is_oracle:
+            self.end("differs", f"the script ended after {self.steps} steps, and took more in one process")
+        self.end("equal")
+
+    def end(self, verdict: str, detail: str = "") -> NoReturn:
+        result = {"verdict": verdict, "detail": detail, "steps": self.steps, **{k: sorted(v) for k, v in self.remarks.items()}}
+        if world_rank() == 0 or verdict == "refused":
+            draft = self.folder / f"draft-{world_rank()}"
+            draft.write_text(json.dumps(result))
+            with contextlib.suppress(FileExistsError):  # the first rank to end knows the cause
+                os.link(draft, self.folder / "result.json")
+            draft.unlink()
+        os._exit(int(verdict == "refused"))  # not even the script's `finally` may save anything
+
+    def without_saving(self) -> None:
+        for name in ("save", "export"):
+            setattr(shardwright, name, lambda *_, **__: None)
+        if "Accelerator" in Path(self.job["argv"][0]).read_text(errors="replace"):  # accelerate is slow to import
+            for name in ("save_state", "save_model"):
+                setattr(shardwright.Accelerator, name, lambda *_, **__: None)
+
+    def with_engine(self, resolve: Any, arguments: Any, defaults: Any = None) -> Options:
+        ours = {"engine": self.job["engine"] or ENGINES[0].engine, "zero_stage": self.job.get("stage")}
+        return resolve({**arguments, **ours, "offload": None, "shard_size": None, "comm_hook": None}, defaults)
+
+    def note_loader(self, iterate: Any, loader: Any) -> Any:
+        if not sys._getframe(2).f_globals["__name__"].startswith(("shardwright.", "accelerate.")):
+            self.remarks["hints"].add("a DataLoader was iterated that was not prepared, so all ranks get the same batches.")
+        return iterate(loader)
+
+    def note_gradients(self, update: Any, stepper: Stepper, *args: Any) -> Any:
+        found = {w: g.detach().float().cpu() for w in stepper.window.weights if (g := w.param.grad) is not None and not g.is_sparse}
+        typical = (sum(g.square().sum() for g in found.values()) / max(sum(map(torch.numel, found.values())), 1)) ** 0.5
+        for weight, gradient in found.items():
+            self.noisy[weight] = ((gradient != 0) & (gradient.abs() < _NOISE * typical)) | self.noisy.get(weight, False)
+        return update(stepper, *args)
+
+    def step(self, step: Any, stepper: Stepper, *args: Any) -> Any:
+        weights = [weight for weight in stepper.window.weights if weight.trains]
+        if self.is_oracle:
+            self.look_for_doubts()
+            self.start |= {w: w.param.detach().to("cpu", copy=True) for w in weights if w not in self.start}
+        result = step(stepper, *args)
+        if not stepper.stepped:
+            return result
+        self.steps += 1
+        file, values = self.folder / f"step-{self.steps}.pt", [on_main(weight) for weight in weights]
+        difference = ""
+        if self.is_oracle:
+            pairs = list(zip(weights, values, strict=True))
+            moved = max((_size(value - self.start[weight]) for weight, value in pairs), default=0.0)
+            torch.save([moved, [v.masked_fill(self.noisy[w], torch.nan) if w in self.noisy else v for w, v in pairs]], file)  # type: ignore[union-attr]
+        elif world().is_main:
+            exact = stepper.window.options.precision in ("auto", "fp32") and all(w.dtype.itemsize > 2 for w in weights)
+            difference = _first_difference(weights, values, *torch.load(file, weights_only=True), _TOLERANCE[exact])
+        if difference := world().peers.broadcast(difference):
+            self.end("differs", f"at step {self.steps}, {difference}")
+        if self.steps == self.job["steps"]:
+            self.end("equal")
+        return result
+
+    def look_for_doubts(self) -> None:
+        streams = rng.capture(world().device)
+        self.random.add(digest([v.tolist() if isinstance(v, torch.Tensor) else (v[1][-1], v[2]) for v in streams.values()]))
+        if len(self.random) > 1 and not self.remarks["hints"]:
+            self.remarks["doubts"].add(
+                "the script draws random numbers in its loop. Each rank has its own, so the comparison is meaningless "
+                "unless it came out equal."
+            )
+        for engine in live:
+            if any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in engine.module.modules()):
+                synchronized = engine.options.sync_batchnorm
+                self.remarks["doubts" if synchronized else "notes"].add(
+                    "synchronized batch statistics span the ranks' micro-batches, which makes the comparison meaningless."
+                    if synchronized
+                    else "batch statistics are per micro-batch. Comparing running statistics, or with one large batch, "
+                    "would be meaningless, so only weights are compared."
+                )
+
+
+def _size(tensor: torch.Tensor) -> float:
+    return float(tensor.float().nan_to_num().square().mean().sqrt()) if tensor.numel() else 0.0
+
+
+def _first_difference(weights: list[Any], values: list[Any], moved: float, expected: list[Any], tolerance: float) -> str:
+    if [value.shape for value in values] != [value.shape for value in expected]:
+        return "the optimizer holds other weights"
+    for weight, value, wanted in zip(weights, values, expected, strict=True):
+        error, rounding = _size(value - wanted), _size(wanted) * torch.finfo(wanted.dtype).eps
+        if error > tolerance * moved + rounding or (value.isnan() & ~wanted.isnan()).any():
+            return f"{shown(weight.path)} is off by {error:.1e}, where updates are {moved:.1e}"
+    return ""
+
+
+def _without_dropout() -> None:
+    for name in ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"):
+        setattr(functional, name, lambda input, *_, **__: input)
+
+    def attend(inner: Any, *args: Any, **kwargs: Any) -> Any:
+        return inner(*args[:4], 0.0, *args[5:], **kwargs) if len(args) > 4 else inner(*args, **kwargs | {"dropout_p": 0.0})
+
+    def recur(inner: Any, module: Any, *args: Any, **kwargs: Any) -> None:
+        inner(module, *args, **kwargs)
+        module.dropout = 0.0
+
+    around(functional, "scaled_dot_product_attention", attend)
+    around(nn.RNNBase, "__init__", recur)
+
+
+if __name__ == "__main__":
+    Rehearsal(Path(sys.argv[1])).run()
