@@ -2,11 +2,14 @@
 
 import contextlib
 import os
+import shutil
 import signal
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+import pytest
 
 ROOT = Path(__file__).parents[2]
 SHARDWRIGHT = (sys.executable, "-m", "shardwright")
@@ -66,3 +69,8 @@ def is_running(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
     except OSError:
         return False
+
+
+def tool(name):
+    """A program from outside Python, without which the test is skipped."""
+    return shutil.which(name) or pytest.skip(f"{name} is not installed")

@@ -1,0 +1,25 @@
+import json
+import os
+
+from harness.programs import shardwright
+
+
+def test_it_runs_a_step_on_every_engine():
+    report = json.loads(shardwright("doctor", "--nproc", 2, "--json").stdout)
+    assert report["ok"] and report["versions"]["torch"] and report["device"]["devices"][0]["memory"]
+    assert report["test"] == dict.fromkeys(["all-reduce", "ddp", "fsdp", "deepspeed", "fairscale"], "")
+
+
+def test_it_names_a_broken_plugin_a_cpu_only_torch_and_half_set_variables(broken_habana, tmp_path):
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    done = shardwright("doctor", env={**broken_habana, "RANK": 0, "PATH": f"{tmp_path}:{os.environ['PATH']}"}, check=False)
+    assert done.returncode == 1
+    for phrase in ("libhl_logger.so", "pip uninstall habana-torch-plugin", "CPU-only", "not WORLD_SIZE", "cannot start"):
+        assert phrase in done.stdout
+
+
+def test_it_survives_a_torch_that_does_not_import(tmp_path):
+    (tmp_path / "torch.py").write_text("raise OSError('libcudart.so is missing')")
+    done = shardwright("doctor", env={"PYTHONPATH": tmp_path}, check=False)
+    assert done.returncode == 1 and "libcudart.so is missing" in done.stdout and not done.stderr

@@ -1,0 +1,66 @@
+"""`normalize` before an ordinary `transformers.Trainer`."""
+
+import pytest
+import torch
+from torch import nn
+
+import shardwright as sw
+from harness import assert_close, on_ranks
+from zoo import plain, real
+
+
+class Llava(plain.Captioner):
+    def __init__(self):
+        super().__init__()
+        self.vision_tower[0].half()
+        self.projector = nn.Linear(6, 6)
+
+    def forward(self, x, y):
+        return {"loss": super().forward(self.projector(x), y)}
+
+
+def train(model, opt, folder, resume=None):
+    import transformers
+
+    arguments = transformers.TrainingArguments(
+        folder, max_steps=4, save_steps=2, per_device_train_batch_size=2, report_to=[], disable_tqdm=True
+    )
+    trainer = transformers.Trainer(model, arguments, train_dataset=plain.samples(8), optimizers=(opt, None))
+    trainer.train(resume)
+    return {key: value.cpu() for key, value in model.state_dict().items()}
+
+
+@on_ranks(1, ["single"], ["cpu"], fresh=True)
+def test_the_tower_is_cured_and_trainers_own_checkpoints_resume_with_galore(job):
+    from galore_torch.galore_projector import GaLoreProjector
+
+    def start(model):
+        return model, real.galore(model)
+
+    with pytest.raises(RuntimeError, match="dtype"):
+        train(*start(job.build(Llava)), job.folder)
+    alone = job.build(Llava)
+    alone.vision_tower[0].float()
+    expected = train(*start(alone), job.folder / "alone")
+    assert_close(train(*sw.normalize(*start(job.build(Llava))), job.folder), expected)
+    with torch.serialization.safe_globals([GaLoreProjector]):
+        assert_close(train(*sw.normalize(*start(job.build(Llava))), job.folder, str(job.folder / "checkpoint-2")), expected)
+
+
+@on_ranks(1, ["single"], env={"SIMGPU_DEVICES": 1, "ACCELERATE_TORCH_DEVICE": "sim:0"})
+def test_on_a_device_strays_and_galores_projector_follow(job):
+    import transformers
+    from galore_torch.galore_projector import GaLoreProjector
+
+    transformers.TrainingArguments.device = job.device  # it knows only the device types that it lists
+
+    def start():
+        model = job.build(Llava)
+        model.stem.to(job.device)
+        return model, real.galore(model)
+
+    with pytest.raises(RuntimeError, match=r"device|dtype"):
+        train(*start(), job.folder)
+    expected = train(*sw.normalize(*start()), job.folder)
+    with torch.serialization.safe_globals([GaLoreProjector]):
+        assert_close(train(*sw.normalize(*start()), job.folder, str(job.folder / "checkpoint-2")), expected, 0)

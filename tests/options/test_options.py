@@ -1,0 +1,170 @@
+"""Options, from arguments, variables and the three kinds of config file."""
+
+import json
+import os
+import warnings
+
+import pytest
+import torch
+
+import shardwright as sw
+from harness import on_ranks, refusal, run_on_ranks, train_alone
+from harness.programs import ROOT
+from shardwright.options import resolve
+from zoo.plain import Net
+
+OURS = "engine: fsdp\nprecision: bf16\naccumulate: 4\nmax_grad_norm: 1.0\ncompile: false\ndtypes:\n  Head.*: fp32\n"
+OLD_ACCELERATE = """
+compute_environment: LOCAL_MACHINE
+deepspeed_config: {}
+distributed_type: FSDP
+fp16: true
+fsdp_config:
+  min_num_params: 2000
+  offload_params: true
+  sharding_strategy: 1
+"""
+NEW_ACCELERATE = """
+distributed_type: DEEPSPEED
+downcast_bf16: 'no'
+mixed_precision: no
+deepspeed_config:
+  gradient_accumulation_steps: 2
+  gradient_clipping: auto
+  offload_optimizer_device: cpu
+  offload_param_device: none
+  zero_stage: 3
+"""
+DEEPSPEED = {
+    "bf16": {"enabled": True},
+    "fp16": {"enabled": "auto", "loss_scale": 0},
+    "optimizer": {"type": "AdamW", "params": {"lr": "auto"}},
+    "zero_optimization": {"stage": 2, "reduce_bucket_size": 5e8, "allgather_bucket_size": "auto", "overlap_comm": True},
+    "gradient_accumulation_steps": "auto",
+    "gradient_clipping": 1,
+    "train_batch_size": "auto",
+}
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(text, **arguments):
+        (tmp_path / "config").write_bytes(text if isinstance(text, bytes) else text.encode())
+        return resolve({"config": tmp_path / "config", **arguments})
+
+    return read
+
+
+def changed(options):
+    return {name: value for name, value in vars(options).items() if value != getattr(sw.Options(), name) and name != "config"}
+
+
+@pytest.mark.filterwarnings("ignore:shardwright")
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        (OURS, {"engine": "fsdp", "precision": "bf16", "accumulate": 4, "max_grad_norm": 1, "dtypes": {"Head.*": torch.float32}}),
+        (OLD_ACCELERATE, {"engine": "fsdp", "precision": "fp16", "offload": "all"}),
+        (NEW_ACCELERATE, {"engine": "deepspeed", "zero_stage": 3, "accumulate": 2, "offload": "optimizer"}),
+        (
+            json.dumps(DEEPSPEED, indent="\t"),
+            {"engine": "deepspeed", "zero_stage": 2, "precision": "bf16", "max_grad_norm": 1}
+            | {"tuning": {"reduce_bucket_size": 500_000_000, "overlap_comm": True}},
+        ),
+        ('{"train_batch_size": 8, // a note\n"train_micro_batch_size_per_gpu": 2,}', {"engine": "ddp", "accumulate": 4}),
+        ("", {}),
+    ],
+    ids=["ours", "old accelerate", "new accelerate", "deepspeed", "batch sizes", "empty"],
+)
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_each_kind_of_file_reads_the_same_in_any_encoding(read, text, expected, encoding):
+    assert changed(read(text.replace("\n", "\r\n").encode(encoding))) == expected
+
+
+def test_case_quotes_and_spellings_of_numbers_do_not_matter(read):
+    typed = 'Engine: FSDP\nPRECISION: "BF16"\naccumulate: "4"\nmax-grad-norm: 1e0\ncompile: no\ndtypes: {Head.*: Float32}'
+    assert changed(read(typed)) == changed(read(OURS))
+
+
+def test_arguments_win_over_variables_which_win_over_the_file(read, monkeypatch):
+    monkeypatch.setenv("SHARDWRIGHT_ACCUMULATE", "8")
+    monkeypatch.setenv("SHARDWRIGHT_PRECISION", "fp16")
+    options = read(OURS, precision="fp32")
+    assert (options.engine, options.accumulate, options.precision) == ("fsdp", 8, "fp32")
+
+
+def test_keys_without_effect_are_reported_once(read):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        read(OLD_ACCELERATE), read(OLD_ACCELERATE)
+    (warning,) = caught
+    assert "no effect here: compute_environment, min_num_params" in str(warning.message)
+
+
+BOMB = "a: &a [x,x,x,x,x]\n" + "".join(f"{n}: &{n} [{f'*{p},' * 4}]\n" for p, n in zip("abcdefgh", "bcdefghi", strict=True))
+
+
+@pytest.mark.parametrize(
+    ("text", "phrases"),
+    [
+        ("engine: ddp\nprecison: bf16", ["config, line 2", "'precision'"]),
+        ("\n\nengine: fdsp", ["line 3", "'fsdp'"]),
+        ("engine: ddp\nengine: fsdp", ["line 2", "twice"]),
+        ("engine: [ddp", ["not valid YAML"]),
+        ("- engine", ["`key: value`"]),
+        ("engine: !!python/object/apply:print [x]", ["tag", "not allowed"]),
+        (BOMB, ["limit"]),
+        ("a: " + "[" * 5000, ["limit"]),
+        ("#" * 300_000, ["256 KiB"]),
+        ("distributed_type: MEGATRON_LM", ["MEGATRON_LM"]),
+        ("distributed_type: FSDP\nfsdp_config:\n  fsdp_ofload_params: true", ["line 3", "'fsdp_offload_params'"]),
+        ('{"zero_optimization": {\n"stage": 3, "zero_quantized_weights": true}}', ["line 2", "change the results"]),
+        ('{"optimizer": {"params": {"lr": 0.1}}}', ["lr=0.1", "script's own optimizer"]),
+        ('{"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}', ["nvme"]),
+    ],
+    ids=range(14),
+)
+def test_a_mistake_gets_the_file_the_line_and_the_fix(read, text, phrases):
+    with refusal(*phrases):
+        read(text)
+
+
+def test_a_wrong_option_gets_the_nearest_name(monkeypatch):
+    for settings, phrase in [({"acumulate": 2}, "'accumulate'"), ({"precision": "bf-16"}, "'bf16'"), ({"accumulate": 0}, "1 or more")]:
+        with refusal(phrase):
+            sw.explain(Net(), **settings)
+    monkeypatch.setenv("SHARDWRIGHT_ENGIN", "ddp")
+    with refusal("SHARDWRIGHT_ENGIN", "'engine'"):
+        sw.explain(Net())
+
+
+def test_what_accelerate_launch_exports_is_obeyed(monkeypatch):
+    variables = {"USE_DEEPSPEED": "true", "DEEPSPEED_ZERO_STAGE": "1", "GRADIENT_CLIPPING": "0.5", "MIXED_PRECISION": "no"}
+    monkeypatch.setattr(os, "environ", {f"ACCELERATE_{name}": value for name, value in variables.items()})
+    assert changed(resolve({})) == {"engine": "deepspeed", "zero_stage": 1, "max_grad_norm": 0.5}
+
+
+def train_with(job, config):
+    job.options, job.shards_weights = {"config": config}, True
+    model, opt = job.start(Net)
+    job.run(model, opt)
+    job.assert_weights(model, train_alone(Net, job.size, autocast=torch.bfloat16), 5e-3)
+
+
+@pytest.mark.parametrize("config", sorted(ROOT.glob("configs/*")), ids=lambda path: path.name)
+def test_every_shipped_config_trains(config, tmp_path):
+    run_on_ranks(train_with, 4 if "hybrid" in config.name else 2, "ddp", "sim", tmp_path, config=config)
+
+
+TUNINGS = [
+    {"overlap_comm": True, "reduce_bucket_size": 50, "allgather_bucket_size": 50, "sub_group_size": 100},
+    {"contiguous_gradients": False, "reduce_scatter": False, "allgather_partitions": False},
+    {"round_robin_gradients": True, "stage3_param_persistence_threshold": 40, "stage3_max_reuse_distance": 1e9},
+]
+
+
+@on_ranks(2, ["zero1", "zero2", "zero3"], tuning=TUNINGS)
+def test_deepspeeds_tuning_keys_change_no_number(job, tuning):
+    config = job.folder / f"{job.rank}.json"
+    config.write_text(json.dumps({"zero_optimization": {"stage": job.options["zero_stage"], **tuning}}))
+    job.assert_trains_as_alone(Net, config=config, accumulate=2)
