@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.ranks import cuda_devices, require
+from harness.ranks import cuda_devices
 
 TESTS = Path(__file__).parent
 # For the ranks and the scripts that tests start.
@@ -27,11 +27,6 @@ def pytest_collection_modifyitems(config, items):
         items[:] = filter(on_cuda, items)
     elif not cuda_devices():
         items[:] = [item for item in items if not on_cuda(item)]
-
-
-@pytest.fixture
-def sim():
-    require("sim")
 
 
 @pytest.fixture

@@ -136,25 +136,34 @@ import sys, torch
 if sys.argv[1] == "without":
     from accelerate import Accelerator
     Accelerator().prepare(torch.nn.Linear(2, 2))
-import simgpu, simgpu.for_deepspeed, shardwright as sw
-from deepspeed.accelerator import get_accelerator
+import shardwright as sw
 from harness import Job, train_alone
 from zoo.plain import Net
-job = Job("zero2", "sim", None)
+job = Job("ddp", "cpu", None)
 model = job.build(Net)
 opt = torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.01)
 prepare = sw.prepare if sys.argv[1] == "prepare" else lambda *a, **k: sw.Accelerator(**k).prepare(*a)
 model, opt = prepare(model, opt, engine="deepspeed")
 job.run(model, opt)
 job.assert_weights(model, train_alone(Net, 1))
-print(model.device, get_accelerator().device_name())
+print(model.device.type == sys.modules["deepspeed"].get_accelerator().device_name() != "hpu")
 """
 
 
 @pytest.mark.parametrize("how", ["without", "prepare", "Accelerator"])
-def test_a_vendor_plugin_without_its_hardware(how, broken_habana, sim):
+def test_a_vendor_plugin_without_its_hardware(how, broken_habana):
     done = python("-c", PLUGIN_USER, how, env=broken_habana, check=False)
     if how == "without":
         assert "libhl_logger.so" in done.stderr
     else:
-        assert done.stdout.split() == ["sim:0", "sim"], done.stderr
+        assert done.stdout == "True\n", done.stderr
+
+
+@on_ranks(2, ["zero2"], fresh=True)
+def test_deepspeed_is_held_to_our_device_after_it_chose_the_cpu(job):
+    from deepspeed.accelerator import get_accelerator
+
+    job.assert_trains_as_alone(Net, device="cpu")
+    assert get_accelerator().device_name() == "cpu"
+    model, _ = job.assert_trains_as_alone(Net)
+    assert get_accelerator().device_name() == model.device.type == job.device_type

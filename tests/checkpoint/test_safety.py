@@ -72,7 +72,7 @@ def test_a_damaged_checkpoint_is_refused_on_every_rank_before_anything_changes(j
 @on_ranks(2, ["zero3"])
 def test_a_mismatched_checkpoint_names_the_parameter(job):
     sw.save(job.folder, *job.start(Net))
-    for make, phrase in [(plain.Wide, "head.weight ((1, 6) in the checkpoint, (1, 64) here)"), (plain.NeverUsed, "pooler")]:
+    for make, phrase in [(plain.Wide, "down.bias ((6,) in the checkpoint, (64,) here)"), (plain.NeverUsed, "pooler")]:
         model, _ = job.start(make)
         with refusal(phrase):
             sw.load(job.folder, model)

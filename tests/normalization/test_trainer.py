@@ -52,7 +52,8 @@ def test_on_a_device_strays_and_galores_projector_follow(job):
     import transformers
     from galore_torch.galore_projector import GaLoreProjector
 
-    transformers.TrainingArguments.device = job.device  # it knows only the device types that it lists
+    # Trainer knows only the device types that it lists.
+    transformers.TrainingArguments.device = property(lambda arguments: arguments._setup_devices and job.device)
 
     def start():
         model = job.build(Llava)

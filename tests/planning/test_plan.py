@@ -56,6 +56,10 @@ def test_the_memory_figure_is_within_5_percent_of_what_a_step_holds(job):
         opt.zero_grad()
         model(**job.batch(model, step)).sum().backward()
         opt.step()
+    if job.engine == "zero1":  # its gradients are whole until they are reduced
+        opt.zero_grad()
+        with model.no_sync():
+            model(**job.batch(model)).sum().backward()
     gc.collect()
     assert torch.accelerator.memory_allocated() == pytest.approx(planned, rel=0.05)
 

@@ -111,7 +111,7 @@ def galore(model):
     low_rank = {"rank": 2, "update_proj_gap": 100, "scale": 1.0, "proj_type": "std"}
     matrices = [weight for weight in weights if weight.dim() == 2 and min(weight.shape) > 2]
     others = [weight for weight in weights if all(weight is not matrix for matrix in matrices)]
-    return GaLoreAdamW([{"params": others}, {"params": matrices, **low_rank}], 0.01, no_deprecation_warning=True)
+    return GaLoreAdamW([{"params": others}, {"params": matrices, **low_rank}], 0.01, eps=1e-3, no_deprecation_warning=True)
 
 
 ARCHITECTURES = [llama, gpt2, t5, bert, vit, clip, eager_mixtral, lora]

@@ -52,8 +52,7 @@ def entries(engine: Engine) -> dict[str, Any]:
     """The model's state dict, with its `Weight` in place of each parameter."""
     weights = {key: weight for weight in (*engine.weights, *engine.borrowed) for key in weight.keys}
     by_id = {id(weight.param): weight for weight in weights.values()}
-    with engine.editing():
-        state = type(engine.module).state_dict(engine.module, keep_vars=True)
+    state = type(engine.module).state_dict(engine.module, keep_vars=True)
     return {key: by_id.get(id(value)) or weights.get(key, value) for key, value in state.items()}
 
 

@@ -13,7 +13,7 @@ import yaml
 from shardwright.errors import ShardwrightError, suggest
 from shardwright.options import values
 
-MAX_BYTES, MAX_ALIASES, MAX_DEPTH, MAX_VALUES = 256 * 1024, 32, 16, 20_000
+MAX_BYTES, MAX_ALIASES, MAX_DEPTH, MAX_VALUES = 256 * 1024, 32, 16, 10_000
 _MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
 _MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
@@ -90,10 +90,9 @@ def read_document(path: Path) -> dict[str, Entry]:
     text = _read_text(path)
     if text.lstrip().startswith(("{", "//", "/*")):  # JSON is YAML, but for tabs and the comments that people add
         text = _STRING_OR_COMMENT.sub(lambda found: found[1] or "\n" * found[0].count("\n"), text).replace("\t", " ")
-    loader: Any = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
     try:
-        _require_small(yaml.parse(text, loader), path)
-        root = yaml.compose(text, loader)
+        _require_small(yaml.parse(text, yaml.SafeLoader), path)
+        root = yaml.compose(text, yaml.SafeLoader)
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         problem = " ".join(filter(None, (getattr(error, "context", ""), getattr(error, "problem", str(error)))))

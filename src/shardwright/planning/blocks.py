@@ -21,7 +21,10 @@ def find_blocks(survey: Survey, options: Options) -> tuple[str, ...]:
         # Ranks must call blocks in one order, which `find_unused` says that guessed ones may not be.
         if not options.find_unused:
             holding = {above for key in chosen for above in lineage(key)}
-            chosen |= _repeated({key: modules[key] for key in modules if key in weighted}) - holding
+            candidates = {key: modules[key] for key in modules if key in weighted}
+            chosen |= _repeated(candidates, survey.by_key) - holding
+            # A model that is nothing but single layers, as attributes, is taken for a container of them.
+            chosen = chosen or _repeated(candidates, modules)
     chosen &= weighted
     return tuple(key for key in modules if key in chosen and chosen.isdisjoint(lineage(key)[1:]))
 
@@ -62,11 +65,11 @@ def _is_member(key: str, modules: dict[str, nn.Module]) -> bool:
     return bool(key) and (parent is None or isinstance(parent, (nn.ModuleList, nn.ModuleDict, nn.Sequential)))
 
 
-def _repeated(modules: dict[str, nn.Module]) -> set[str]:
+def _repeated(modules: dict[str, nn.Module], parents: dict[str, nn.Module]) -> set[str]:
     """Modules with a sibling of their class, which are members of a container or have layers inside."""
     kinds = {key: (key.rpartition(".")[0], type(module)) for key, module in modules.items() if is_callable(module)}
     counts = Counter(kinds.values())
     repeated = {key for key, kind in kinds.items() if counts[kind] > 1}
-    members = {key for key in repeated if _is_member(key, modules)}
+    members = {key for key in repeated if _is_member(key, parents)}
     holding = {above for key in members for above in lineage(key)}
     return members | {key for key in repeated - holding if modules[key]._modules}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
+from shardwright.nested import is_distributed
 from shardwright.options import Options
 from shardwright.paths import key_of, lineage, no_match, select
 from shardwright.planning.survey import Found, Survey
@@ -28,6 +29,8 @@ def is_quantized(tensor: torch.Tensor) -> bool:
     """Quantized weights are subclasses that carry their scales, and know how to move themselves."""
     if type(tensor) in (torch.Tensor, nn.Parameter):
         return tensor.is_quantized
+    if is_distributed(tensor):
+        return False
     return any(hasattr(tensor, name) for name in ("quant_state", "SCB", "__tensor_flatten__"))
 
 

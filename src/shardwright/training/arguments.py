@@ -65,10 +65,12 @@ class Arguments:
         return [survey(each.root, mine) if mine else each for each, mine in zip(plain, hidden, strict=True)]
 
     def described(self, options: Options) -> list[str]:
-        return [
-            loader_facts(thing, options.shard_data) if isinstance(thing, DataLoader) else f"a {type(thing).__name__}"
-            for thing in self.objects
-        ]
+        def describe(thing: Any) -> str:
+            if isinstance(thing, DataLoader):
+                return loader_facts(thing, options.shard_data)
+            return "a model" if isinstance(thing, nn.Module) else f"a {type(thing).__name__}"
+
+        return list(map(describe, self.objects))
 
     def refuse_changes(self, plan: Plan, given: Collection[str]) -> None:
         """Preparing twice is harmless, but cannot change what the first time did."""

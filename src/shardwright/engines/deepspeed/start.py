@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -54,6 +55,7 @@ def hold_to(device: torch.device) -> None:
             f"DeepSpeed does not start on {device.type} ({type(error).__name__}: {error}).",
             "Run `shardwright doctor`, or use engine='fsdp'.",
         ) from error
+    warnings.filterwarnings("ignore", r"`torch\.distributed\.(all_gather_into|reduce_scatter)_tensor`", FutureWarning)
     logger = logging.getLogger("DeepSpeed")
     if first or logger.level == logging.WARNING:
         logger.setLevel(logging.ERROR)

@@ -37,9 +37,12 @@ class Zero3(Partitioned):
             converter = deepspeed.zero.Init(config_dict_or_path=config)
             for tensor, weight in weights.items():
                 self.convert(weight, staged.pop(tensor), converter, zero.partition_parameters)
+            kind = zero.stage3.DeepSpeedZeroOptimizer_Stage3
+            set_up = kind._setup_for_real_optimizer
             with (
                 patched(zero.stage3, defragment=_join_on_device),
-                patched(zero.stage3.DeepSpeedZeroOptimizer_Stage3, initialize_optimizer_states=lambda _: None),
+                patched(kind, initialize_optimizer_states=lambda _: None),
+                patched(kind, _setup_for_real_optimizer=lambda own, **_: set_up(own, allocate_grad_partitions=False)),
             ):
                 self.started = initialize(deepspeed, self, self.module, self.weights, config)
         self.zero = self.started.optimizer
@@ -56,6 +59,8 @@ class Zero3(Partitioned):
             self.own(weight, weight.span, self.part(weight))
         self.start()
         self.gather_persistent()
+        self.buckets: list[tuple[Any, torch.Tensor]] = []
+        self.free_buckets()
         if self.here.size > 1:
             self.watch.order = Lockstep(self.here.peers)
             for number, (path, module) in enumerate(model.survey.modules.items()):
@@ -116,8 +121,29 @@ class Zero3(Partitioned):
         finally:
             attributes["forward"] = forward
 
+    @property
+    def gradient_parts(self) -> dict[int, torch.Tensor]:
+        return self.zero._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition
+
+    def free_buckets(self) -> None:
+        """Between backward passes, a device's memory is better left to the allocator."""
+        for bucket in self.zero.ipg_buckets.values() if self.trained and self.here.device.type != "cpu" else ():
+            if bucket.buffer is not None:
+                self.buckets.append((bucket, bucket.buffer.to("meta")))
+                bucket.buffer = None
+
+    def allocate(self) -> None:
+        while self.buckets:
+            bucket, like = self.buckets.pop()
+            bucket.buffer = torch.empty_like(like, device=self.here.device)
+        for weight in () if self.gradient_parts else self.trained:  # not before they are needed
+            param: Any = weight.param
+            dtype = self.zero._grad_accumulation_dtype(param)
+            self.gradient_parts[param.ds_id] = torch.zeros_like(param.ds_tensor, dtype=dtype, requires_grad=False)
+
     def begin_backward(self, sync: bool) -> None:
         super().begin_backward(sync)
+        self.allocate()
         self.started.set_gradient_accumulation_boundary(False)  # there it would prepare for a step of its own
         # It adds to the gradients that are listed here, and overwrites the others.
         self.zero._offload_boundary_param_ids = {weight.param.ds_id for weight in self.reduced}  # type: ignore[attr-defined]
@@ -125,7 +151,8 @@ class Zero3(Partitioned):
 
     def end_backward(self, sync: bool, arrived: set[int]) -> None:
         self.zero.overlapping_partition_gradients_reduce_epilogue()
-        parts = getattr(self.zero, "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition")  # noqa: B009
+        self.free_buckets()
+        parts = self.gradient_parts
         for weight in (self.weights[index] for index in arrived):
             self.reduced.add(weight)
             if (operand := weight.operand) is not None:
