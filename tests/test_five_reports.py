@@ -34,7 +34,9 @@ def test_a_model_split_between_the_cpu_and_a_device(job):
     model.tower.to(job.device)
     with pytest.raises(RuntimeError, match=MIXED_DEVICES):
         model(**on(job.device, job.batch(model)))
-    model, opt = job.prepare(nn.DataParallel(model) if job.device_type == "cuda" else in_data_parallel(model), sgd(model))
+    model, opt = job.prepare(
+        nn.DataParallel(model) if job.device_type == "cuda" else in_data_parallel(model), sgd(model)
+    )
     job.run(model, opt)
     job.assert_weights(model, train_alone(Llava, job.size))
 
@@ -163,6 +165,7 @@ def test_a_vendor_plugin_without_its_hardware(how, broken_habana):
 def test_deepspeed_is_held_to_our_device_after_it_chose_the_cpu(job):
     from deepspeed.accelerator import get_accelerator
 
+    sw.world()
     job.assert_trains_as_alone(Net, device="cpu")
     assert get_accelerator().device_name() == "cpu"
     model, _ = job.assert_trains_as_alone(Net)

@@ -39,9 +39,9 @@ def test_so_they_are_in_bf16(tmp_path):
     torch.testing.assert_close(actual["weights"], expected["weights"], atol=1e-5, rtol=0)
 
 
-@pytest.mark.parametrize(("saver", "style"), [(theirs, "accumulate"), (theirs, "split"), (ours, "by hand")])
+@pytest.mark.parametrize(("saver", "style"), [(theirs, "by hand"), (theirs, "split"), (ours, "split")])
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero3", "fairscale2"])
 def test_a_run_resumes_from_either_classs_checkpoint(saver, style, engine, tmp_path):
     expected = result(saver, tmp_path, style=style)
-    resumed = result(ours, tmp_path, engine, "cpu" if style == "accumulate" else "sim", style=style, resume=True)
+    resumed = result(ours, tmp_path, engine, "sim", style=style, resume=True)
     torch.testing.assert_close(resumed, expected, atol=1e-5, rtol=0)

@@ -60,7 +60,9 @@ def test_peft_opens_the_adapter_alone(job, make):
     if job.rank == 0:
         exporting.export_checkpoint(job.folder / "run", job.folder / "offline")
         for name in ("live", "offline"):
-            assert all("lora_" in key or "lm_head" in key for key in load_file(job.folder / name / "adapter_model.safetensors"))
+            assert all(
+                "lora_" in key or "lm_head" in key for key in load_file(job.folder / name / "adapter_model.safetensors")
+            )
             base = job.build_alone(lambda: real.llama(tie_word_embeddings=make is real.lora))
             loaded = peft.PeftModel.from_pretrained(base, job.folder / name, torch_device="cpu")
             assert_close(loaded.state_dict(), train_alone(make, 2).state_dict())
@@ -79,4 +81,6 @@ def test_the_command_exports_the_stored_sample(tmp_path, ema):
     sample = __file__.replace("test_export.py", "format-1")
     shardwright("export", sample, tmp_path, *["--ema"] * ema)
     start, end = (train_alone(plain.Net, 2, adamw, steps=steps).state_dict() for steps in (0, 1))
-    assert_close(load_file(tmp_path / "model.safetensors"), {k: (start[k] + v) / 2 if ema else v for k, v in end.items()})
+    assert_close(
+        load_file(tmp_path / "model.safetensors"), {k: (start[k] + v) / 2 if ema else v for k, v in end.items()}
+    )

@@ -33,7 +33,9 @@ class Run:
         opt = adamw(model)
         schedule = torch.optim.lr_scheduler.OneCycleLR(opt, 0.02, total_steps=20)
         loader = DataLoader(plain.samples(36), global_batch // job.size, shuffle=True)
-        self.objects = self.model, self.opt, self.schedule, self.loader = job.prepare(model, opt, schedule, loader, **options)
+        self.objects = self.model, self.opt, self.schedule, self.loader = job.prepare(
+            model, opt, schedule, loader, **options
+        )
         self.ema = sw.EMA(self.model, 0.5)
         self.objects += (self.ema,)
 
@@ -139,11 +141,13 @@ def test_galore_state_that_fsdp_has_sharded_comes_back(job):
     model, opt = job.start(plain.Wide, real.galore)
     job.run(model, opt, [0])
     sw.save(job.folder, model, opt)
+    job.run(model, opt, [1, 2])
+    expected = job.weights(model)
     for engine in ("fsdp", "fairscale"):
         model, opt = job.start(plain.Wide, real.galore, engine=engine)
         sw.load(job.folder, model, opt)
         job.run(model, opt, [1, 2])
-        assert_close(sw.world().peers.broadcast(sw.state_dict(model)), train_alone(plain.Wide, 2, real.galore).state_dict(), 1e-4)
+        job.assert_weights(model, expected)
 
 
 @on_ranks(2, ALL)

@@ -30,7 +30,10 @@ def test_the_stored_sample_of_format_1_opens_whole(job):
     """It was saved under ZeRO-2 on two ranks. Never write it again: add a sample for each new version."""
     model = Net()
     opt = adamw(model)
-    schedule, loader = torch.optim.lr_scheduler.StepLR(opt, 1, 0.5), torch.utils.data.DataLoader(range(12), 4 // job.size)
+    schedule, loader = (
+        torch.optim.lr_scheduler.StepLR(opt, 1, 0.5),
+        torch.utils.data.DataLoader(range(12), 4 // job.size),
+    )
     model, opt, schedule, loader = job.prepare(model, opt, schedule, loader)
     ema = sw.EMA(model, 0.1)
     assert sw.load(SAMPLE, model, opt, schedule, loader, ema) == {"note": ("kept", 1.5)}

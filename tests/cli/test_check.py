@@ -43,7 +43,9 @@ def test_torchs_clipping_is_equal_under_fsdp_and_refused_under_zero(tmp_path):
 
 
 def test_a_loader_that_was_never_prepared(tmp_path):
-    status, (row, note) = check(tmp_path, "ddp", ("model, opt, loader = sw.prepare(model, opt, loader,", "model, opt = sw.prepare(model, opt,"))
+    status, (row, note) = check(
+        tmp_path, "ddp", ("model, opt, loader = sw.prepare(model, opt, loader,", "model, opt = sw.prepare(model, opt,")
+    )
     assert status == 1 and "differs" in row and "at step 1, model." in row and "not prepared" in note
 
 

@@ -13,9 +13,17 @@ def test_it_runs_a_step_on_every_engine():
 def test_it_names_a_broken_plugin_a_cpu_only_torch_and_half_set_variables(broken_habana, tmp_path):
     (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho 'GPU 0'\n")
     (tmp_path / "nvidia-smi").chmod(0o755)
-    done = shardwright("doctor", env={**broken_habana, "RANK": 0, "PATH": f"{tmp_path}:{os.environ['PATH']}"}, check=False)
+    done = shardwright(
+        "doctor", env={**broken_habana, "RANK": 0, "PATH": f"{tmp_path}:{os.environ['PATH']}"}, check=False
+    )
     assert done.returncode == 1
-    for phrase in ("libhl_logger.so", "pip uninstall habana-torch-plugin", "CPU-only", "not WORLD_SIZE", "cannot start"):
+    for phrase in (
+        "libhl_logger.so",
+        "pip uninstall habana-torch-plugin",
+        "CPU-only",
+        "not WORLD_SIZE",
+        "cannot start",
+    ):
         assert phrase in done.stdout
 
 

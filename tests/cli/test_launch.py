@@ -22,13 +22,23 @@ def rank_pids(folder):
 
 def test_options_reach_prepare_and_the_scripts_arguments_stay_as_they_are(tmp_path):
     odd = ["--nproc", "9", "a b", "${local_rank}", "$(x); `y`", "", "--", "-m"]
-    run(ROOT / "launch/one-node.sh", "--engine", "fsdp", TRAIN, tmp_path, *odd, env={"NPROC": 2, "OMP_NUM_THREADS": None})
+    run(
+        ROOT / "launch/one-node.sh",
+        "--engine",
+        "fsdp",
+        TRAIN,
+        tmp_path,
+        *odd,
+        env={"NPROC": 2, "OMP_NUM_THREADS": None},
+    )
     for report in assert_trained(tmp_path):
         assert (report["arguments"][1:], report["class"]) == (odd, "FSDPNet")
         assert report["threads"] == max(len(os.sched_getaffinity(0)) // 2, 1)
 
 
-@pytest.mark.parametrize(("fault", "last"), [("raise", "ValueError: the data is bad"), ("kill", "rank 1 was killed by SIGKILL")])
+@pytest.mark.parametrize(
+    ("fault", "last"), [("raise", "ValueError: the data is bad"), ("kill", "rank 1 was killed by SIGKILL")]
+)
 def test_when_a_rank_dies_the_job_ends_soon_with_that_ranks_error(tmp_path, fault, last):
     with started(*LAUNCH, TRAIN, tmp_path, "--fault", fault) as job:
         pids, start = rank_pids(tmp_path), time.monotonic()
@@ -89,7 +99,10 @@ def test_the_kubernetes_jobs_command_runs(tmp_path):
     (container,), endpoint = job["spec"]["template"]["spec"]["containers"], f"127.0.0.1:{free_port()}"
 
     def command(node):
-        words = (word.replace("$(NODE_RANK)", str(node)).replace("train-0.train:29500", endpoint) for word in container["args"][:-1])
+        words = (
+            word.replace("$(NODE_RANK)", str(node)).replace("train-0.train:29500", endpoint)
+            for word in container["args"][:-1]
+        )
         return *container["command"], *words, TRAIN, tmp_path
 
     on_two_nodes(command)

@@ -109,7 +109,9 @@ def test_an_unsharded_model_can_be_copied_and_evaluated_on_one_rank(job):
     job.run(model, opt, range(1))
     if job.rank == 0:
         with torch.no_grad():
-            losses = [each(**job.batch(model)) for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model)))]
+            losses = [
+                each(**job.batch(model)) for each in (model, copy.deepcopy(model), pickle.loads(pickle.dumps(model)))
+            ]
         assert len({loss.item() for loss in losses}) == 1
     job.run(model, opt, range(1, 3))
     job.assert_weights(model, train_alone(plain.Captioner, job.size))
@@ -175,7 +177,11 @@ def quantized(bits):
     import bitsandbytes as bnb
 
     model = plain.Wide()
-    layer = bnb.nn.Linear4bit(64, 64, quant_type="nf4") if bits == 4 else bnb.nn.Linear8bitLt(64, 64, has_fp16_weights=False)
+    layer = (
+        bnb.nn.Linear4bit(64, 64, quant_type="nf4")
+        if bits == 4
+        else bnb.nn.Linear8bitLt(64, 64, has_fp16_weights=False)
+    )
     model.stem = layer.requires_grad_(False)
     model.blocks[0].up.weight.requires_grad_(False)
     return model

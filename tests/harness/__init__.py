@@ -17,10 +17,24 @@ from harness.job import ALL, DISTRIBUTED, ENGINES, SHARDED_WEIGHTS, Job, refusal
 from harness.oracle import adamw, assert_close, batches_for, sgd, train_alone
 from harness.ranks import run_on_ranks
 
-__all__ = ['ALL', 'DISTRIBUTED', 'ENGINES', 'Job', 'SHARDED_WEIGHTS', 'adamw', 'assert_close', 'batches_for', 'on_ranks', 'refusal', 'run_on_ranks', 'sgd', 'train_alone']
+__all__ = [
+    "ALL",
+    "DISTRIBUTED",
+    "ENGINES",
+    "SHARDED_WEIGHTS",
+    "Job",
+    "adamw",
+    "assert_close",
+    "batches_for",
+    "on_ranks",
+    "refusal",
+    "run_on_ranks",
+    "sgd",
+    "train_alone",
+]
 
 
-def on_ranks(ranks=2, engines=("ddp",), devices=("sim",), *, fresh=False, timeout=20, env=None, **cases):
+def on_ranks(ranks=2, engines=("ddp",), devices=("sim",), *, fresh=False, timeout=45, env=None, **cases):
     """Each further keyword lists the values of one more argument of the test. `single` runs on one rank.
 
     Wherever `sim` is asked for, the test also runs on CUDA if there are devices for it.

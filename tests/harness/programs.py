@@ -40,7 +40,9 @@ def started(*command, env=None, cwd=None):
 def finish(process, check=True, timeout=240):
     done = subprocess.CompletedProcess(process.args, None, *process.communicate(timeout=timeout))
     done.returncode = process.returncode
-    assert not (check and done.returncode), f"exit status {done.returncode}\n{done.stdout[-2000:]}\n{done.stderr[-4000:]}"
+    assert not (check and done.returncode), (
+        f"exit status {done.returncode}\n{done.stdout[-2000:]}\n{done.stderr[-4000:]}"
+    )
     return done
 
 

@@ -53,7 +53,9 @@ class Generated(Net):
 
     def items(self):
         held = [(getattr(self, f"part{number}"), part[1]) for number, part in enumerate(self.parts)]
-        return [functools.reduce(lambda value, name: HOLDERS[name][1](value), names[::-1], item) for item, names in held]
+        return [
+            functools.reduce(lambda value, name: HOLDERS[name][1](value), names[::-1], item) for item, names in held
+        ]
 
     def tensors(self):
         return [t for item in self.items() for t in (item.parameters() if isinstance(item, nn.Module) else [item])]
@@ -174,7 +176,11 @@ def test_what_must_stay_wide_is_never_narrowed(job):
     model, opt = job.start(Precise, precision="bf16-true", dtypes={"blocks.1.norm": torch.float32})
     job.run(model, opt)
     dtypes = {key: value.dtype for key, value in job.weights(model).items()}
-    assert [dtypes[key] for key in ("stem.weight", "phases", "counts")] == [torch.bfloat16, torch.complex64, torch.int64]
+    assert [dtypes[key] for key in ("stem.weight", "phases", "counts")] == [
+        torch.bfloat16,
+        torch.complex64,
+        torch.int64,
+    ]
     assert {dtypes[key] for key in ("frequencies", "head.weight", "blocks.1.norm.bias")} == {torch.float32}
 
 

@@ -26,13 +26,22 @@ def written(job, write):
 def test_a_meta_llama_trains_from_its_weights_and_stays_tied(job, form):
     source = job.folder / "model.pt" if form == "torch file" else job.folder
     model = job.build_alone(real.llama)
-    written(job, lambda: model.save_pretrained(source, max_shard_size=4000) if source.is_dir() else torch.save(model.state_dict(), source))
+    written(
+        job,
+        lambda: (
+            model.save_pretrained(source, max_shard_size=4000)
+            if source.is_dir()
+            else torch.save(model.state_dict(), source)
+        ),
+    )
     model, opt = job.start(lambda: on_meta(real.llama), weights=source)
     job.run(model, opt)
     job.assert_weights(model, train_alone(real.llama, job.size))
 
 
-@on_ranks(2, ["fsdp", "zero3"], ["cpu"], make=[real.gpt2, real.t5, real.bert, real.vit, real.clip, real.mixtral, real.unet])
+@on_ranks(
+    2, ["fsdp", "zero3"], ["cpu"], make=[real.gpt2, real.t5, real.bert, real.vit, real.clip, real.mixtral, real.unet]
+)
 def test_keys_that_a_library_renames_on_loading_are_found(job, make):
     expected = job.build_alone(make)
     written(job, lambda: expected.save_pretrained(job.folder))
@@ -62,7 +71,9 @@ def test_weights_that_rank_0_alone_holds_reach_the_others(job):
 
 @on_ranks(2, ["fsdp", "zero3"], make=[Net, real.llama])
 def test_without_weights_the_models_initializer_gives_the_same_start_on_every_engine(job, make):
-    sharded, whole = (job.start(lambda: on_meta(make), **options)[0] for options in ({}, {"engine": "ddp", "zero_stage": None}))
+    sharded, whole = (
+        job.start(lambda: on_meta(make), **options)[0] for options in ({}, {"engine": "ddp", "zero_stage": None})
+    )
     weights = job.weights(sharded)
     assert_close(weights, job.weights(whole), 0)
     assert all(value.isfinite().all() and (value.dim() < 2 or 0.005 < value.std() < 1) for value in weights.values())

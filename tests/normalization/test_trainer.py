@@ -44,7 +44,9 @@ def test_the_tower_is_cured_and_trainers_own_checkpoints_resume_with_galore(job)
     expected = train(*start(alone), job.folder / "alone")
     assert_close(train(*sw.normalize(*start(job.build(Llava))), job.folder), expected)
     with torch.serialization.safe_globals([GaLoreProjector]):
-        assert_close(train(*sw.normalize(*start(job.build(Llava))), job.folder, str(job.folder / "checkpoint-2")), expected)
+        assert_close(
+            train(*sw.normalize(*start(job.build(Llava))), job.folder, str(job.folder / "checkpoint-2")), expected
+        )
 
 
 @on_ranks(1, ["single"], env={"SIMGPU_DEVICES": 1, "ACCELERATE_TORCH_DEVICE": "sim:0"})

@@ -56,14 +56,27 @@ def read(tmp_path):
 
 
 def changed(options):
-    return {name: value for name, value in vars(options).items() if value != getattr(sw.Options(), name) and name != "config"}
+    return {
+        name: value
+        for name, value in vars(options).items()
+        if value != getattr(sw.Options(), name) and name != "config"
+    }
 
 
 @pytest.mark.filterwarnings("ignore:shardwright")
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        (OURS, {"engine": "fsdp", "precision": "bf16", "accumulate": 4, "max_grad_norm": 1, "dtypes": {"Head.*": torch.float32}}),
+        (
+            OURS,
+            {
+                "engine": "fsdp",
+                "precision": "bf16",
+                "accumulate": 4,
+                "max_grad_norm": 1,
+                "dtypes": {"Head.*": torch.float32},
+            },
+        ),
         (OLD_ACCELERATE, {"engine": "fsdp", "precision": "fp16", "offload": "all"}),
         (NEW_ACCELERATE, {"engine": "deepspeed", "zero_stage": 3, "accumulate": 2, "offload": "optimizer"}),
         (
@@ -71,7 +84,10 @@ def changed(options):
             {"engine": "deepspeed", "zero_stage": 2, "precision": "bf16", "max_grad_norm": 1}
             | {"tuning": {"reduce_bucket_size": 500_000_000, "overlap_comm": True}},
         ),
-        ('{"train_batch_size": 8, // a note\n"train_micro_batch_size_per_gpu": 2,}', {"engine": "ddp", "accumulate": 4}),
+        (
+            '{"train_batch_size": 8, // a note\n"train_micro_batch_size_per_gpu": 2,}',
+            {"engine": "ddp", "accumulate": 4},
+        ),
         ("", {}),
     ],
     ids=["ours", "old accelerate", "new accelerate", "deepspeed", "batch sizes", "empty"],
@@ -82,7 +98,9 @@ def test_each_kind_of_file_reads_the_same_in_any_encoding(read, text, expected, 
 
 
 def test_case_quotes_and_spellings_of_numbers_do_not_matter(read):
-    typed = 'Engine: FSDP\nPRECISION: "BF16"\naccumulate: "4"\nmax-grad-norm: 1e0\ncompile: no\ndtypes: {Head.*: Float32}'
+    typed = (
+        'Engine: FSDP\nPRECISION: "BF16"\naccumulate: "4"\nmax-grad-norm: 1e0\ncompile: no\ndtypes: {Head.*: Float32}'
+    )
     assert changed(read(typed)) == changed(read(OURS))
 
 
@@ -101,7 +119,9 @@ def test_keys_without_effect_are_reported_once(read):
     assert "no effect here: compute_environment, min_num_params" in str(warning.message)
 
 
-BOMB = "a: &a [x,x,x,x,x]\n" + "".join(f"{n}: &{n} [{f'*{p},' * 4}]\n" for p, n in zip("abcdefgh", "bcdefghi", strict=True))
+BOMB = "a: &a [x,x,x,x,x]\n" + "".join(
+    f"{n}: &{n} [{f'*{p},' * 4}]\n" for p, n in zip("abcdefgh", "bcdefghi", strict=True)
+)
 
 
 @pytest.mark.parametrize(
@@ -130,7 +150,11 @@ def test_a_mistake_gets_the_file_the_line_and_the_fix(read, text, phrases):
 
 
 def test_a_wrong_option_gets_the_nearest_name(monkeypatch):
-    for settings, phrase in [({"acumulate": 2}, "'accumulate'"), ({"precision": "bf-16"}, "'bf16'"), ({"accumulate": 0}, "1 or more")]:
+    for settings, phrase in [
+        ({"acumulate": 2}, "'accumulate'"),
+        ({"precision": "bf-16"}, "'bf16'"),
+        ({"accumulate": 0}, "1 or more"),
+    ]:
         with refusal(phrase):
             sw.explain(Net(), **settings)
     monkeypatch.setenv("SHARDWRIGHT_ENGIN", "ddp")
@@ -139,7 +163,12 @@ def test_a_wrong_option_gets_the_nearest_name(monkeypatch):
 
 
 def test_what_accelerate_launch_exports_is_obeyed(monkeypatch):
-    variables = {"USE_DEEPSPEED": "true", "DEEPSPEED_ZERO_STAGE": "1", "GRADIENT_CLIPPING": "0.5", "MIXED_PRECISION": "no"}
+    variables = {
+        "USE_DEEPSPEED": "true",
+        "DEEPSPEED_ZERO_STAGE": "1",
+        "GRADIENT_CLIPPING": "0.5",
+        "MIXED_PRECISION": "no",
+    }
     monkeypatch.setattr(os, "environ", {f"ACCELERATE_{name}": value for name, value in variables.items()})
     assert changed(resolve({})) == {"engine": "deepspeed", "zero_stage": 1, "max_grad_norm": 0.5}
 

@@ -82,7 +82,9 @@ def test_auto_shards_what_does_not_fit_in_half_and_refuses_what_cannot_fit(job):
 @on_ranks(3, ["fsdp"], ["cpu"])
 def test_ranks_that_disagree_all_get_the_first_difference(job):
     odd = job.rank == 2
-    with refusal("ranks 0 and 2 built different models", "model.stem.weight is (6, 6) on rank 0 and (64, 64) on rank 2"):
+    with refusal(
+        "ranks 0 and 2 built different models", "model.stem.weight is (6, 6) on rank 0 and (64, 64) on rank 2"
+    ):
         job.start(plain.Wide if odd else Net)
     with refusal("ranks 0 and 2", "precision is 'auto' on rank 0 and 'bf16' on rank 2"):
         job.start(Net, precision="bf16" if odd else "auto")

@@ -45,9 +45,14 @@ def slurm():
     with tempfile.TemporaryDirectory() as name:
         folder, host = Path(name), socket.gethostname().partition(".")[0]
         (folder / "key").write_bytes(os.urandom(64))
-        (folder / "slurm.conf").write_text(CONFIG.format(host=host, ports=(free_port(), free_port()), user=getpass.getuser(), folder=folder))
+        (folder / "slurm.conf").write_text(
+            CONFIG.format(host=host, ports=(free_port(), free_port()), user=getpass.getuser(), folder=folder)
+        )
         env = {"SLURM_CONF": folder / "slurm.conf"}
-        files = [f"--{flag}={folder}/{file}" for flag, file in (("socket", "munge.socket"), ("key-file", "key"), ("pid-file", "p"), ("seed-file", "s"))]
+        files = [
+            f"--{flag}={folder}/{file}"
+            for flag, file in (("socket", "munge.socket"), ("key-file", "key"), ("pid-file", "p"), ("seed-file", "s"))
+        ]
         with started(munged, "--foreground", "--force", *files):
             until((folder / "munge.socket").exists)
             with started(controller, "-D", env=env), started(node, "-D", env=env):

@@ -21,10 +21,12 @@ def train(Accelerator, folder, style, resume=False, **arguments):
     accelerator = Accelerator(
         gradient_accumulation_plugin=GradientAccumulationPlugin(num_steps=1 if style == "by hand" else 2),
         dataloader_config=DataLoaderConfiguration(split_batches=style == "split"),
-        project_config=ProjectConfiguration(folder, automatic_checkpoint_naming=True, total_limit=1, iteration=resume),
+        project_config=ProjectConfiguration(
+            folder, automatic_checkpoint_naming=True, total_limit=1, iteration=int(resume)
+        ),
         **arguments,
     )
-    set_seed(resume)
+    set_seed(int(resume))
     model, counter = TiedAcrossBlocks(), Counter()
     opt = torch.optim.AdamW(model.parameters(), 0.01, eps=1e-3)
     schedule = torch.optim.lr_scheduler.LinearLR(opt, total_iters=30)
@@ -62,8 +64,11 @@ def train(Accelerator, folder, style, resume=False, **arguments):
     with torch.no_grad():
         rows = [accelerator.gather_for_metrics(accelerator.unwrap_model(model).encode(b["x"])) for b in held_out]
     with accelerator.main_process_first():
-        state = {"rates": rates[-3:], "norms": norms[-2:], "count": counter.count, "rows": torch.cat(rows).tolist()}
-    state["loss"] = [accelerator.reduce(loss.detach(), "mean").item(), *accelerator.gather(loss.detach()[None]).tolist()]
+        state = {"rates": rates[-2:], "norms": norms[-2:], "count": counter.count, "rows": torch.cat(rows).tolist()}
+    state["loss"] = [
+        accelerator.reduce(loss.detach(), "mean").item(),
+        *accelerator.gather(loss.detach()[None]).tolist(),
+    ]
     state["weights"] = {key: value.tolist() for key, value in accelerator.get_state_dict(model).items()}
     accelerator.save_model(model, f"{folder}/model")
     accelerator.wait_for_everyone()

@@ -17,7 +17,11 @@ class Stream(data.IterableDataset):
 
     def __iter__(self):
         worker = data.get_worker_info()
-        return iter(range(self.start, self.start + self.count)[worker.id if worker else 0 :: worker.num_workers if worker else 1])
+        return iter(
+            range(self.start, self.start + self.count)[
+                worker.id if worker else 0 :: worker.num_workers if worker else 1
+            ]
+        )
 
 
 class Counted(data.Dataset):
@@ -51,7 +55,9 @@ def stateful(*args, **kwargs):
 
 LOADERS = {
     "shuffled": lambda: data.DataLoader(range(11), 2, shuffle=True),
-    "own generator": lambda: data.DataLoader(range(11), 2, shuffle=True, generator=torch.Generator().manual_seed(random.randrange(99))),
+    "own generator": lambda: data.DataLoader(
+        range(11), 2, shuffle=True, generator=torch.Generator().manual_seed(random.randrange(99))
+    ),
     "workers": lambda: data.DataLoader(range(11), 2, shuffle=True, num_workers=2, persistent_workers=True),
     "distributed sampler": lambda: data.DataLoader(range(11), 2, sampler=data.DistributedSampler(range(11))),
     "batch sampler": lambda: data.DataLoader(range(11), batch_sampler=Buckets()),
@@ -98,7 +104,9 @@ def test_the_order_is_that_of_one_process_with_the_global_batch(job, drop_last):
 @on_ranks(2, devices=["cpu"], streamed=[False, True])
 def test_data_that_shards_itself_may_end_unevenly(job, streamed):
     count, start = 3 + 4 * job.rank, 100 * job.rank
-    loader = job.prepare(data.DataLoader(Stream(count, start) if streamed else range(start, start + count), 2), shard_data=False)
+    loader = job.prepare(
+        data.DataLoader(Stream(count, start) if streamed else range(start, start + count), 2), shard_data=False
+    )
     assert epoch_of(loader) == [[0, 1, 100, 101], [2, 102, 103], [104, 105], [106]]
 
 
@@ -137,7 +145,9 @@ class Tagging(data.DataLoader):
 
 @on_ranks(2)
 def test_subclasses_and_collators_are_kept_and_batches_of_any_nesting_arrive_on_the_device(job):
-    loader = job.prepare(Tagging(range(4), 2, collate_fn=lambda rows: Batch([{"x": torch.tensor(rows)}], list(map(str, rows)))))
+    loader = job.prepare(
+        Tagging(range(4), 2, collate_fn=lambda rows: Batch([{"x": torch.tensor(rows)}], list(map(str, rows))))
+    )
     (batch,) = loader
     assert isinstance(loader, Tagging)
     assert batch["tagged"].inner[0]["x"].device == job.device

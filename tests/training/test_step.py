@@ -162,7 +162,9 @@ def test_an_fp16_overflow_on_one_rank_skips_the_step_on_all(job):
         assert not (poisoned and opt.stepped)
         assert schedule.last_epoch == opt.steps
         poisoned = False
-    job.assert_weights(model, train_alone(lambda: Net().half().float(), job.size, accumulate=2, max_grad_norm=0.1), 1e-3)
+    job.assert_weights(
+        model, train_alone(lambda: Net().half().float(), job.size, accumulate=2, max_grad_norm=0.1), 1e-3
+    )
 
 
 @on_ranks(2, ALL)

@@ -1,6 +1,5 @@
 """Real architectures, built small from their configs, without dropout."""
 
-
 import torch
 
 
@@ -39,7 +38,9 @@ def gpt2():
 
 def t5():
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2, "vocab_size": 51}
-    return _with_batch(_build("T5ForConditionalGeneration", **sizes, dropout_rate=0.0, decoder_start_token_id=0), tokens)
+    return _with_batch(
+        _build("T5ForConditionalGeneration", **sizes, dropout_rate=0.0, decoder_start_token_id=0), tokens
+    )
 
 
 def bert():
@@ -111,7 +112,9 @@ def galore(model):
     low_rank = {"rank": 2, "update_proj_gap": 100, "scale": 1.0, "proj_type": "std"}
     matrices = [weight for weight in weights if weight.dim() == 2 and min(weight.shape) > 2]
     others = [weight for weight in weights if all(weight is not matrix for matrix in matrices)]
-    return GaLoreAdamW([{"params": others}, {"params": matrices, **low_rank}], 0.01, eps=1e-3, no_deprecation_warning=True)
+    return GaLoreAdamW(
+        [{"params": others}, {"params": matrices, **low_rank}], 0.01, eps=1e-3, no_deprecation_warning=True
+    )
 
 
 ARCHITECTURES = [llama, gpt2, t5, bert, vit, clip, eager_mixtral, lora]

@@ -162,7 +162,9 @@ class Accelerator(accelerate.Accelerator):
         handler = autocast_handler or self.autocast_handler
         if not self.native_amp:
             return nullcontext()
-        return torch.autocast(self.device.type, _AUTOCAST[self.mixed_precision], **(handler.to_kwargs() if handler else {}))
+        return torch.autocast(
+            self.device.type, _AUTOCAST[self.mixed_precision], **(handler.to_kwargs() if handler else {})
+        )
 
     @contextmanager
     def _as_if_due(self) -> Iterator[None]:

@@ -125,7 +125,9 @@ def _load_accelerates(accelerator: Any, path: Path, models: list[Any], settings:
         own = (path / f"random_states_{here.rank}.pkl").exists()
         random = read(f"random_states_{here.rank * own}.pkl")
     for thing, state in states:
-        thing.load_state_dict(state, strict=False) if isinstance(thing, torch.nn.Module) else thing.load_state_dict(state)
+        thing.load_state_dict(state, strict=False) if isinstance(thing, torch.nn.Module) else thing.load_state_dict(
+            state
+        )
     if scale:
         accelerator.scaler.scale, accelerator.scaler.good_steps = scale["scale"], scale["_growth_tracker"]
     accelerator.step = random.get("step", 0)
@@ -134,7 +136,9 @@ def _load_accelerates(accelerator: Any, path: Path, models: list[Any], settings:
         names = {"python": "random_state", "numpy": "numpy_random_seed", "torch": "torch_manual_seed"}
         streams = {ours: random[theirs] for ours, theirs in names.items()}
         if (device := random.get(f"torch_{here.device.type}_manual_seed")) is not None:
-            streams[here.device.type] = device[(here.device.index or 0) % len(device)] if isinstance(device, list) else device
+            streams[here.device.type] = (
+                device[(here.device.index or 0) % len(device)] if isinstance(device, list) else device
+            )
         rng.restore(streams, here.device)
 
 

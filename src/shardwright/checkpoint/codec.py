@@ -79,7 +79,9 @@ def encode(value: Any, where: str, tensor: Callable[[torch.Tensor, str], Any], p
             return {"sparse": inner([value.indices(), value.values(), value.shape], ".sparse")}
         if kind is list or kind is deque or _TAGS.get(kind) in _COLLECTIONS:
             items = [inner(item, f"[{index}]") for index, item in enumerate(value)]
-            return items if kind is list else {"deque": [items, value.maxlen]} if kind is deque else {_TAGS[kind]: items}
+            return (
+                items if kind is list else {"deque": [items, value.maxlen]} if kind is deque else {_TAGS[kind]: items}
+            )
         if kind in _TAGS or (kind is defaultdict and value.default_factory in _FACTORIES.values()):
             pairs = [[inner(key, f".key{i}"), inner(item, f"[{key!r}]")] for i, (key, item) in enumerate(value.items())]
             return {_TAGS[kind]: pairs} if kind in _TAGS else {"default": [value.default_factory.__name__, pairs]}

@@ -55,13 +55,17 @@ def export(model: nn.Module, path: str | os.PathLike[str], dtype: torch.dtype | 
 def export_checkpoint(source: Path, target: Path, dtype: Any = None, number: int = 0, ema: bool = False) -> Path:
     """In one process, with neither the model's code nor its library. Returns the checkpoint that it used."""
     if (found := folder.find(source)) is None:
-        raise ShardwrightError(f"there is no finished checkpoint at {source}, or directly inside it.", "Check the path.")
+        raise ShardwrightError(
+            f"there is no finished checkpoint at {source}, or directly inside it.", "Check the path."
+        )
     with well_formed(found):
         checkpoint = Checkpoint(found)
         content = checkpoint.content
         for kind in ("model", *["EMA"] * ema):
             if not 0 <= number < len(content[kind]):
-                raise ShardwrightError(f"{found} holds {len(content[kind])} of the kind {kind!r}, so no number {number}.")
+                raise ShardwrightError(
+                    f"{found} holds {len(content[kind])} of the kind {kind!r}, so no number {number}."
+                )
         entry = content["model"][number]
         layout, firsts = Layout(**entry["export"]), {key: keys[0] for keys in entry["keys"] for key in keys}
         names = {key: f"model {number}/{first}" for key, first in firsts.items()}

@@ -115,7 +115,9 @@ def remove_data(path: Path, only: str | None = None, but: str | None = None) -> 
 
 def prune(path: Path, keep: int) -> None:
     """Of a numbered series such as `step-100`, only its members count, so that a `best` beside them stays."""
-    series = re.compile(r"\d+".join(map(re.escape, re.split(r"\d+", path.name))) if re.search(r"\d", path.name) else ".*")
+    series = re.compile(
+        r"\d+".join(map(re.escape, re.split(r"\d+", path.name))) if re.search(r"\d", path.name) else ".*"
+    )
     others = [other for other in _checkpoints_in(path.parent) if other != path and series.fullmatch(other.name)]
     ours = [other for other in others if not other.is_symlink() and _is_ours(other)]
     for old in sorted(ours, key=_saved_at, reverse=True)[keep - 1 :]:

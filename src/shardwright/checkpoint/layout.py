@@ -83,6 +83,8 @@ def _as_adapter(module: Any, items: dict[str, Any], params: dict[str, torch.Tens
     covered = {id(items[key]) for key in layout.keys.values()}
     layout.keys |= {key: key for key, param in params.items() if param.requires_grad and id(items[key]) not in covered}
     config.inference_mode = True
-    config.base_model_name_or_path = config.base_model_name_or_path or module.get_base_model().__dict__.get("name_or_path")
+    config.base_model_name_or_path = config.base_model_name_or_path or module.get_base_model().__dict__.get(
+        "name_or_path"
+    )
     settings = {name: sorted(value) if isinstance(value, set) else value for name, value in config.to_dict().items()}
     layout.configs = {"adapter_config.json": json.dumps(settings)}

@@ -94,7 +94,8 @@ def _plan_changes(checkpoint: Checkpoint, kinds: dict[str, list[Any]], here: Wor
     for then, thing in zip(content["classes"]["scheduler"], kinds["scheduler"], strict=False):
         if then != type(thing).__name__:
             raise ShardwrightError(
-                f"the scheduler in {checkpoint.path} is a {then}, not a {type(thing).__name__}.", "Leave it out of load()."
+                f"the scheduler in {checkpoint.path} is a {then}, not a {type(thing).__name__}.",
+                "Leave it out of load().",
             )
     changes, models = [], [model for model in kinds["model"] if model is not None]
     for i, model in enumerate(kinds["model"]):
@@ -112,7 +113,12 @@ def _own_states(checkpoint: Checkpoint, kinds: dict[str, list[Any]], here: World
         for index, thing in enumerate(kinds[kind]):
             name = f"{kind} {index}"
             states.append((thing, _own(checkpoint, name, here, package_of(thing))))
-            if kind != "loader" and content["ranks"] != here.size and name in content["differ_by_rank"] and here.is_main:
+            if (
+                kind != "loader"
+                and content["ranks"] != here.size
+                and name in content["differ_by_rank"]
+                and here.is_main
+            ):
                 warn(f"the {type(thing).__name__} had another state on each rank. All ranks now get rank 0's.")
     return states
 

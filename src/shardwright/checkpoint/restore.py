@@ -112,7 +112,9 @@ def optimizer(checkpoint: Checkpoint, name: str, entry: Any, target: Optimizer, 
     def change() -> None:
         target.state = defaultdict(dict, common)  # frees the old state first
         wanted: dict[str, Run] = {}
-        read = {slot: decode(s["values"], _allocator(checkpoint, slot, wanted), package) for slot, (s, _) in mine.items()}
+        read = {
+            slot: decode(s["values"], _allocator(checkpoint, slot, wanted), package) for slot, (s, _) in mine.items()
+        }
         checkpoint.read(wanted)
         for slot, (state, group) in mine.items():
             values = recast(read.pop(slot), dtype_named(state["dtype"]), slot.tensor.dtype)

@@ -38,7 +38,10 @@ def save(
         target = Path(os.path.abspath(os.path.expanduser(values.path("path", path))))
         kinds = by_kind(objects, "save()")
         keep = None if keep is None else values.count("keep", keep)
-        background, trainable_only = values.flag("background", background), values.flag("trainable_only", trainable_only)
+        background, trainable_only = (
+            values.flag("background", background),
+            values.flag("trainable_only", trainable_only),
+        )
     facts = {"the path": str(target), "background": str(background), "trainable_only": str(trainable_only)}
     require_same_call("save()", facts, kinds, here.peers)
     share, content = _collect(kinds, extras, trainable_only, here)

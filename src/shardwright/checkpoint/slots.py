@@ -86,7 +86,9 @@ def slots_of(model: nn.Module) -> list[Slot]:
         slots += [Slot(buffer.keys, buffer.value) for buffer in engine.buffers.all]
     else:
         found = [found for found in survey(unwrap(model), {}).tensors if found.saved and found.kind != "tensor"]
-        slots = [slot_of(w) if (w := weight_of(f.tensor)) else Slot(f.saved, f.tensor, f.tensor.requires_grad) for f in found]
+        slots = [
+            slot_of(w) if (w := weight_of(f.tensor)) else Slot(f.saved, f.tensor, f.tensor.requires_grad) for f in found
+        ]
         for slot, each in zip(slots, found, strict=True):
             slot.keys = each.saved
             if not slot.weight and (slot.tensor.is_meta or is_distributed(slot.tensor)):

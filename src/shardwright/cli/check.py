@@ -32,7 +32,10 @@ def run(chosen: argparse.Namespace) -> int:
     if not os.path.isfile(chosen.script):
         raise ShardwrightError(f"there is no script {chosen.script}.", "Check the path.")
     usable = [t.engine for t in ENGINES if not t.one_process and (not t.package or importlib.util.find_spec(t.package))]
-    names, arguments = (chosen.engines or ",".join(dict.fromkeys(usable))).replace(",", " ").split(), chosen.script_arguments
+    names, arguments = (
+        (chosen.engines or ",".join(dict.fromkeys(usable))).replace(",", " ").split(),
+        chosen.script_arguments,
+    )
     while chosen.engines and arguments and arguments[0] in _NAMED:
         names.append(arguments.pop(0))
     for name in names:
@@ -53,7 +56,9 @@ def run(chosen: argparse.Namespace) -> int:
             print(f"{traits.label:<20}", end="", flush=True)
             settings = {"engine": traits.engine, "stage": traits.stage, "steps": oracle["steps"]}
             result = _run(Path(folder), job | settings, ranks, timeout)
-            verdicts.append("inconclusive" if result["verdict"] == "differs" and oracle["doubts"] else result["verdict"])
+            verdicts.append(
+                "inconclusive" if result["verdict"] == "differs" and oracle["doubts"] else result["verdict"]
+            )
             print(f"{verdicts[-1]:<14}{result.get('detail', '')}".rstrip(), flush=True)
     for note in (*oracle["doubts"], *oracle["notes"], *(oracle["hints"] if "differs" in verdicts else ())):
         print(f"note: {note}")
@@ -71,4 +76,7 @@ def _run(folder: Path, job: dict[str, Any], ranks: int, timeout: float) -> dict[
         return {"verdict": "failed", "detail": f"it did not finish in {timeout:g} s (--timeout)"}
     if result.exists():
         return json.loads(result.read_text())
-    return {"verdict": "failed", "detail": "\n    ".join(["the script ended with:", *done.stderr.strip().splitlines()[-8:]])}
+    return {
+        "verdict": "failed",
+        "detail": "\n    ".join(["the script ended with:", *done.stderr.strip().splitlines()[-8:]]),
+    }

@@ -36,7 +36,9 @@ _PLUGINS = {
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--nproc", type=int, help="also run an all-reduce and a step on each engine, on this many ranks")
+    parser.add_argument(
+        "--nproc", type=int, help="also run an all-reduce and a step on each engine, on this many ranks"
+    )
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
 
 
@@ -85,12 +87,21 @@ def _examine() -> dict[str, Any]:
         answers = dict(zip(questions, pool.map(lambda question: _ask(*question), questions.values()), strict=True))
     found, absent = answers["devices"], {"error": "not installed"}
     report: dict[str, Any] = {
-        "versions": {"shardwright": __version__, "python": platform.python_version(), **{p: _version(p) for p in _PACKAGES}},
+        "versions": {
+            "shardwright": __version__,
+            "python": platform.python_version(),
+            **{p: _version(p) for p in _PACKAGES},
+        },
         "device": found,
         "engines": dict.fromkeys(("ddp", "fsdp"), {"error": "torch does not work"} if "error" in found else {})
         | {name: answers.get(name, absent) for name in ("deepspeed", "fairscale")},
-        "launcher": {**answers["launcher"], "variables": {k: v for k, v in os.environ.items() if _VARIABLES.fullmatch(k)}},
-        "problems": list(dict.fromkeys(answers[name]["error"] for name in ("devices", "launcher") if "error" in answers[name])),
+        "launcher": {
+            **answers["launcher"],
+            "variables": {k: v for k, v in os.environ.items() if _VARIABLES.fullmatch(k)},
+        },
+        "problems": list(
+            dict.fromkeys(answers[name]["error"] for name in ("devices", "launcher") if "error" in answers[name])
+        ),
     }
     report["warnings"] = _warnings(answers)
     return report
@@ -98,12 +109,18 @@ def _examine() -> dict[str, Any]:
 
 def _warnings(answers: dict[str, Any]) -> list[str]:
     found, warnings = answers["devices"], []
-    if found.get("built_for") == "cpu" and (glob.glob("/dev/nvidia[0-9]*") or os.path.exists("/dev/kfd") or _smi_lists()):
-        warnings.append("this machine has a GPU, but torch is a CPU-only build. Install a build for it from pytorch.org.")
+    if found.get("built_for") == "cpu" and (
+        glob.glob("/dev/nvidia[0-9]*") or os.path.exists("/dev/kfd") or _smi_lists()
+    ):
+        warnings.append(
+            "this machine has a GPU, but torch is a CPU-only build. Install a build for it from pytorch.org."
+        )
     if found.get("broken"):
         warnings.append(f"training would run on the CPU, because {found['reason']}.")
     for module, (device, *packages) in _PLUGINS.items():
-        if module in answers and (error := answers[module].get("error") or (found.get("auto") != device and "no device")):
+        if module in answers and (
+            error := answers[module].get("error") or (found.get("auto") != device and "no device")
+        ):
             installed = list(filter(_version, packages)) or packages[:1]
             warnings.append(
                 f"{module.partition('.')[0]} is installed without its hardware or runtime ({error}), and other "
@@ -130,7 +147,12 @@ def _text(report: dict[str, Any]) -> str:
     found, launch = report["device"], report["launcher"]
     rows = [("versions", ", ".join(f"{name} {version}" for name, version in report["versions"].items() if version))]
     for each in found.get("devices", ()):
-        rows.append(("device", " ".join(filter(None, (each["device"], each["name"], each["memory"] and size_text(each["memory"]))))))
+        rows.append(
+            (
+                "device",
+                " ".join(filter(None, (each["device"], each["name"], each["memory"] and size_text(each["memory"])))),
+            )
+        )
     if "auto" in found:
         rows.append(("auto picks", f"{found['auto']}, because {found['reason']}"))
     for name, answer in report["engines"].items():

@@ -42,7 +42,9 @@ def run(chosen: argparse.Namespace) -> int:
         except RuntimeError as error:
             raise ShardwrightError(f"--device {options.device} is not a device type of torch's.") from error
     if chosen.device_memory or here.device.type == "cpu" != options.device:
-        here = replace(here, memory=int(values.positive("--device-memory", chosen.device_memory or _ASSUMED_GIB) * 2**30))
+        here = replace(
+            here, memory=int(values.positive("--device-memory", chosen.device_memory or _ASSUMED_GIB) * 2**30)
+        )
     with torch.device("meta"):
         built = _build(chosen.model)
     given = Arguments(built if isinstance(built, (tuple, list)) else [built], "explain")

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import functools
 import json
 import logging
 import os
@@ -23,7 +22,9 @@ from shardwright.options.sources import PREFIX
 from shardwright.runtime.groups import open_store
 
 _GRACE = 3  # seconds between SIGTERM and SIGKILL for the ranks that are left
-_ECHO = re.compile(r"Connection (closed|reset)|Broken pipe|did not arrive at|a rank left|rank \d+ (failed in|left)|NCCL")
+_ECHO = re.compile(
+    r"Connection (closed|reset)|Broken pipe|did not arrive at|a rank left|rank \d+ (failed in|left)|NCCL"
+)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -100,8 +101,9 @@ def _run_agent(shape: Shape, restarts: int, folder: Path) -> int:
 
     logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)
     # Ranks that listen for `should_stop` outlast SIGTERM, and the agent would wait half a minute for them.
-    api.PContext.close = functools.partialmethod(api.PContext.close, timeout=_GRACE)  # type: ignore[method-assign,assignment]
-    os.environ.setdefault("TORCH_ELASTIC_SHUTDOWN_TIMEOUT", str(_GRACE))
+    context: Any = api.PContext
+    close = context.close
+    context.close = lambda self, death_sig=None, timeout=None: close(self, death_sig, _GRACE)
     meeting, _store = _rendezvous(shape)
     flags = [f"--nproc-per-node={shape.nproc}", f"--nnodes={shape.nnodes}", f"--max-restarts={restarts}", *meeting]
     flags += ["--signals-to-handle=SIGINT,SIGHUP,SIGQUIT", f"--log-dir={folder / 'logs'}"]

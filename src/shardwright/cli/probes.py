@@ -21,7 +21,13 @@ def devices() -> dict[str, Any]:
     for index in range(torch.accelerator.device_count() if choice.device.type != "cpu" else 1):
         device = torch.device(choice.device.type, index)
         name = getattr(torch.get_device_module(device), "get_device_name", lambda _: "")(index)
-        found.append({"device": str(device).removesuffix(":0" * (device.type == "cpu")), "name": name, "memory": capacity(device)})
+        found.append(
+            {
+                "device": str(device).removesuffix(":0" * (device.type == "cpu")),
+                "name": name,
+                "memory": capacity(device),
+            }
+        )
     built = torch.accelerator.current_accelerator()
     facts = {"auto": choice.device.type, "reason": choice.reason, "broken": choice.broken}
     return {**facts, "devices": found, "built_for": built.type if built else "cpu"}

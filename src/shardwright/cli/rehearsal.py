@@ -48,6 +48,7 @@ class Rehearsal:
         around(importlib.import_module("shardwright.prepare"), "resolve", self.with_engine)
         around(Stepper, "step", self.step)
         around(DataLoader, "__iter__", self.note_loader)
+        around(shardwright.Accelerator, "prepare_data_loader", _in_one_order)
         if self.is_oracle:
             standin.stand_in_for(self.job["ranks"])
             around(Stepper, "update", self.note_gradients)
@@ -66,7 +67,12 @@ class Rehearsal:
         self.end("equal")
 
     def end(self, verdict: str, detail: str = "") -> NoReturn:
-        result = {"verdict": verdict, "detail": detail, "steps": self.steps, **{k: sorted(v) for k, v in self.remarks.items()}}
+        result = {
+            "verdict": verdict,
+            "detail": detail,
+            "steps": self.steps,
+            **{k: sorted(v) for k, v in self.remarks.items()},
+        }
         if world_rank() == 0 or verdict == "refused":
             draft = self.folder / f"draft-{world_rank()}"
             draft.write_text(json.dumps(result))
@@ -78,9 +84,8 @@ class Rehearsal:
     def without_saving(self) -> None:
         for name in ("save", "export"):
             setattr(shardwright, name, lambda *_, **__: None)
-        if "Accelerator" in Path(self.job["argv"][0]).read_text(errors="replace"):  # accelerate is slow to import
-            for name in ("save_state", "save_model"):
-                setattr(shardwright.Accelerator, name, lambda *_, **__: None)
+        for name in ("save_state", "save_model"):
+            setattr(shardwright.Accelerator, name, lambda *_, **__: None)
 
     def with_engine(self, resolve: Any, arguments: Any, defaults: Any = None) -> Options:
         ours = {"engine": self.job["engine"] or ENGINES[0].engine, "zero_stage": self.job.get("stage")}
@@ -88,11 +93,17 @@ class Rehearsal:
 
     def note_loader(self, iterate: Any, loader: Any) -> Any:
         if not sys._getframe(2).f_globals["__name__"].startswith(("shardwright.", "accelerate.")):
-            self.remarks["hints"].add("a DataLoader was iterated that was not prepared, so all ranks get the same batches.")
+            self.remarks["hints"].add(
+                "a DataLoader was iterated that was not prepared, so all ranks get the same batches."
+            )
         return iterate(loader)
 
     def note_gradients(self, update: Any, stepper: Stepper, *args: Any) -> Any:
-        found = {w: g.detach().float().cpu() for w in stepper.window.weights if (g := w.param.grad) is not None and not g.is_sparse}
+        found = {
+            w: g.detach().float().cpu()
+            for w in stepper.window.weights
+            if (g := w.param.grad) is not None and not g.is_sparse
+        }
         typical = (sum(g.square().sum() for g in found.values()) / max(sum(map(torch.numel, found.values())), 1)) ** 0.5
         for weight, gradient in found.items():
             self.noisy[weight] = ((gradient != 0) & (gradient.abs() < _NOISE * typical)) | self.noisy.get(weight, False)
@@ -112,7 +123,9 @@ class Rehearsal:
         if self.is_oracle:
             pairs = list(zip(weights, values, strict=True))
             moved = max((_size(value - self.start[weight]) for weight, value in pairs), default=0.0)
-            torch.save([moved, [v.masked_fill(self.noisy[w], torch.nan) if w in self.noisy else v for w, v in pairs]], file)  # type: ignore[union-attr]
+            torch.save(
+                [moved, [v.masked_fill(self.noisy[w], torch.nan) if w in self.noisy else v for w, v in pairs]], file
+            )  # type: ignore[union-attr]
         elif world().is_main:
             exact = stepper.window.options.precision in ("auto", "fp32") and all(w.dtype.itemsize > 2 for w in weights)
             difference = _first_difference(weights, values, *torch.load(file, weights_only=True), _TOLERANCE[exact])
@@ -124,7 +137,9 @@ class Rehearsal:
 
     def look_for_doubts(self) -> None:
         streams = rng.capture(world().device)
-        self.random.add(digest([v.tolist() if isinstance(v, torch.Tensor) else (v[1][-1], v[2]) for v in streams.values()]))
+        self.random.add(
+            digest([v.tolist() if isinstance(v, torch.Tensor) else (v[1][-1], v[2]) for v in streams.values()])
+        )
         if len(self.random) > 1 and not self.remarks["hints"]:
             self.remarks["doubts"].add(
                 "the script draws random numbers in its loop. Each rank has its own, so the comparison is meaningless "
@@ -141,11 +156,19 @@ class Rehearsal:
                 )
 
 
+def _in_one_order(prepare: Any, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+    """Left to itself, accelerate shuffles otherwise in one process than in several."""
+    vars(accelerator.dataloader_config).update(use_seedable_sampler=True, data_seed=0)
+    return prepare(accelerator, *args, **kwargs)
+
+
 def _size(tensor: torch.Tensor) -> float:
     return float(tensor.float().nan_to_num().square().mean().sqrt()) if tensor.numel() else 0.0
 
 
-def _first_difference(weights: list[Any], values: list[Any], moved: float, expected: list[Any], tolerance: float) -> str:
+def _first_difference(
+    weights: list[Any], values: list[Any], moved: float, expected: list[Any], tolerance: float
+) -> str:
     if [value.shape for value in values] != [value.shape for value in expected]:
         return "the optimizer holds other weights"
     for weight, value, wanted in zip(weights, values, expected, strict=True):
@@ -160,7 +183,9 @@ def _without_dropout() -> None:
         setattr(functional, name, lambda input, *_, **__: input)
 
     def attend(inner: Any, *args: Any, **kwargs: Any) -> Any:
-        return inner(*args[:4], 0.0, *args[5:], **kwargs) if len(args) > 4 else inner(*args, **kwargs | {"dropout_p": 0.0})
+        return (
+            inner(*args[:4], 0.0, *args[5:], **kwargs) if len(args) > 4 else inner(*args, **kwargs | {"dropout_p": 0.0})
+        )
 
     def recur(inner: Any, module: Any, *args: Any, **kwargs: Any) -> None:
         inner(module, *args, **kwargs)

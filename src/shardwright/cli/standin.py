@@ -2,12 +2,13 @@
 
 import functools
 import itertools
-import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
+from accelerate.data_loader import DataLoaderShard
+from accelerate.scheduler import AcceleratedScheduler
 
 from shardwright.training import clipping
 from shardwright.training.loader.deal import Dealer, Hand
@@ -25,7 +26,9 @@ def stand_in_for(ranks: int) -> None:
 
     def deal(inner: Any, dealer: Dealer, order: Any, position: int, opening: list[Any]) -> Iterator[Hand]:
         dealers = [replace(dealer, rank=rank, ranks=ranks) for rank in range(ranks)]
-        hands = [inner(d, own, position, list(opening)) for d, own in zip(dealers, itertools.tee(order, ranks), strict=True)]
+        hands = [
+            inner(d, own, position, list(opening)) for d, own in zip(dealers, itertools.tee(order, ranks), strict=True)
+        ]
         return itertools.chain.from_iterable(zip(*hands, strict=True))
 
     def open_window(inner: Any, window: Window, *args: Any) -> None:
@@ -46,13 +49,11 @@ def stand_in_for(ranks: int) -> None:
     for name in ("clip_grad_norm_", "clip_grad_value_"):
         around(torch.nn.utils, name, clip_when_due)
     around(clipping, "clip_by_norm", norm_or_zero)
-    if "shardwright.accelerator" in sys.modules:
-        _stand_in_under_accelerate(ranks)
+    _stand_in_under_accelerate(ranks)
 
 
 def _stand_in_under_accelerate(ranks: int) -> None:
     """Our window goes round accelerate's, and a scheduler still steps once for each rank."""
-    from accelerate.scheduler import AcceleratedScheduler
 
     def step(inner: Any, scheduler: Any, *args: Any, **kwargs: Any) -> None:
         for _ in range(ranks if scheduler.step_with_optimizer and not scheduler.split_batches else 1):
@@ -63,4 +64,4 @@ def _stand_in_under_accelerate(ranks: int) -> None:
 
     Window.told = property(lambda _: None, lambda *_: None)  # type: ignore[assignment]
     around(AcceleratedScheduler, "step", step)
-    around(sys.modules["accelerate.data_loader"].DataLoaderShard, "__len__", length)
+    around(DataLoaderShard, "__len__", length)

@@ -24,7 +24,7 @@ from shardwright.planning.dtypes import HALVES, Compute
 from shardwright.planning.survey import MARK
 
 # Methods that take tensors to store them, not to compute with them.
-_HOUSEKEEPING = re.compile(r"_|(save|load|push|set|register|resize|init|tie|add|from|reset)(_|$)")
+_HOUSEKEEPING = re.compile(r"_|(save|load|push|set|register|resize|init|tie|add|from|reset)(_|$)|.*state_dict")
 _ALONE = "Its weights are sharded, so every rank must run the model, also to evaluate or generate."
 
 

@@ -117,9 +117,12 @@ def read_parallelism(section: Mapping[str, Entry], reading: Reading) -> None:
         name = key.removeprefix("parallelism_config_")
         if name == "dp_shard_size" and not entry.unset and entry.checked(values.number) > 1:
             reading.options |= {"engine": "fsdp", "shard_size": entry.checked(values.count)}
-        elif name.endswith("_size") and not name.startswith("dp_") and not entry.off and entry.checked(values.count) > 1:
+        elif (
+            name.endswith("_size") and not name.startswith("dp_") and not entry.off and entry.checked(values.count) > 1
+        ):
             raise entry.error(
-                f"{entry.name}={entry.value}: shardwright has no tensor, context or sequence parallelism.", "Set it to 1."
+                f"{entry.name}={entry.value}: shardwright has no tensor, context or sequence parallelism.",
+                "Set it to 1.",
             )
         elif not name.endswith("_size"):
             reading.idle.append(entry.name)

@@ -85,7 +85,9 @@ def _precision(given: Mapping[str, Entry], reading: Reading) -> None:
     chosen = {}
     for key in ("fp16", "bf16", "bfloat16", "torch_autocast"):
         if key in given:
-            inner = reading.sort(given[key].section, ("enabled", "dtype"), _HALF_IDLE, ["fp16_master_weights_and_grads"])
+            inner = reading.sort(
+                given[key].section, ("enabled", "dtype"), _HALF_IDLE, ["fp16_master_weights_and_grads"]
+            )
             if is_on(inner.get("enabled")):
                 dtype = inner["dtype"].checked(values.dtype) if "dtype" in inner else key
                 chosen["bf16" if "bf" in str(dtype) else "fp16"] = given[key]

@@ -53,7 +53,9 @@ class Entry:
 
     @property
     def plain(self) -> Any:
-        return {entry.name: entry.plain for entry in self.value.values()} if isinstance(self.value, dict) else self.value
+        return (
+            {entry.name: entry.plain for entry in self.value.values()} if isinstance(self.value, dict) else self.value
+        )
 
     def checked(self, check: values.Check) -> Any:
         with self.blamed():

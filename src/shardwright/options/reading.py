@@ -31,7 +31,8 @@ class Reading:
         for key, entry in section.items():
             if key in refused and not entry.off:
                 raise entry.error(
-                    f"shardwright does not support {entry.name}, and ignoring it would change the results.", "Remove it."
+                    f"shardwright does not support {entry.name}, and ignoring it would change the results.",
+                    "Remove it.",
                 )
             if key not in used:
                 self.idle.append(entry.name)

@@ -15,6 +15,7 @@ from shardwright.engines.base import Engine, patched
 from shardwright.engines.weights import Weight
 from shardwright.errors import ShardwrightError
 from shardwright.runtime.groups import set_timeout
+from shardwright.runtime.world import World
 
 _DTYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 _accelerators: dict[str, Any] = {}
@@ -29,6 +30,15 @@ def variables(**values: str) -> Iterator[None]:
     finally:
         for name, value in before.items():
             os.environ.pop(name) if value is None else os.environ.update({name: value})
+
+
+def require_usable(here: World) -> None:
+    hold_to(here.device)
+    if here.group is not torch.distributed.group.WORLD:
+        raise ShardwrightError(
+            f"DeepSpeed uses the default process group, which has no backend for {here.device.type}.",
+            "Start the group with one, or leave starting it to prepare().",
+        )
 
 
 def hold_to(device: torch.device) -> None:

@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwright.engines.base import patched
-from shardwright.engines.deepspeed.start import config_for, hold_to, initialize, starting
+from shardwright.engines.deepspeed.start import config_for, initialize, require_usable, starting
 from shardwright.engines.lockstep import Lockstep
 from shardwright.engines.partitioned import Partitioned
 from shardwright.engines.weights import Weight
@@ -22,7 +22,7 @@ class Zero12(Partitioned):
     @classmethod
     def check(cls, plan: Plan, optimizers: list[Optimizer], here: World) -> None:
         with here.peers.together("prepare()"):
-            hold_to(here.device)
+            require_usable(here)
 
     def wrap(self, model: ModelPlan, staged: Staged) -> None:
         self.enlist(model)

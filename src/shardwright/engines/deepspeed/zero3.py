@@ -1,7 +1,7 @@
 """ZeRO 3: each rank keeps a run of every weight, and DeepSpeed gathers them module by module."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from importlib import import_module
 from typing import Any
@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 
 from shardwright.engines.backward import in_backward
 from shardwright.engines.base import patched
-from shardwright.engines.deepspeed.start import config_for, hold_to, initialize, starting, variables
+from shardwright.engines.deepspeed.start import config_for, initialize, require_usable, starting, variables
 from shardwright.engines.lockstep import Lockstep
 from shardwright.engines.partitioned import Partitioned
 from shardwright.engines.weights import Weight
@@ -26,7 +26,7 @@ class Zero3(Partitioned):
     @classmethod
     def check(cls, plan: Plan, optimizers: list[Optimizer], here: World) -> None:
         with here.peers.together("prepare()"):
-            hold_to(here.device)
+            require_usable(here)
 
     def wrap(self, model: ModelPlan, staged: Staged) -> None:
         weights, config = self.enlist(model), config_for(self, self.weights)
@@ -38,11 +38,12 @@ class Zero3(Partitioned):
             for tensor, weight in weights.items():
                 self.convert(weight, staged.pop(tensor), converter, zero.partition_parameters)
             kind = zero.stage3.DeepSpeedZeroOptimizer_Stage3
-            set_up = kind._setup_for_real_optimizer
+            set_up, hook = kind._setup_for_real_optimizer, kind.create_reduce_and_remove_grad_hooks
             with (
-                patched(zero.stage3, defragment=_join_on_device),
-                patched(kind, initialize_optimizer_states=lambda _: None),
+                patched(zero.stage3, defragment=_placeholder),
+                patched(kind, initialize_optimizer_states=lambda _: None, _create_fp32_partitions=_without_masters),
                 patched(kind, _setup_for_real_optimizer=lambda own, **_: set_up(own, allocate_grad_partitions=False)),
+                patched(kind, create_reduce_and_remove_grad_hooks=lambda own: self.without_gathering(hook, own)),
             ):
                 self.started = initialize(deepspeed, self, self.module, self.weights, config)
         self.zero = self.started.optimizer
@@ -53,8 +54,6 @@ class Zero3(Partitioned):
             if tensor.found.loose or not tensor.shape:
                 self.gatherer.persistent_parameters += [param] * (not param.ds_persist)
                 param.ds_persist = param.is_external_param = True
-        for master, flat in zip(*self.masters(), strict=True):
-            master.data = flat  # the weights are their own masters
         for weight in self.trained:
             self.own(weight, weight.span, self.part(weight))
         self.start()
@@ -67,12 +66,12 @@ class Zero3(Partitioned):
                 if module._parameters and path:
                     module.register_forward_pre_hook(partial(self.visit, number, path), prepend=True)
 
-    def masters(self) -> tuple[list[Any], list[Any]]:
-        return (
-            (self.zero.fp32_partitioned_groups_flat, self.zero.fp16_partitioned_groups_flat)
-            if self.trained
-            else ([], [])
-        )
+    def without_gathering(self, hook: Callable[[Any], None], zero: Any) -> None:
+        """DeepSpeed gathers each weight to hook its gradient, which only older versions of torch need."""
+        with ExitStack() as stack:
+            for weight in self.trained:
+                stack.enter_context(patched(weight.param, all_gather=lambda: None, partition=lambda: None))
+            hook(zero)
 
     def convert(self, weight: Weight, part: Any, converter: Any, partitioning: Any) -> None:
         """What `zero.Init` does to a parameter, but from this rank's part instead of the whole."""
@@ -179,9 +178,11 @@ class Zero3(Partitioned):
                 alike[0].all_gather(alike)
 
 
-def _join_on_device(parts: list[torch.Tensor]) -> torch.Tensor:
-    """DeepSpeed's own goes by way of the host, which would copy every byte twice more."""
-    flat = parts[0].new_empty(sum(part.numel() for part in parts))
-    for part, place in zip(parts, flat.split([part.numel() for part in parts]), strict=True):
-        part.data = place.copy_(part)
-    return flat
+def _placeholder(parts: list[torch.Tensor]) -> torch.Tensor:
+    """DeepSpeed would join the parts, by way of the host, for a step of its own that it never takes."""
+    return parts[0].new_empty(()).expand(sum(part.numel() for part in parts))
+
+
+def _without_masters(zero: Any, **_: Any) -> None:
+    """The weights are their own masters."""
+    zero.fp32_partitioned_groups_flat = [flat.detach() for flat in zero.fp16_partitioned_groups_flat]

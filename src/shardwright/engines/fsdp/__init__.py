@@ -119,7 +119,7 @@ class Fsdp(Engine):
         output = method(*args, **kwargs)
         if name == "generate" or not torch.is_grad_enabled():
             self.units.reshard()  # or `parameters()` would yield the gathered copies until the next backward
-        elif self.here.size > 1:
+        elif self.here.size > 1 and (name == "_call_impl" or self.order.last is not None):
             self.order.visit(-1, lambda: "the end of the forward pass")
         return output
 

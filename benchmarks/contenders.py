@@ -1,0 +1,136 @@
+"""Each way to set up training. A contender takes a model and an engine, and returns its step as a function."""
+
+import functools
+import importlib.util
+import os
+
+import torch
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import fully_shard
+
+import shardwright as sw
+
+ENGINES = {
+    **{name: {"engine": name} for name in ("single", "ddp", "fsdp", "fairscale")},
+    **{f"zero{stage}": {"engine": "deepspeed", "zero_stage": stage} for stage in (1, 2, 3)},
+}
+
+
+def adamw(params):
+    return torch.optim.AdamW(params, lr=1e-3)
+
+
+def stepper(model, opt, backward=torch.Tensor.backward):
+    def step(batch):
+        loss = model(batch)
+        backward(loss)
+        opt.step()
+        opt.zero_grad()
+        return loss
+
+    step.model, step.opt = model, opt
+    return step
+
+
+def ours(model, engine):
+    return stepper(*sw.prepare(model, adamw(model.parameters()), **ENGINES[engine]))
+
+
+def shard(model, mesh):
+    for module in (*model.layers, model):
+        fully_shard(module, mesh=mesh)
+    return model
+
+
+@functools.cache
+def mesh():
+    return init_device_mesh(sw.world().device.type, (sw.world().size,))
+
+
+def by_hand(model, engine):
+    device = sw.world().device
+    if engine.startswith("zero"):
+        return deepspeed_by_hand(model, int(engine[-1]))
+    model = shard(model, mesh()) if engine == "fsdp" else model.to(device)
+    if engine == "fairscale":
+        from fairscale.nn.data_parallel import ShardedDataParallel
+        from fairscale.optim import OSS
+
+        opt = OSS(model.parameters(), torch.optim.AdamW, lr=1e-3)
+        return stepper(ShardedDataParallel(model, opt, reduce_buffer_size=0), opt)
+    if engine == "ddp":
+        ids = None if device.type == "cpu" else [device.index]
+        model = torch.nn.parallel.DistributedDataParallel(model, ids, gradient_as_bucket_view=True)
+    return stepper(model, adamw(model.parameters()))
+
+
+def deepspeed_by_hand(model, stage):
+    import deepspeed
+
+    size = sum(weight.numel() for weight in model.parameters())
+    zero = {"stage": stage, "reduce_bucket_size": size, "allgather_bucket_size": size}
+    config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 0, "zero_optimization": zero}
+    engine, *_ = deepspeed.initialize(model=model, optimizer=adamw(model.parameters()), config=config)
+
+    def step(batch):
+        loss = engine(batch)
+        engine.backward(loss)
+        engine.step()
+        return loss
+
+    return step
+
+
+@functools.cache
+def accelerator(engine):
+    from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
+
+    device = sw.world().device
+    os.environ["ACCELERATE_TORCH_DEVICE"] = str(device)
+    made = Accelerator(cpu=device.type != "cuda")
+    if engine == "fsdp":  # it would not choose FSDP on CPU ranks or on simulated devices
+        made.state.distributed_type = DistributedType.FSDP
+        made.state.fsdp_plugin = FullyShardedDataParallelPlugin(
+            2,
+            reshard_after_forward=True,
+            auto_wrap_policy="transformer_based_wrap",
+            transformer_cls_names_to_wrap=["Layer"],
+        )
+    return made
+
+
+def with_accelerate(model, engine):
+    model, opt = accelerator(engine).prepare(model, adamw(model.parameters()))
+    accelerator(engine)._models.clear(), accelerator(engine)._optimizers.clear()  # or they outlive the round
+    return stepper(model, opt, accelerator(engine).backward)
+
+
+@functools.cache
+def fabric(engine):
+    from lightning_fabric import Fabric
+    from lightning_fabric.strategies import DDPStrategy, ModelParallelStrategy
+
+    here = sw.world()
+    strategy = {
+        "single": lambda: "auto",
+        "ddp": lambda: DDPStrategy(gradient_as_bucket_view=True),
+        "fsdp": lambda: ModelParallelStrategy(lambda model, grid: shard(model, grid["data_parallel"]), here.size, 1),
+    }[engine]()
+    made = Fabric(here.device.type, strategy, here.size)
+    made.launch()
+    return made
+
+
+def with_fabric(model, engine):
+    model = fabric(engine).setup_module(model)
+    return stepper(model, fabric(engine).setup_optimizers(adamw(model.parameters())), fabric(engine).backward)
+
+
+def contenders(engine):
+    """Ours comes first, so that DeepSpeed is started on the right device for the others too."""
+    found = {"shardwright": ours, "hand-written": by_hand}
+    if engine in ("single", "ddp", "fsdp"):
+        found["accelerate"] = with_accelerate
+        if importlib.util.find_spec("lightning_fabric") and sw.world().device.type in ("cpu", "cuda"):
+            found["Fabric"] = with_fabric
+    return found

@@ -1,0 +1,67 @@
+"""The demo and the recipes, with their pretrained weights, on two ranks."""
+
+import json
+import os
+import re
+import signal
+
+import psutil
+import pytest
+from safetensors.torch import load_file
+
+from harness.programs import ROOT, SHARDWRIGHT, finish, python, run, started, until
+
+transformers = pytest.importorskip("transformers")
+LAUNCH, EXAMPLES = (*SHARDWRIGHT, "launch", "--nproc", 2), ROOT / "examples"
+DEMO = EXAMPLES / "demo.py"
+
+
+def losses(done):
+    return {int(step): float(loss) for step, loss in re.findall(r"step +(\d+).*held-out loss (\S+)", done.stdout)}
+
+
+def kill_a_rank_after(job, checkpoint):
+    until((checkpoint / "shardwright.json").exists, 200)
+    os.kill(psutil.Process(job.pid).children()[-1].pid, signal.SIGKILL)
+
+
+def test_the_demo_is_killed_resumed_on_another_engine_and_rank_count_and_exported(tmp_path):
+    alone = losses(python(DEMO, env={"OMP_NUM_THREADS": 2}, timeout=400))
+    assert alone[16] < alone[0] - 0.3
+    with started(*LAUNCH, "--engine", "deepspeed", DEMO, tmp_path) as job:
+        kill_a_rank_after(job, tmp_path / "step-8")
+        before = losses(finish(job, check=False))
+    after = losses(run(*SHARDWRIGHT, "launch", "--nproc", 3, "--engine", "fsdp", DEMO, tmp_path, timeout=400))
+    assert min(after) == 8 and before | after == pytest.approx(alone, abs=1e-3)
+    assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "tuned").config.n_layer == 6
+
+
+def test_a_language_model_learns_the_users_file(tmp_path):
+    lines = (json.dumps({"text": f"Item {n} of the ledger is filed under {'ab' * (n % 3)}c."}) for n in range(20))
+    (tmp_path / "data.jsonl").write_text("\r\n".join(lines) + "\r\n\r\n", "utf-8-sig")
+    flags = ("--data", tmp_path / "data.jsonl", "--out", tmp_path / "run", "--held-out", 3, "--steps", 2)
+    found = losses(run(*LAUNCH, EXAMPLES / "language_model.py", *flags, timeout=600))
+    assert found[2] < found[0]
+    assert str(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/tuned").dtype) == "torch.bfloat16"
+
+
+def test_the_captioner_learns_and_resumes(tmp_path):
+    command = (EXAMPLES / "captioner.py", "--out", tmp_path, "--steps")
+    first, second = losses(run(*LAUNCH, "--engine", "fsdp", *command, 3)), losses(python(*command, 4))
+    assert first[3] < first[0] and second[3] == pytest.approx(first[3], abs=1e-3)
+    assert "projector.weight" in load_file(tmp_path / "tuned/model.safetensors")
+
+
+def test_dpo_learns_the_preference(tmp_path):
+    found = losses(run(*LAUNCH, EXAMPLES / "dpo.py", "--out", tmp_path, "--steps", 3))
+    assert found[3] < found[0] == pytest.approx(0.6931, abs=1e-4)
+    assert all("lora_" in key for key in load_file(tmp_path / "adapter/adapter_model.safetensors"))
+
+
+def test_galore_survives_a_kill(tmp_path):
+    flags = ("--out", tmp_path, "--steps", 4, "--save-every", 2)
+    with started(*LAUNCH, "--max-restarts", 1, EXAMPLES / "galore.py", *flags) as job:
+        kill_a_rank_after(job, tmp_path / "step-2")
+        done = finish(job)
+    assert "shardwright: loaded" in done.stderr and losses(done)[4] < losses(done)[0]
+    assert (tmp_path / "tuned/config.json").exists()
