@@ -116,7 +116,7 @@ def fabric(engine):
         "ddp": lambda: DDPStrategy(gradient_as_bucket_view=True),
         "fsdp": lambda: ModelParallelStrategy(lambda model, grid: shard(model, grid["data_parallel"]), here.size, 1),
     }[engine]()
-    made = Fabric(here.device.type, strategy, here.size)
+    made = Fabric(accelerator=here.device.type, strategy=strategy, devices=here.size)
     made.launch()
     return made
 

@@ -102,7 +102,7 @@ def tables(results):
     hardware = ", ".join(sorted(set(facts["devices"]))) or "CPU"
     return "\n".join(
         [
-            f"Measured on {ranks} {hardware} ranks, on {facts['cores']} cores of {facts['processor']}, with {versions}.\n",
+            f"{ranks} {hardware} ranks on {facts['cores']} cores of {facts['processor']}, with {versions}.\n",
             table(("", *NAMES, "target"), rows),
             table(("", "shardwright", "target"), [(k, ratio(v), verdict(v["ratio"]["median"], t)) for k, v, t in own]),
             table(("stage of `prepare`", *prepares), stages),

@@ -11,16 +11,20 @@ import statistics
 import subprocess
 import sys
 import warnings
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import torch
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 import shardwright as sw
 from benchmarks.contenders import contenders, ours
 from benchmarks.models import Llama, Trifle, bytes_of, seeded
 from benchmarks.timing import against, host_peak, in_turns, seconds, spread
 
+GLOBAL_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks  # ours, for which the others must not pay
 STAGES = {"make_plan": "plan", "agree": "agree", "stage": "compare, cast and copy", "apply_plan": "register and place"}
 STAGES |= {"wrap": "wrap", "rebind_all": "rebind"}
 
@@ -58,7 +62,10 @@ def step(engine, shape, rounds):
     assert all(math.isclose(loss, losses["hand-written"], rel_tol=1e-3) for loss in losses.values()), losses
 
     def measure(one):
-        return seconds(partial(repeat, one), here.barrier)[0] / length
+        with ExitStack() as stack:
+            for hooks in () if one is steps["shardwright"] else GLOBAL_HOOKS:
+                stack.enter_context(mock.patch.dict(hooks, clear=True))
+            return seconds(partial(repeat, one), here.barrier)[0] / length
 
     def repeat(one):
         for _ in range(length):

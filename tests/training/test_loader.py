@@ -82,7 +82,7 @@ def test_every_sample_comes_once_an_epoch_and_a_resume_goes_on_with_the_same_bat
         if len(seen) == 1:
             sw.save(job.folder, loader)
     later = [epoch_of(loader), epoch_of(loader)]
-    assert all(sorted(sum(epoch, [])) == list(range(11)) for epoch in (seen, *later))
+    assert all(sorted(row for batch in epoch for row in batch) == list(range(11)) for epoch in (seen, *later))
     assert "stream" in kind or (len(seen) == len(loader) and seen != later[0] != later[1])
     assert loader.epoch == 3
     sw.seed(7)

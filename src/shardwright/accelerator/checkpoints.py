@@ -163,7 +163,7 @@ def _weights(path: Path, index: int, model: Any, strict: bool) -> dict[str, torc
 def _registered_keys(model: Any) -> list[str]:
     """The keys that accelerate would have saved: it does not see hidden weights."""
     engine = engine_of(model)
-    everything = (*engine.weights, *engine.buffers.all) if engine else ()
+    everything: Any = (*engine.weights, *engine.buffers.all) if engine else ()
     return [key for item in everything if not item.hidden for key in item.keys]
 
 

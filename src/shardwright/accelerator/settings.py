@@ -37,8 +37,8 @@ def translate(arguments: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
     if plugin := deepspeed_plugin(arguments):
         config = {key: value for key, value in plugin.deepspeed_config.items() if key != "steps_per_print"}
         read_deepspeed(entries_of(_without_defaults(config), "DeepSpeedPlugin"), reading)
-    if config := arguments.get("parallelism_config"):
-        sizes = {name: value for name, value in vars(config).items() if name.endswith("_size")}
+    if parallelism := arguments.get("parallelism_config"):
+        sizes = {name: value for name, value in vars(parallelism).items() if name.endswith("_size")}
         read_parallelism(entries_of(sizes, "ParallelismConfig"), reading)
     for handler in arguments.get("kwargs_handlers") or ():
         _handler(handler, reading)

@@ -36,7 +36,7 @@ def line_beside(peers: Peers) -> Peers:
 
 
 def detach(share: Share) -> None:
-    """Copies the share to the host, safe from the next step. The buffer is kept: fresh pages cost more than the copy."""
+    """Copies the share to the host, safe from the next step. The buffer is kept, since fresh pages are slow."""
     global _staging
     sizes = [-(-run.elements.nbytes // 16) * 16 for run in share.values()]
     if len(_staging) < sum(sizes):

@@ -29,7 +29,7 @@ _CONFIGS = ("config.json", "generation_config.json", "adapter_config.json")
 
 
 def export(model: nn.Module, path: str | os.PathLike[str], dtype: torch.dtype | str | None = None) -> None:
-    """Writes the model's weights as safetensors, in the layout that its `from_pretrained` reads. Every rank calls it."""
+    """Writes the weights as safetensors, in the layout that its `from_pretrained` reads. Every rank calls it."""
     here = world()
     with here.peers.together("export()"):
         if not isinstance(model, nn.Module):

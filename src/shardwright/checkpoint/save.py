@@ -53,7 +53,8 @@ def save(
         if background:
             later.detach(share)
     if not background:
-        return _write(share, target, content, keep, here.peers)
+        _write(share, target, content, keep, here.peers)
+        return None
     line = later.line_beside(here.peers)
     return later.start(lambda: _write(share, target, content, keep, line))
 

@@ -159,7 +159,7 @@ def _text(report: dict[str, Any]) -> str:
         believes = f", and believes that it is on {answer['believes']}" if "believes" in answer else ""
         rows.append((name, answer.get("error", "imports") + believes))
     if "error" not in launch:
-        place = f"rank {launch['rank']} of {launch['size']} under {launch['launcher']}, to meet at {launch['address']}:{launch['port']}"
+        place = "rank {rank} of {size} under {launcher}, to meet at {address}:{port}".format(**launch)
         rows.append(("launcher", place if launch["size"] > 1 else "one process"))
     rows += [("variable", f"{name}={value}") for name, value in launch["variables"].items()]
     rows += [("test", f"{name}: {why or 'works'}") for name, why in report.get("test", {}).items()]

@@ -77,7 +77,7 @@ def _from_config(name: str) -> nn.Module:
 
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     kind = getattr(transformers, (config.architectures or [""])[0], None)
-    if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
+    if kind is not None and hasattr(kind, "_from_config"):
         return kind._from_config(config)
     causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     return (transformers.AutoModelForCausalLM if causal else transformers.AutoModel).from_config(config)

@@ -118,17 +118,19 @@ class Rehearsal:
         if not stepper.stepped:
             return result
         self.steps += 1
-        file, values = self.folder / f"step-{self.steps}.pt", [on_main(weight) for weight in weights]
+        file = self.folder / f"step-{self.steps}.pt"
+        values: list[Any] = [on_main(weight) for weight in weights]
         difference = ""
         if self.is_oracle:
             pairs = list(zip(weights, values, strict=True))
             moved = max((_size(value - self.start[weight]) for weight, value in pairs), default=0.0)
             torch.save(
                 [moved, [v.masked_fill(self.noisy[w], torch.nan) if w in self.noisy else v for w, v in pairs]], file
-            )  # type: ignore[union-attr]
+            )
         elif world().is_main:
             exact = stepper.window.options.precision in ("auto", "fp32") and all(w.dtype.itemsize > 2 for w in weights)
-            difference = _first_difference(weights, values, *torch.load(file, weights_only=True), _TOLERANCE[exact])
+            moved, expected = torch.load(file, weights_only=True)
+            difference = _first_difference(weights, values, moved, expected, _TOLERANCE[exact])
         if difference := world().peers.broadcast(difference):
             self.end("differs", f"at step {self.steps}, {difference}")
         if self.steps == self.job["steps"]:
@@ -149,7 +151,7 @@ class Rehearsal:
             if any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in engine.module.modules()):
                 synchronized = engine.options.sync_batchnorm
                 self.remarks["doubts" if synchronized else "notes"].add(
-                    "synchronized batch statistics span the ranks' micro-batches, which makes the comparison meaningless."
+                    "synchronized batch statistics span several micro-batches, so the comparison is meaningless."
                     if synchronized
                     else "batch statistics are per micro-batch. Comparing running statistics, or with one large batch, "
                     "would be meaningless, so only weights are compared."

@@ -221,7 +221,7 @@ def uninstall(module: nn.Module) -> None:
     for name, value in list(vars(module).items()):
         if isinstance(value, (_Guarded, _NoSync, Boundary)):
             del vars(module)[name]
-            if getattr(value, "earlier", None):
+            if isinstance(value, _Guarded) and value.earlier:
                 vars(module)[name] = value.earlier
 
 

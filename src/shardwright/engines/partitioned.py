@@ -80,7 +80,7 @@ class Partitioned(Engine):
     def gradients(self, weights: Iterable[Weight]) -> list[torch.Tensor]:
         weights = list(weights)
         unreduced = [w.param.grad for w in weights if w.param is not w.operand and type(w.param.grad) is torch.Tensor]
-        return super().gradients(weights) + unreduced  # type: ignore[operator]
+        return super().gradients(weights) + unreduced
 
     def clear_gradients(self, weights: Iterable[Weight], set_to_none: bool = True) -> None:
         for weight in weights:

@@ -161,9 +161,9 @@ def _move_special(tensor: TensorPlan) -> None:
 
 
 def set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
-    if tensor.device == value.device and tensor.dtype == value.dtype and tensor.layout == torch.strided:
-        if tensor.data_ptr() == value.data_ptr() and tensor.shape == value.shape:
-            return
+    alike = (tensor.device, tensor.dtype, tensor.shape) == (value.device, value.dtype, value.shape)
+    if alike and tensor.layout == torch.strided and tensor.data_ptr() == value.data_ptr():
+        return
     gradient, tensor.grad = (tensor.grad, None) if tensor.is_leaf else (None, None)
     with suppress(RuntimeError):
         tensor.data = value

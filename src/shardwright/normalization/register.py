@@ -40,7 +40,7 @@ class Hidden(nn.Module):
             self.get_submodule(name).train(mode)
         return self
 
-    def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:  # type: ignore[override]
+    def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
         destination = {} if destination is None else destination
         if not prefix.endswith(self.key + "."):
             return destination
@@ -76,7 +76,7 @@ def register(model: ModelPlan) -> None:
         name = next((n for n, member in holder._modules.items() if member is module), None) or holder.add(key, module)
         holder.follow |= {name} if key in adopted else set()
     for found in weights:
-        name = next((n for n, member in holder._parameters.items() if member is found.tensor), None)
+        name = next((n for n, member in holder._parameters.items() if member is found.tensor), "")
         found.homes.append((holder, name or holder.add(found.key, found.tensor)))
     holder.shown = {name for name, key in holder.keys.items() if key in training}
 

@@ -23,7 +23,8 @@ _IDLE = """
 KEYS = frozenset({*_LAUNCH, *_USED, *_IDLE})
 
 _FSDP_USED = """
-    version sharding_strategy reshard_after_forward offload_params activation_checkpointing transformer_layer_cls_to_wrap
+    version sharding_strategy reshard_after_forward offload_params activation_checkpointing
+    transformer_layer_cls_to_wrap
 """.split()
 _FSDP_IDLE = """
     auto_wrap_policy min_num_params backward_prefetch backward_prefetch_policy forward_prefetch state_dict_type
@@ -96,8 +97,8 @@ def read_fsdp(section: Mapping[str, Entry], reading: Reading) -> None:
         reading.options["offload"] = "all"
     if is_on(given.get("fsdp_activation_checkpointing")):
         reading.options["activation_checkpointing"] = True
-    if entry := given.get("fsdp_transformer_layer_cls_to_wrap"):
-        reading.options["blocks"] = entry.checked(values.blocks)
+    if classes := given.get("fsdp_transformer_layer_cls_to_wrap"):
+        reading.options["blocks"] = classes.checked(values.blocks)
 
 
 def _read_deepspeed_section(section: Mapping[str, Entry], reading: Reading) -> None:

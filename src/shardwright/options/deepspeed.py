@@ -32,7 +32,8 @@ _SWITCHES = """
     use_multi_rank_bucket_allreduce stage3_use_all_reduce_for_fetch_params
 """.split()
 _ZERO_IDLE = """
-    stage3_gather_16bit_weights_on_model_save stage3_gather_fp16_weights_on_model_save gather_16bit_weights_on_model_save
+    stage3_gather_16bit_weights_on_model_save stage3_gather_fp16_weights_on_model_save
+    gather_16bit_weights_on_model_save
     ignore_unused_parameters load_from_fp32_weights elastic_checkpoint legacy_stage1 memory_efficient_linear
     zero_hpz_partition_size mics_shard_size mics_hierarchical_params_gather cpu_offload_use_pin_memory
     stage3_module_granularity_threshold log_trace_cache_warnings leaf_module
@@ -93,7 +94,8 @@ def _precision(given: Mapping[str, Entry], reading: Reading) -> None:
                 chosen["bf16" if "bf" in str(dtype) else "fp16"] = given[key]
     if len(chosen) > 1:
         raise chosen["bf16"].error("fp16 and bf16 are both enabled.", "Choose one.")
-    reading.options |= {"precision": name for name in chosen}
+    if chosen:
+        (reading.options["precision"],) = chosen
 
 
 def _zero(zero: Entry, reading: Reading) -> None:

@@ -153,7 +153,8 @@ def _converter(path: Path) -> Callable[[Any, int], Any]:
             return None if node.tag.endswith(":null") else node.value
         if isinstance(node, yaml.SequenceNode):
             return [convert(item, depth + 1) for item in node.value]
-        merged, own = {}, {}
+        merged: dict[str, Entry] = {}
+        own: dict[str, Entry] = {}
         for key, value in node.value:
             name = str(convert(key, depth + 1)).strip()
             entry = Entry(name, convert(value, depth + 1), f"{path}, line {key.start_mark.line + 1}")

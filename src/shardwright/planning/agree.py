@@ -50,8 +50,8 @@ def _facts(plan: Plan, arguments: Sequence[str], optimizers: Sequence[Any]) -> d
         facts |= {f"the class of {shown(p)}{number}": type(m).__name__ for p, m in model.survey.modules.items()}
         facts[f"the list of blocks{number}"] = str(model.blocks)
     for index, optimizer in enumerate(optimizers):
-        for number, group in enumerate(optimizer.param_groups):
-            prefix = f"optimizer {index}, group {number},"
+        for position, group in enumerate(optimizer.param_groups):
+            prefix = f"optimizer {index}, group {position},"
             facts |= {f"{prefix} {k}": repr(v) for k, v in group.items() if isinstance(v, (int, float, str))}
             for place, param in enumerate(group["params"]):
                 facts[f"{prefix} weight {place}"] = names.get(id(param), "outside the model")

@@ -69,7 +69,7 @@ def trial(
         torch.default_generator.manual_seed(0)
         params = [nn.Parameter(part.clone()) for part in split(next(samples))]
         twin = _twin(optimizer, group, params)
-        step = type(twin).step
+        step: Any = type(twin).step
         while getattr(step, "hooked", False) and hasattr(step, "__wrapped__"):  # no hook of the user's may run
             step = step.__wrapped__
         for _ in range(3):

@@ -121,8 +121,9 @@ def _plan_model(survey: Survey, needs: dict[int, Needs] | None, options: Options
     narrow = [tensor for tensor in tensors if tensor.needs and tensor.dtype in HALVES]
     if narrow and options.precision == "auto" and needs is not None:
         plan.warnings.append(
-            f"{len(narrow)} weights, such as {shown(narrow[0].found.path)}, train in {dtype_text(narrow[0].dtype)} with "
-            "no fp32 masters, so small updates are lost. Pass precision='bf16' for masters, or 'bf16-true' to accept it."
+            f"{len(narrow)} weights, such as {shown(narrow[0].found.path)}, train in {dtype_text(narrow[0].dtype)} "
+            "with no fp32 masters, so small updates are lost. "
+            "Pass precision='bf16' for masters, or 'bf16-true' to accept it."
         )
     if options.precision == "fp16" and (bad := [t for t in narrow if t.dtype == torch.float16]):
         raise ShardwrightError(

@@ -1,5 +1,6 @@
 """Finds the modules and tensors that an object holds, however deeply."""
 
+import contextlib
 import functools
 import logging
 import sys
@@ -41,8 +42,7 @@ def walk(
             stack += [(join(path, name), item) for name, item in _members(value)][::-1]
 
 
-@functools.lru_cache(maxsize=4096)
-def _is_foreign(kind: type) -> bool:
+def _judge(kind: type) -> bool:
     """Whether it is something that a model may point at but is never made of: data, tools, the training loop."""
     if kind in _ATOMS or issubclass(kind, _FOREIGN):
         return True
@@ -52,6 +52,9 @@ def _is_foreign(kind: type) -> bool:
         or str(base.__module__).startswith("torch.distributed.")
         for base in kind.__mro__
     )
+
+
+_is_foreign: Callable[[type], bool] = functools.lru_cache(maxsize=4096)(_judge)
 
 
 def _members(value: Any) -> Iterator[tuple[str, Any]]:
@@ -103,10 +106,8 @@ def _captured(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
 
 def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
     """Read from the instance itself, so that no property or `__getattr__` of the user's runs."""
-    try:
+    with contextlib.suppress(AttributeError):
         yield from ((str(name), item) for name, item in object.__getattribute__(value, "__dict__").items())
-    except AttributeError:
-        pass
     for kind in type(value).__mro__:
         for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
             if isinstance(slot, types.MemberDescriptorType):

@@ -53,7 +53,7 @@ class Peers:
         message = torch.tensor([where, -where, value, -value, self.size - self.rank if failure else 0], device="cpu")
         try:
             self.store.set(f"meetings/{self.rank}", str(self.meetings))
-            options = dist.AllreduceOptions()
+            options: Any = dist.AllreduceOptions()
             options.reduceOp, options.timeout = dist.ReduceOp.MAX, timedelta(seconds=wait)
             self.group.allreduce([message], options).wait()
         except RuntimeError as error:

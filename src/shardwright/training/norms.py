@@ -22,9 +22,9 @@ def global_norm(weights: Iterable[Weight], device: torch.device, order: float = 
     for group, gradients in by_group.items():
         norm = _norm(gradients, device, order)
         if group is not None and order == torch.inf:
-            dist.all_reduce(norm, dist.ReduceOp.MAX, group)  # type: ignore[arg-type]
+            dist.all_reduce(norm, dist.ReduceOp.MAX, group)
         elif group is not None:
-            dist.all_reduce(norm.pow_(order), group=group)  # type: ignore[arg-type]
+            dist.all_reduce(norm.pow_(order), group=group)
             norm.pow_(1 / order)
         norms.append(norm)
     return torch.linalg.vector_norm(torch.stack(norms), order)

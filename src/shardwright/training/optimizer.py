@@ -52,7 +52,7 @@ class Stepper:
         if self.plain and closure is None and window.size == 1 and not (window.kinds or window.scaler or window.told):
             self.steps, self.stepped, window.waiting = self.steps + 1, True, False
             return inner(*args, **kwargs)
-        repeats = closure is not None and _repeats_closure(type(self.optimizer))
+        repeats = closure is not None and _repeats_closure(self.optimizer)
         if repeats and (window.size > 1 or window.scaler):
             raise ShardwrightError(
                 f"{type(self.optimizer).__name__} calls its closure several times a step.",
@@ -140,9 +140,8 @@ class Stepper:
         return f"rank {here.rank} of {here.size} under {' and '.join(sorted(labels))}" if labels else None
 
 
-@functools.cache
-def _repeats_closure(kind: Any) -> bool:
-    closure = inspect.signature(kind._unprepared.step).parameters.get("closure")
+def _repeats_closure(optimizer: Any) -> bool:
+    closure = inspect.signature(optimizer._unprepared.step).parameters.get("closure")
     return closure is not None and closure.default is closure.empty
 
 

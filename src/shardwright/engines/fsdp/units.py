@@ -33,11 +33,10 @@ class Units:
         readers: dict[TensorPlan, Callable[[Any], Any]] = {}
         self.swapping = False
         for group in self.groups:
-            members = [(weight_of(param.sharded_param), param) for param in group.fsdp_params]
+            members: list[Any] = [(weight_of(param.sharded_param), param) for param in group.fsdp_params]
             group.wait_for_unshard = partial(self._gathered, group.wait_for_unshard, list(members))
             group.post_backward = partial(self._reduce, group, group.post_backward)
             for weight, param in members:
-                assert weight is not None
                 narrow = _is_narrowed(plans[weight], model) and not engine.options.compile
                 param.param_dtype = model.compute.dtype if narrow else None
                 readers[plans[weight]] = partial(self._read, group, param, narrow)

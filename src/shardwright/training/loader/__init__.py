@@ -36,7 +36,7 @@ class Feed:
             restore_own(loader, own)
         self.origin = digest(random["torch"].tolist())
         twins = sum(feed.origin == self.origin and not feed.sequential for feed in _feeds)
-        self.sequential = isinstance(loader.sampler, SequentialSampler) and loader.batch_size is not None
+        self.sequential: bool = isinstance(loader.sampler, SequentialSampler) and loader.batch_size is not None
         self.streams = rng.Streams(digest((self.origin, twins, 0 if self.source.shared else here.rank)))
         if self.source.shared and not twins:  # two loaders must not shuffle alike
             self.streams.state = random

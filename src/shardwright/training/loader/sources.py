@@ -122,7 +122,7 @@ class MapSource(Source):
             self.inner.__class__ = DataLoader  # the position is ours to keep
         self.longest: int | None = None
         if not self.shared and hasattr(self.order, "__len__"):
-            shortest, self.longest = here.peers.meet("prepare()", self.dealer.steps(len(self.order)))
+            shortest, self.longest = here.peers.meet("prepare()", self.dealer.steps(len(self.whole_order())))
             if self.longest and not shortest:
                 raise _one_is_empty()
 
