@@ -35,6 +35,11 @@ def measure_all(tiny):
     engines += ["fairscale"] * bool(importlib.util.find_spec("fairscale"))
     shapes, small, few, many = (["tiny"], "tiny", 1, 2) if tiny else (["11M", "35M", "110M"], "small", 7, 80)
     engines = ["fsdp"] if tiny else engines
+    placed = "prepare" if devices else "simulated prepare"  # between CPU ranks there is nothing to place
+    prepares = {shape: measure(ranks, placed, shape, few) for shape in shapes}
+    if not devices and not tiny:
+        prepares[f"{shapes[-1]} on CPU ranks"] = measure(ranks, "prepare", shapes[-1], few)
+    names = list(prepares.values())[-1]["prepare"]
     return {
         "machine": report.machine(),
         "ranks": ranks,
@@ -42,11 +47,12 @@ def measure_all(tiny):
         "explain": measure(1, "explain", few),
         "overhead": measure(1, "step", "single", "trifle", 3 * many),
         "step": {name: measure(1 if name == "single" else ranks, "step", name, small, many) for name in engines},
-        "prepare": {shape: measure(ranks, "prepare", shape, few) for shape in shapes},
+        "prepare": prepares,
+        "host": {name: measure(ranks, "host", shapes[-1], name) for name in (list(names)[:2] if tiny else names)},
         "checkpoint": {
             shape: measure(ranks, "checkpoint", shape, few) for shape in dict.fromkeys((shapes[0], shapes[-1]))
         },
-        "counts": {str(n): measure(n, "counts", shapes[0]) for n in ([] if devices else [2] if tiny else [2, 4, 8])},
+        "counts": {str(n): measure(n, "simulated counts", shapes[0]) for n in ([] if devices else [2] if tiny else [2, 4, 8])},
     }
 
 

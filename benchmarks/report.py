@@ -65,7 +65,7 @@ def tables(results):
     for shape, found in results["prepare"].items():
         rows += [timed_row(f"FSDP `prepare`, {shape}", found["prepare"], 0.7 if shape == "110M" else None)]
         rows += [timed_row("… until the end of the first step", found["first step"])]
-    rows += [share_row(f"… peak host memory added, {shape}, in models", found["host peak"])]
+    rows += [share_row("FSDP `prepare`: peak host memory added, in models", results["host"])]
     for shape, found in results["checkpoint"].items():
         rows += [timed_row(f"FSDP {what}, {shape} with AdamW", found[what]) for what in ("save", "load")]
     for n, found in counts.items():

@@ -7,6 +7,7 @@ import importlib
 import json
 import logging
 import math
+import os
 import statistics
 import subprocess
 import sys
@@ -41,10 +42,12 @@ def imports(rounds):
         "accelerate": "accelerate",
         "Fabric": "lightning_fabric",
     }
-    timed = "from time import time; a = time(); import torch; b = time(); import {}; print(b - a, time() - a)"
+    timed = "from time import time; a = time(); import torch; b = time(); import {0}; {0}.{1}; print(b - a, time() - a)"
+    entries = {"torch": "nn", "shardwright": "prepare", "accelerate": "Accelerator", "lightning_fabric": "Fabric"}
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled already
 
     def ratio(module):
-        alone, total = map(float, subprocess.check_output([sys.executable, "-c", timed.format(module)]).split())
+        alone, total = map(float, subprocess.check_output([sys.executable, "-c", timed.format(module, entries[module])]).split())
         return total / alone
 
     measures = {name: partial(ratio, module) for name, module in modules.items() if importlib.util.find_spec(module)}
@@ -102,11 +105,6 @@ def prepare(shape, rounds):
         losses[name] = loss.item()
         return duration
 
-    def peak(setup):
-        model = copy.deepcopy(original)
-        gc.collect()
-        return host_peak(lambda: setup(model, "fsdp"))[0] / bytes_of(original)
-
     setups = contenders("fsdp")
     samples = in_turns({name: partial(measure, name, setup) for name, setup in setups.items()}, int(rounds))
     assert all(math.isclose(loss, losses["hand-written"], rel_tol=1e-4) for loss in losses.values()), losses
@@ -115,8 +113,16 @@ def prepare(shape, rounds):
         "prepare": against(samples, "hand-written"),
         "first step": against({name: values[1:] for name, values in first_steps.items()}, "hand-written"),
         "stages": {label: statistics.median(values[1:]) for label, values in stages.items()},
-        "host peak": {name: peak(setup) for name, setup in setups.items()},
     }
+
+
+def host(shape, name):
+    """In fresh processes, since the allocator keeps what earlier work has freed."""
+    setup = contenders("fsdp")[name]
+    setup(seeded(Llama, "tiny"), "fsdp")
+    model = seeded(Llama, shape)
+    size = bytes_of(model)
+    return host_peak(lambda: setup(model, "fsdp"))[0] / size
 
 
 def checkpoint(shape, rounds):
@@ -206,8 +212,8 @@ if __name__ == "__main__":
     out, name, *arguments = sys.argv[1:]
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    if name == "counts":
+    if name.startswith("simulated "):
         importlib.import_module("simgpu")
-    result = globals()[name](*arguments)
+    result = globals()[name.split()[-1]](*arguments)
     if sw.world().is_main:
         Path(out).write_text(json.dumps(result))

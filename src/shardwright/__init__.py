@@ -2,11 +2,16 @@
 
 import importlib
 import sys
+from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
 from shardwright.errors import ShardwrightError
 
-try:
+if TYPE_CHECKING:
+    from shardwright.accelerator import Accelerator
+    from shardwright.checkpoint.export import export
+    from shardwright.checkpoint.load import load
+    from shardwright.checkpoint.save import save
     from shardwright.checkpoint.state import state_dict
     from shardwright.normalization.wrappers import device_of, unwrap
     from shardwright.options import Options
@@ -17,15 +22,6 @@ try:
     from shardwright.training.clipping import clip_grad_norm_
     from shardwright.training.ema import EMA
     from shardwright.training.scaler import backward
-except Exception:
-    if "doctor" not in sys.argv[1:2]:  # it must run where torch does not import
-        raise
-
-if TYPE_CHECKING:
-    from shardwright.accelerator import Accelerator
-    from shardwright.checkpoint.export import export
-    from shardwright.checkpoint.load import load
-    from shardwright.checkpoint.save import save
 
 __version__ = "0.1.0"
 __all__ = [
@@ -50,20 +46,38 @@ __all__ = [
     "world",
 ]
 
-# These import accelerate or torch's distributed checkpoint, which take as long again as torch.
-_LATER = {
-    "Accelerator": "accelerator",
-    "export": "checkpoint.export",
-    "load": "checkpoint.load",
-    "save": "checkpoint.save",
+# Each is imported on first use: some take as long again as torch, and `doctor` must run where torch does not.
+_HOMES = {
+    "accelerator": ("Accelerator",),
+    "checkpoint.export": ("export",),
+    "checkpoint.load": ("load",),
+    "checkpoint.save": ("save",),
+    "checkpoint.state": ("state_dict",),
+    "normalization.wrappers": ("device_of", "unwrap"),
+    "options": ("Options",),
+    "prepare": ("explain", "normalize", "prepare"),
+    "runtime.collect": ("gather", "mean"),
+    "runtime.rng": ("seed",),
+    "runtime.world": ("world",),
+    "training.clipping": ("clip_grad_norm_",),
+    "training.ema": ("EMA",),
+    "training.scaler": ("backward",),
 }
 
 
-def __getattr__(name: str) -> Any:
-    if name not in _LATER:
+class _Package(ModuleType):
+    def __getattr__(self, name: str) -> Any:
+        for home, names in _HOMES.items():
+            if name in names:
+                return vars(self).setdefault(name, getattr(importlib.import_module(f"{__name__}.{home}"), name))
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(f"{__name__}.{_LATER[name]}"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not (name in __all__ and isinstance(value, ModuleType)):  # the module `prepare` would hide the function
+            super().__setattr__(name, value)
+
+    def __dir__(self) -> list[str]:
+        return __all__
 
 
-def __dir__() -> list[str]:
-    return __all__
+sys.modules[__name__].__class__ = _Package

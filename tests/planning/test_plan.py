@@ -116,6 +116,7 @@ def test_a_missing_extra_gives_the_pip_line_and_import_loads_no_engine():
 
     script = """
 import sys, torch, shardwright as sw
+sw.prepare
 print(sorted(sys.modules.keys() & {"accelerate", "deepspeed", "fairscale", "rich", "yaml", "torch.distributed.fsdp"}))
 sys.modules["deepspeed"] = None
 sw.prepare(torch.nn.Linear(2, 2), engine="deepspeed")

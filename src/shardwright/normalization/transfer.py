@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-SLAB = 32 << 20  # bytes in each of the two pinned buffers
+SLAB = 4 << 20  # bytes in each of the two pinned buffers, which stay in the cache
 _LARGE = 1 << 20  # a smaller copy gains nothing from them
 
 
