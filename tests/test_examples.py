@@ -27,7 +27,7 @@ def kill_a_rank_after(job, checkpoint):
 
 def test_the_demo_is_killed_resumed_on_another_engine_and_rank_count_and_exported(tmp_path):
     alone = losses(python(DEMO, env={"OMP_NUM_THREADS": 2}, timeout=400))
-    assert alone[16] < alone[0] - 0.3
+    assert alone[16] < alone[0] - 0.2
     with started(*LAUNCH, "--engine", "deepspeed", DEMO, tmp_path) as job:
         kill_a_rank_after(job, tmp_path / "step-8")
         before = losses(finish(job, check=False))

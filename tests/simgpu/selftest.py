@@ -1,6 +1,6 @@
 """Shows that PyTorch's own engines train on the simulated devices, and that misplacement raises.
 
-PYTHONPATH=../shared torchrun --standalone --nproc-per-node 2 -m simgpu.selftest
+PYTHONPATH=tests torchrun --standalone --nproc-per-node 2 -m simgpu.selftest
 """
 
 import os
