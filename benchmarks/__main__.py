@@ -52,7 +52,9 @@ def measure_all(tiny):
         "checkpoint": {
             shape: measure(ranks, "checkpoint", shape, few) for shape in dict.fromkeys((shapes[0], shapes[-1]))
         },
-        "counts": {str(n): measure(n, "simulated counts", shapes[0]) for n in ([] if devices else [2] if tiny else [2, 4, 8])},
+        "counts": {
+            str(n): measure(n, "simulated counts", shapes[0]) for n in ([] if devices else [2] if tiny else [2, 4, 8])
+        },
     }
 
 

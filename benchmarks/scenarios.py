@@ -47,7 +47,9 @@ def imports(rounds):
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # an installed package is compiled already
 
     def ratio(module):
-        alone, total = map(float, subprocess.check_output([sys.executable, "-c", timed.format(module, entries[module])]).split())
+        alone, total = map(
+            float, subprocess.check_output([sys.executable, "-c", timed.format(module, entries[module])]).split()
+        )
         return total / alone
 
     measures = {name: partial(ratio, module) for name, module in modules.items() if importlib.util.find_spec(module)}

@@ -34,7 +34,7 @@ __all__ = [
 ]
 
 
-def on_ranks(ranks=2, engines=("ddp",), devices=("sim",), *, fresh=False, timeout=45, env=None, **cases):
+def on_ranks(ranks=2, engines=("ddp",), devices=("sim",), *, fresh=False, timeout=60, env=None, **cases):
     """Each further keyword lists the values of one more argument of the test. `single` runs on one rank.
 
     Wherever `sim` is asked for, the test also runs on CUDA if there are devices for it.

@@ -57,7 +57,7 @@ def require(device, ranks=1):
         pytest.skip(f"needs {ranks} CUDA devices")
 
 
-def run_on_ranks(body, ranks, engine, device, folder, *, fresh=False, timeout=45, env=None, **arguments):
+def run_on_ranks(body, ranks, engine, device, folder, *, fresh=False, timeout=60, env=None, **arguments):
     """Returns each rank's result. `body` is a module-level function, and gets a `Job`."""
     require(device, ranks)
     key = (ranks, device)

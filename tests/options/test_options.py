@@ -88,9 +88,9 @@ def changed(options):
             '{"train_batch_size": 8, // a note\n"train_micro_batch_size_per_gpu": 2,}',
             {"engine": "ddp", "accumulate": 4},
         ),
-        ("", {}),
+        (OLD_ACCELERATE.replace("  ", "\t"), {"engine": "fsdp", "precision": "fp16", "offload": "all"}),
     ],
-    ids=["ours", "old accelerate", "new accelerate", "deepspeed", "batch sizes", "empty"],
+    ids=["ours", "old accelerate", "new accelerate", "deepspeed", "batch sizes", "tabs"],
 )
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
 def test_each_kind_of_file_reads_the_same_in_any_encoding(read, text, expected, encoding):
@@ -131,6 +131,7 @@ BOMB = "a: &a [x,x,x,x,x]\n" + "".join(
         ("\n\nengine: fdsp", ["line 3", "'fsdp'"]),
         ("engine: ddp\nengine: fsdp", ["line 2", "twice"]),
         ("engine: [ddp", ["not valid YAML"]),
+        ("# engine: ddp", ["holds no settings"]),
         ("- engine", ["`key: value`"]),
         ("engine: !!python/object/apply:print [x]", ["tag", "not allowed"]),
         (BOMB, ["limit"]),
@@ -142,7 +143,7 @@ BOMB = "a: &a [x,x,x,x,x]\n" + "".join(
         ('{"optimizer": {"params": {"lr": 0.1}}}', ["lr=0.1", "script's own optimizer"]),
         ('{"zero_optimization": {"stage": 3, "offload_param": {"device": "nvme"}}}', ["nvme"]),
     ],
-    ids=range(14),
+    ids=range(15),
 )
 def test_a_mistake_gets_the_file_the_line_and_the_fix(read, text, phrases):
     with refusal(*phrases):

@@ -12,8 +12,10 @@ import torch
 
 from shardwright.engines.lockstep import Lockstep
 from shardwright.engines.weights import Weight
+from shardwright.errors import ShardwrightError
 from shardwright.nested import tensors_in
 from shardwright.paths import shown
+from shardwright.planning.traits import Traits
 
 if TYPE_CHECKING:
     from shardwright.engines.base import Engine
@@ -84,11 +86,23 @@ def recover() -> None:
         current.watches, current.queued = [], False
 
 
-def mark_outputs(output: Any) -> None:
+def mark_outputs(output: Any, traits: Traits) -> None:
     """Ties the end to the outer pass. Reentrant checkpointing runs inner ones, which end sooner."""
+    passes: set[int] = set()
+
+    def with_gathered_weights(*_: Any) -> None:
+        passes.add(torch._C._current_graph_task_id())
+        if torch.is_grad_enabled() or (len(passes) > 1 and traits.weights == "flat"):
+            raise ShardwrightError(
+                f"{traits.spelled} frees the weights during a backward pass, so it cannot run "
+                + ("one with create_graph=True." if torch.is_grad_enabled() else "a second through the same graph."),
+                "These can: engine='ddp', engine='fairscale', engine='deepspeed' with zero_stage=2.",
+            )
+        _expect_end()
+
     for tensor in tensors_in(output):
         if tensor.grad_fn is not None:
-            tensor.grad_fn.register_prehook(_expect_end)
+            tensor.grad_fn.register_prehook(with_gathered_weights if traits.weights else _expect_end)
 
 
 class Watch:

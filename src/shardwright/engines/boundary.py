@@ -77,7 +77,7 @@ class Boundary:
         if compute.upcast:
             output = map_tensors(output, lambda t: t.float() if t.dtype in HALVES else t)
         if engine and engine.watch.nodes and torch.is_grad_enabled():
-            backward.mark_outputs(output)
+            backward.mark_outputs(output, engine.traits)
         return output
 
     def before_gathering(self, engine: Engine, name: str, method: Callable[..., Any], kwargs: Any) -> None:
@@ -108,8 +108,12 @@ class _Guarded(Override):
 class _Entry(_Guarded):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.boundary.inside or (self.name not in ("_call_impl", "generate") and not tensors_in((args, kwargs))):
-            return self.__wrapped__(*args, **kwargs)
-        return self.boundary.call(self.name, self.__wrapped__, args, kwargs)
+            return self.inner(*args, **kwargs)
+        return self.boundary.call(self.name, self.inner, args, kwargs)
+
+    def inner(self, /, *args: Any, **kwargs: Any) -> Any:
+        """No bound method of the module, which the compiler would look up again by name, and find us."""
+        return self.earlier(*args, **kwargs) if self.earlier else self.__func__(self.module, *args, **kwargs)
 
 
 class _ZeroGrad(_Guarded):

@@ -92,6 +92,7 @@ def read_document(path: Path) -> dict[str, Entry]:
     text = _read_text(path)
     if text.lstrip().startswith(("{", "//", "/*")):  # JSON is YAML, but for tabs and the comments that people add
         text = _STRING_OR_COMMENT.sub(lambda found: found[1] or "\n" * found[0].count("\n"), text).replace("\t", " ")
+    text = re.sub(r"(?m)^\t+", lambda found: "    " * len(found[0]), text)
     try:
         _require_small(yaml.parse(text, yaml.SafeLoader), path)
         root = yaml.compose(text, yaml.SafeLoader)
@@ -100,9 +101,11 @@ def read_document(path: Path) -> dict[str, Entry]:
         problem = " ".join(filter(None, (getattr(error, "context", ""), getattr(error, "problem", str(error)))))
         raise Located(
             f"{path}{f', line {mark.line + 1}' if mark else ''}: this is not valid YAML or JSON ({problem}).",
-            "Check the quotes and brackets, and indent with spaces.",
+            "Check the quotes, the brackets and the indentation.",
         ) from None
-    return Entry("the file", None if root is None else _converter(path)(root, 0), f"{path}, line 1").section
+    if root is None:
+        raise Located(f"the config file {path} holds no settings.", "Check that it was saved, or leave it out.")
+    return Entry("the file", _converter(path)(root, 0), f"{path}, line 1").section
 
 
 def _read_text(path: Path) -> str:

@@ -5,6 +5,7 @@ from collections.abc import Collection
 import torch
 
 from shardwright.engines import engine_class
+from shardwright.engines.base import Engine
 from shardwright.engines.boundary import install
 from shardwright.log import logger, warn
 from shardwright.normalization.place import Staged
@@ -35,7 +36,8 @@ def wrap(plan: Plan, staged: list[Staged], here: World) -> None:
         mapped = model.keeps_device_map
         device = device_of(model.survey.root) if mapped else here.device
         with torch.inference_mode(False), torch.enable_grad():
-            engine = engine_class(plan.traits)(model, plan, here)
+            has_weights = any(tensor.found.kind == "parameter" for tensor in model.tensors)
+            engine = (engine_class(plan.traits) if has_weights else Engine)(model, plan, here)
             engine.wrap(model, values)
         install(engine, model.compute, device, moves_inputs=not mapped)
         guard_other_optimizers()

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 
 from shardwright.engines.backward import in_backward
 from shardwright.engines.base import patched
+from shardwright.engines.deepspeed import released
 from shardwright.engines.deepspeed.start import config_for, initialize, require_usable, starting, variables
 from shardwright.engines.lockstep import Lockstep
 from shardwright.engines.partitioned import Partitioned
@@ -60,11 +61,15 @@ class Zero3(Partitioned):
         self.gather_persistent()
         self.buckets: list[tuple[Any, torch.Tensor]] = []
         self.free_buckets()
+        self.guard(True)
         if self.here.size > 1:
             self.watch.order = Lockstep(self.here.peers)
             for number, (path, module) in enumerate(model.survey.modules.items()):
                 if module._parameters and path:
                     module.register_forward_pre_hook(partial(self.visit, number, path), prepend=True)
+
+    def guard(self, on: bool) -> None:
+        released.guard((weight.param for weight in self.weights), on)
 
     def without_gathering(self, hook: Callable[[Any], None], zero: Any) -> None:
         """DeepSpeed gathers each weight to hook its gradient, which only older versions of torch need."""
@@ -92,6 +97,7 @@ class Zero3(Partitioned):
 
     def call(self, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self.order.restart()
+        self.guard(False)
         self.started._forward_prologue((), {})
         try:
             with variables(LOCAL_RANK=str(self.here.device.index or 0)):  # it takes that for the device's index
@@ -101,6 +107,7 @@ class Zero3(Partitioned):
                     output = self.call_as_forward(method, args, kwargs)
         finally:
             self.started._forward_epilogue()
+            self.guard(not torch.is_grad_enabled())
         if self.here.size > 1 and name != "generate" and torch.is_grad_enabled():
             self.order.visit(-1, lambda: "the end of the forward pass")
         return output
@@ -165,9 +172,11 @@ class Zero3(Partitioned):
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
+        self.guard(False)
         self.gatherer.partition_all_parameters()
         yield
         self.gather_persistent()
+        self.guard(True)
 
     editing = stepping
 
