@@ -7,6 +7,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import torch
@@ -17,7 +18,7 @@ ROOT = Path(__file__).parents[1]
 
 
 def measure(ranks, name, *arguments):
-    print(f"{name} {' '.join(map(str, arguments))} on {ranks}", file=sys.stderr, flush=True)
+    print(time.strftime("%X"), f"{name} {' '.join(map(str, arguments))} on {ranks}", file=sys.stderr, flush=True)
     env = {**os.environ, "OMP_NUM_THREADS": "1", "SIMGPU_DEVICES": str(ranks)}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), env.get("PYTHONPATH")]))
     launch = ["-m", "shardwright", "launch", "--nproc", str(ranks)] * (ranks > 1 or "single" not in arguments)
@@ -33,12 +34,12 @@ def measure_all(tiny):
     ranks, engines = min(devices or 2, 8), ["single", "ddp", "fsdp"]
     engines += ["zero1", "zero2", "zero3"] * bool(importlib.util.find_spec("deepspeed"))
     engines += ["fairscale"] * bool(importlib.util.find_spec("fairscale"))
-    shapes, small, few, many = (["tiny"], "tiny", 1, 2) if tiny else (["11M", "35M", "110M"], "small", 7, 80)
+    shapes, small, few, many = (["tiny"], "tiny", 1, 2) if tiny else (["11M", "35M", "110M"], "small", 7, 50)
     engines = ["fsdp"] if tiny else engines
     placed = "prepare" if devices else "simulated prepare"  # between CPU ranks there is nothing to place
     prepares = {shape: measure(ranks, placed, shape, few) for shape in shapes}
-    if not devices and not tiny:
-        prepares[f"{shapes[-1]} on CPU ranks"] = measure(ranks, "prepare", shapes[-1], few)
+    for shape in () if devices else dict.fromkeys((shapes[0], shapes[-1])):
+        prepares[f"{shape} on CPU ranks"] = measure(ranks, "prepare", shape, min(few, 3))
     names = list(prepares.values())[-1]["prepare"]
     return {
         "machine": report.machine(),
@@ -50,7 +51,7 @@ def measure_all(tiny):
         "prepare": prepares,
         "host": {name: measure(ranks, "host", shapes[-1], name) for name in (list(names)[:2] if tiny else names)},
         "checkpoint": {
-            shape: measure(ranks, "checkpoint", shape, few) for shape in dict.fromkeys((shapes[0], shapes[-1]))
+            shape: measure(ranks, "checkpoint", shape, min(few, 3)) for shape in dict.fromkeys((shapes[0], shapes[-1]))
         },
         "counts": {
             str(n): measure(n, "simulated counts", shapes[0]) for n in ([] if devices else [2] if tiny else [2, 4, 8])

@@ -64,7 +64,7 @@ def tables(results):
     rows += [timed_row(f"Steady step, {engine}", found, 1.02) for engine, found in results["step"].items()]
     for shape, found in results["prepare"].items():
         rows += [timed_row(f"FSDP `prepare`, {shape}", found["prepare"], 0.7 if shape == "110M" else None)]
-        rows += [timed_row("… until the end of the first step", found["first step"])]
+        rows += [timed_row("… until the end of the first step", found["first step"])] if found["first step"] else []
     rows += [share_row("FSDP `prepare`: peak host memory added, in models", results["host"])]
     for shape, found in results["checkpoint"].items():
         rows += [timed_row(f"FSDP {what}, {shape} with AdamW", found[what]) for what in ("save", "load")]

@@ -102,9 +102,10 @@ def prepare(shape, rounds):
         model = copy.deepcopy(original)
         gc.collect()
         duration, one = seconds(lambda: setup(model, "fsdp"), here.barrier)
-        first, loss = seconds(lambda: one(batch), here.barrier)
-        first_steps[name].append(duration + first)
-        losses[name] = loss.item()
+        if here.device.type != "sim":  # whose arithmetic takes a time that means nothing
+            first, loss = seconds(lambda: one(batch), here.barrier)
+            first_steps[name].append(duration + first)
+            losses[name] = loss.item()
         return duration
 
     setups = contenders("fsdp")

@@ -3,6 +3,7 @@
 import atexit
 import os
 import socket
+import time
 from datetime import timedelta
 from typing import Any
 
@@ -31,6 +32,11 @@ def start_group(launch: Launch, timeout: float, device_type: str | None) -> None
 def _end_group(owner: int) -> None:
     if os.getpid() == owner and dist.is_initialized():
         dist.destroy_process_group()
+
+
+def _let_workers_finish() -> None:
+    """A gloo thread frees a finished collective's tensors under the GIL, and aborts a Python that is shutting down."""
+    time.sleep(0.1)
 
 
 def backend_for(device_type: str) -> str:
@@ -87,6 +93,8 @@ def connect_peers(timeout: float) -> Peers:
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return Peers(timeout=timeout)
     rank, size = dist.get_rank(), dist.get_world_size()
+    atexit.unregister(_let_workers_finish)
+    atexit.register(_let_workers_finish)
     store = dist.distributed_c10d._get_default_store()
     number = store.add(f"shardwright/lines/{rank}", 1)
     store = dist.PrefixStore(f"shardwright/{number}", store)
