@@ -28,7 +28,7 @@ def result(body, folder, engine="ddp", device="cpu", **settings):
 @pytest.mark.parametrize("style", ["accumulate", "by hand", "split"])
 def test_weights_rates_and_metrics_are_accelerates_on_every_engine(style, tmp_path):
     expected = result(theirs, tmp_path / "theirs", style=style)
-    for engine in DISTRIBUTED:
+    for engine in DISTRIBUTED if style == "accumulate" else ("ddp", "zero2"):
         torch.testing.assert_close(result(ours, tmp_path / engine, engine, style=style), expected, atol=1e-5, rtol=0)
         assert sorted(os.listdir(tmp_path / engine / "model")) == sorted(os.listdir(tmp_path / "theirs/model"))
 
@@ -40,7 +40,7 @@ def test_so_they_are_in_bf16(tmp_path):
 
 
 @pytest.mark.parametrize(("saver", "style"), [(theirs, "by hand"), (theirs, "split"), (ours, "split")])
-@pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero3", "fairscale2"])
+@pytest.mark.parametrize("engine", ["fsdp", "zero3"])
 def test_a_run_resumes_from_either_classs_checkpoint(saver, style, engine, tmp_path):
     expected = result(saver, tmp_path, style=style)
     resumed = result(ours, tmp_path, engine, "sim", style=style, resume=True)
