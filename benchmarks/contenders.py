@@ -16,8 +16,10 @@ ENGINES = {
 }
 
 
-def adamw(params):
-    return torch.optim.AdamW(params, lr=1e-3)
+def optimizer(params):
+    """AdamW's own bookkeeping would outweigh a trifling model's step."""
+    params = list(params)
+    return (torch.optim.AdamW if len(params) > 4 else torch.optim.SGD)(params, lr=1e-3)
 
 
 def stepper(model, opt, backward=torch.Tensor.backward):
@@ -33,7 +35,7 @@ def stepper(model, opt, backward=torch.Tensor.backward):
 
 
 def ours(model, engine):
-    return stepper(*sw.prepare(model, adamw(model.parameters()), **ENGINES[engine]))
+    return stepper(*sw.prepare(model, optimizer(model.parameters()), **ENGINES[engine]))
 
 
 def shard(model, mesh):
@@ -61,7 +63,7 @@ def by_hand(model, engine):
     if engine == "ddp":
         ids = None if device.type == "cpu" else [device.index]
         model = torch.nn.parallel.DistributedDataParallel(model, ids, gradient_as_bucket_view=True)
-    return stepper(model, adamw(model.parameters()))
+    return stepper(model, optimizer(model.parameters()))
 
 
 def deepspeed_by_hand(model, stage):
@@ -70,7 +72,7 @@ def deepspeed_by_hand(model, stage):
     size = sum(weight.numel() for weight in model.parameters())
     zero = {"stage": stage, "reduce_bucket_size": size, "allgather_bucket_size": size}
     config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 0, "zero_optimization": zero}
-    engine, *_ = deepspeed.initialize(model=model, optimizer=adamw(model.parameters()), config=config)
+    engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer(model.parameters()), config=config)
 
     def step(batch):
         loss = engine(batch)
@@ -100,7 +102,7 @@ def accelerator(engine):
 
 
 def with_accelerate(model, engine):
-    model, opt = accelerator(engine).prepare(model, adamw(model.parameters()))
+    model, opt = accelerator(engine).prepare(model, optimizer(model.parameters()))
     accelerator(engine)._models.clear(), accelerator(engine)._optimizers.clear()  # or they outlive the round
     return stepper(model, opt, accelerator(engine).backward)
 
@@ -123,7 +125,7 @@ def fabric(engine):
 
 def with_fabric(model, engine):
     model = fabric(engine).setup_module(model)
-    return stepper(model, fabric(engine).setup_optimizers(adamw(model.parameters())), fabric(engine).backward)
+    return stepper(model, fabric(engine).setup_optimizers(optimizer(model.parameters())), fabric(engine).backward)
 
 
 def contenders(engine):

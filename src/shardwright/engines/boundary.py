@@ -6,7 +6,8 @@ It lives in attributes of the user's own module, which keeps its class, its keys
 import inspect
 import re
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -40,6 +41,7 @@ class Boundary:
         self.engine: Engine | None = engine  # None in a copy of the model
         self.compute, self.device, self.moves_inputs = compute, device, moves_inputs
         self.weight_dtypes = {weight.dtype for weight in engine.weights}
+        self.welcome = {compute.dtype, torch.int64, torch.bool}  # inputs that `admit` would never cast
         self.inside = self.autocast_now = False
         self.moved = False  # `.to()` has replaced the weights that the engine knew
         self.evaluating = False
@@ -60,8 +62,10 @@ class Boundary:
     def call(self, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         engine, compute = self.engine, self.compute
         self.autocast_now = compute.autocast
-        if args:
-            args = [self.admit(a) if isinstance(a, torch.Tensor) else map_tensors(a, self.admit, True) for a in args]
+        for value in args:
+            if not (type(value) is torch.Tensor and value.dtype in self.welcome and value.device == self.device):
+                args = map_tensors(args, self.admit, True)
+                break
         if kwargs:
             kwargs = map_tensors(kwargs, self.admit, True)
         if backward.current.queued:
@@ -70,8 +74,11 @@ class Boundary:
             self.before_gathering(engine, name, method, kwargs)
         self.inside = True
         try:
-            with torch.autocast(self.device.type, compute.dtype) if self.autocast_now else _NOTHING:
+            if not self.autocast_now:
                 output = engine.call(name, method, args, kwargs) if engine else method(*args, **kwargs)
+            else:
+                with torch.autocast(self.device.type, compute.dtype):
+                    output = engine.call(name, method, args, kwargs) if engine else method(*args, **kwargs)
         finally:
             self.inside = False
         if compute.upcast:
@@ -89,9 +96,6 @@ class Boundary:
         self.evaluating = evaluating
 
 
-_NOTHING = nullcontext()
-
-
 def _takes_synced_gpus(model: nn.Module) -> bool:
     generators = (getattr(type(module), "generate", None) for module in model.modules())
     methods = [inspect.signature(method).parameters for method in generators if callable(method)]
@@ -107,13 +111,11 @@ class _Guarded(Override):
 
 class _Entry(_Guarded):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.boundary.inside or (self.name not in ("_call_impl", "generate") and not tensors_in((args, kwargs))):
-            return self.inner(*args, **kwargs)
-        return self.boundary.call(self.name, self.inner, args, kwargs)
-
-    def inner(self, /, *args: Any, **kwargs: Any) -> Any:
-        """No bound method of the module, which the compiler would look up again by name, and find us."""
-        return self.earlier(*args, **kwargs) if self.earlier else self.__func__(self.module, *args, **kwargs)
+        # No bound method of the module, which the compiler would look up again by name, and find us.
+        boundary, name, module = self.boundary, self.name, self.module
+        if not boundary.inside and (name in ("_call_impl", "generate") or tensors_in((args, kwargs))):
+            return boundary.call(name, self.earlier or partial(getattr(type(module), name), module), args, kwargs)
+        return self.earlier(*args, **kwargs) if self.earlier else getattr(type(module), name)(module, *args, **kwargs)
 
 
 class _ZeroGrad(_Guarded):

@@ -27,7 +27,7 @@ class _Elsewhere(torch.Tensor):
 
 class Partitioned(Engine):
     def start(self) -> None:
-        self.marks: dict[Weight, torch.Tensor] = {}
+        self.marks: dict[tuple[Weight, torch.Size], torch.Tensor] = {}
         self.reduced: set[Weight] = set()  # those with a reduced gradient, on whichever rank
         self.norm_group = self.here.group
         self.watch.start()
@@ -51,9 +51,9 @@ class Partitioned(Engine):
         for weight in self.reduced:
             param = weight.param
             if param.grad is None:
-                if weight not in self.marks or self.marks[weight].shape != param.shape:
-                    self.marks[weight] = param.new_empty(()).expand(param.shape).as_subclass(_Elsewhere)
-                param.grad = self.marks[weight]
+                if (key := (weight, param.shape)) not in self.marks:
+                    self.marks[key] = param.new_empty(()).expand(param.shape).as_subclass(_Elsewhere)
+                param.grad = self.marks[key]
 
     def notice_clearing(self) -> None:
         """The user may have set `.grad` to None themselves."""

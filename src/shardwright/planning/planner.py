@@ -21,10 +21,12 @@ from shardwright.planning.optimizers import Needs, needs_of
 from shardwright.planning.plan import ModelPlan, Plan, TensorPlan
 from shardwright.planning.survey import Found, Survey
 from shardwright.planning.traits import Traits
+from shardwright.planning.walk import without_collections
 from shardwright.runtime.device import CPU
 from shardwright.runtime.world import World
 
 
+@without_collections()
 def make_plan(
     surveys: list[Survey],
     optimizers: list[Optimizer],

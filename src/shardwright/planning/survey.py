@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from shardwright.paths import join, key_of, lineage, matcher, no_match
-from shardwright.planning.walk import walk
+from shardwright.planning.walk import walk, without_collections
 
 HOLDER = "_hidden"  # the child under which hidden things are registered
 MARK = "_shardwright"  # the attribute of a prepared model
@@ -65,6 +65,7 @@ class Survey:
         return keys
 
 
+@without_collections()
 def survey(root: nn.Module, hidden: Mapping[str, str]) -> Survey:
     return _Surveyor(root, [pattern for pattern, what in hidden.items() if what == "ignore"]).run()
 

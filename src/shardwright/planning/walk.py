@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import logging
 import sys
 import types
@@ -26,6 +27,18 @@ _FOREIGN = (
 )
 _FOREIGN_NAMES = ("Trainer", "Tokenizer", "TokenizerBase", "Dataset", "DataModule", "Accelerator", "Fabric")
 _FOREIGN_PACKAGES = frozenset({"shardwright", "accelerate", "deepspeed", "fairscale", "datasets", "numpy", "pandas"})
+
+
+@contextlib.contextmanager
+def without_collections() -> Iterator[None]:
+    """Listing a large model makes many objects, and each round of the garbage collector would scan the whole model."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def walk(

@@ -47,7 +47,10 @@ class Stepper:
     def step(self, inner: Callable[..., Any], closure: Callable[[], Any] | None, args: Any, kwargs: Any) -> Any:
         window, loss = self.window, None
         cursors.steps += 1
-        if self.count != sum([len(group["params"]) for group in self.optimizer.param_groups]):
+        count = 0
+        for group in self.optimizer.param_groups:
+            count += len(group["params"])
+        if count != self.count:
             self.bind(self.optimizer)
         if self.plain and closure is None and window.size == 1 and not (window.kinds or window.scaler or window.told):
             self.steps, self.stepped, window.waiting = self.steps + 1, True, False
@@ -110,18 +113,19 @@ class Stepper:
                 stack.enter_context(operands.swapped(self.optimizer))
             return inner(*args, **kwargs)
 
-    def zero_grad(self, inner: Callable[..., None], set_to_none: bool) -> None:
+    def zero_grad(self, set_to_none: bool) -> bool:
+        """Whether the optimizer's own `zero_grad` must run too."""
         window = self.window
         if window.taken:
-            return
+            return False
         for engine, usage in window.members.items():
             if self.swaps:
                 engine.clear_gradients(usage.weights, set_to_none)
-            engine.watch.forget(usage.weights, set_to_none)
-        if not self.swaps:
-            inner(set_to_none)
+            if engine.watch.nodes:
+                engine.watch.forget(usage.weights, set_to_none)
         if window.kinds:
             window.cleared()
+        return not self.swaps
 
     def resume(self, steps: int, loss_scale: dict[str, Any] | None) -> None:
         """Goes on from a checkpoint, without what the window had gathered."""
@@ -157,11 +161,9 @@ class PreparedOptimizer:
     step.hooked = step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._stepper.zero_grad(self._zero_grad, set_to_none)
-
-    def _zero_grad(self, set_to_none: bool) -> None:
-        inner = super().zero_grad  # type: ignore[misc]
-        inner() if set_to_none else inner(set_to_none=False)
+        if self._stepper.zero_grad(set_to_none):
+            inner = super().zero_grad  # type: ignore[misc]
+            inner() if set_to_none else inner(set_to_none=False)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)  # type: ignore[misc]

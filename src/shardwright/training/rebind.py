@@ -124,7 +124,7 @@ def guard_other_optimizers() -> None:
 
 
 def _before_any_step(optimizer: Optimizer, *_: Any) -> None:
-    if "_stepper" in vars(optimizer) or "_stepped_by_prepared" in vars(optimizer):
+    if "_stepper" in optimizer.__dict__ or "_stepped_by_prepared" in optimizer.__dict__:
         return
     by_engine: dict[Engine, list[Any]] = {}
     for param in (param for group in optimizer.param_groups for param in group["params"]):
@@ -147,6 +147,7 @@ def _before_any_step(optimizer: Optimizer, *_: Any) -> None:
 
 
 def _after_any_step(optimizer: Optimizer, *_: Any) -> None:
-    for engine, usage in vars(optimizer).get("_usages", {}).items():
+    usages = optimizer.__dict__.get("_usages")
+    for engine, usage in usages.items() if usages else ():
         usage.stepped()
         engine.buffers.follow_main()
