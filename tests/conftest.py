@@ -1,3 +1,4 @@
+import importlib.util
 import os
 from pathlib import Path
 
@@ -11,6 +12,8 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     [str(TESTS), *(os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path)]
 )
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# `make test-gpu` uses whatever is installed.
+collect_ignore = ["normalization/test_hidden.py"] * (importlib.util.find_spec("hypothesis") is None)
 
 
 def pytest_addoption(parser):

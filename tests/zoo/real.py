@@ -1,5 +1,6 @@
 """Real architectures, built small from their configs, without dropout."""
 
+import pytest
 import torch
 
 
@@ -14,8 +15,7 @@ def tokens(generator, names=("input_ids", "labels")):
 
 
 def _build(kind, **settings):
-    import transformers
-
+    transformers = pytest.importorskip("transformers")
     model = getattr(transformers, kind)
     return model(model.config_class(**settings))
 
@@ -71,8 +71,7 @@ def eager_mixtral():
 
 
 def unet():
-    import diffusers
-
+    diffusers = pytest.importorskip("diffusers")
     model = diffusers.UNet2DModel(
         sample_size=8,
         block_out_channels=(4, 8),
@@ -91,8 +90,7 @@ def loss_of_any(model, batch):
 
 
 def lora_of(base, **settings):
-    import peft
-
+    peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False, **settings)
     return _with_batch(peft.get_peft_model(base, config), tokens)
 
@@ -106,13 +104,12 @@ def lora_on_bf16():
 
 
 def galore(model):
-    from galore_torch import GaLoreAdamW
-
+    galore_torch = pytest.importorskip("galore_torch")
     weights = [weight for weight in model.parameters() if weight.requires_grad]
     low_rank = {"rank": 2, "update_proj_gap": 100, "scale": 1.0, "proj_type": "std"}
     matrices = [weight for weight in weights if weight.dim() == 2 and min(weight.shape) > 2]
     others = [weight for weight in weights if all(weight is not matrix for matrix in matrices)]
-    return GaLoreAdamW(
+    return galore_torch.GaLoreAdamW(
         [{"params": others}, {"params": matrices, **low_rank}], 0.01, eps=1e-3, no_deprecation_warning=True
     )
 
