@@ -79,4 +79,5 @@ def main():
     print(text)
 
 
-main()
+if __name__ == "__main__":
+    main()

@@ -1,6 +1,8 @@
 import json
 import os
 
+import torch
+
 from harness.programs import shardwright
 
 
@@ -25,6 +27,7 @@ def test_it_names_a_broken_plugin_a_cpu_only_torch_and_half_set_variables(broken
         "cannot start",
     ):
         assert phrase in done.stdout
+    assert ("CPU-only" in done.stdout) == (torch.accelerator.current_accelerator() is None)
 
 
 def test_it_survives_a_torch_that_does_not_import(tmp_path):
