@@ -117,7 +117,9 @@ def plot(results, path):
     figure = Figure((11, 3.6), layout="constrained")
     panels = {
         "Step": {"trifle": results["overhead"], **results["step"]},
-        "FSDP prepare": {shape: found["prepare"] for shape, found in results["prepare"].items()},
+        "FSDP prepare": {
+            shape.replace(" on CPU ranks", "\nCPU"): found["prepare"] for shape, found in results["prepare"].items()
+        },
     }
     for axes, (title, groups) in zip(figure.subplots(1, 2, width_ratios=(2, 1)), panels.items(), strict=True):
         for number, (name, colour) in enumerate(zip(NAMES, COLOURS, strict=True)):

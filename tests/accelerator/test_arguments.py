@@ -125,3 +125,23 @@ def test_hooks_total_limit_and_save_pretrained(job):
     accelerator.wait_for_everyone()
     expected = job.build_alone(real.llama)
     torch.testing.assert_close(type(expected).from_pretrained(job.folder / "tuned").state_dict(), expected.state_dict())
+
+
+@on_ranks(2, ["fsdp"], ["cpu"], fresh=True)
+def test_an_ema_follows_real_steps_and_inherited_helpers_work(job):
+    accelerator = sw.Accelerator(gradient_accumulation_steps=2, **job.options)
+    model, opt = accelerator.prepare(model := job.build(Net), sgd(model))
+    ema = sw.EMA(model, 0.5)
+    for step in range(2):
+        for index in range(2):
+            with accelerator.accumulate(model):
+                accelerator.backward(model(**job.batch(model, step, index)))
+                opt.step()
+                opt.zero_grad()
+            ema.update()
+    a, b, c = (train_alone(Net, 2, steps=steps, accumulate=2).state_dict() for steps in range(3))
+    with ema.applied():
+        job.assert_weights(model, {key: (a[key] + b[key]) / 4 + c[key] / 2 for key in a})
+    with accelerator.split_between_processes([1, 2, 3]) as mine:
+        assert accelerator.gather_for_metrics(mine) == [1, 2, 3]
+    assert len(accelerator.pad_across_processes(torch.ones(1 + job.rank))) == 2

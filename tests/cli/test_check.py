@@ -31,13 +31,13 @@ def check(tmp_path, engines, *edits):
         assert old in text
         text = text.replace(old, new)
     (tmp_path / "train.py").write_text(text)
-    done = shardwright("check", tmp_path / "train.py", "--engines", engines, tmp_path / "saved", check=False)
+    done = shardwright("check", tmp_path / "train.py", "--engines", *engines.split(), tmp_path / "saved", check=False)
     assert not (tmp_path / "saved").exists()
     return done.returncode, done.stdout.splitlines()[1:]
 
 
 def test_torchs_clipping_is_equal_under_fsdp_and_refused_under_zero(tmp_path):
-    status, (fsdp, zero) = check(tmp_path, "fsdp,deepspeed:3")
+    status, (fsdp, zero) = check(tmp_path, "fsdp deepspeed:3")
     assert status == 1 and fsdp.split() == ["fsdp", "equal"]
     assert "refused" in zero and "sw.clip_grad_norm_" in zero
 

@@ -37,10 +37,12 @@ class _Optimizer(AcceleratedOptimizer):
     """accelerate's wrapper decides when a step is due. The prepared optimizer inside it takes the step."""
 
     def step(self, closure: Any = None) -> Any:
+        stepper = stepper_of(self.optimizer)
         if not self.gradient_state.sync_gradients:
+            if stepper:
+                stepper.window.waiting = True  # an EMA follows real steps
             return None
         loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
-        stepper = stepper_of(self.optimizer)
         self._is_overflow = bool(stepper and not stepper.stepped)
         return loss
 

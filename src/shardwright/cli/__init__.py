@@ -48,7 +48,7 @@ def _split_at_script(parser: argparse.ArgumentParser, words: list[str]) -> tuple
     """What follows the script is the script's. argparse would drop a `--` from it."""
     if not parser.get_default("takes_script"):
         return words, []
-    index = 0
+    words, index = (parser.get_default("rewrite") or list)(words), 0
     while index < len(words) and words[index].startswith("-"):
         action = parser._option_string_actions.get(words[index])
         index += 1 + (action is not None and action.nargs != 0)

@@ -25,24 +25,34 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--steps", default="3", help="optimizer steps to compare (default: 3)")
     parser.add_argument("--timeout", default="900", help="seconds that one run may take (default: 900)")
     parser.add_argument("script", help="followed by its own arguments, after `--` if they look like these flags")
-    parser.set_defaults(takes_script=True, flags_after_script=True)
+    parser.set_defaults(takes_script=True, flags_after_script=True, rewrite=_join_engines)
+
+
+def _join_engines(words: list[str]) -> list[str]:
+    """`--engines ddp fsdp` is `--engines ddp,fsdp`."""
+    joined: list[str] = []
+    for word in words:
+        if joined[-2:-1] == ["--engines"] and word in _NAMED and "--" not in joined:
+            joined[-1] += f",{word}"
+        else:
+            joined.append(word)
+    return joined
 
 
 def run(chosen: argparse.Namespace) -> int:
     if not os.path.isfile(chosen.script):
         raise ShardwrightError(f"there is no script {chosen.script}.", "Check the path.")
     usable = [t.engine for t in ENGINES if not t.one_process and (not t.package or importlib.util.find_spec(t.package))]
-    names, arguments = (
-        (chosen.engines or ",".join(dict.fromkeys(usable))).replace(",", " ").split(),
-        chosen.script_arguments,
-    )
-    while chosen.engines and arguments and arguments[0] in _NAMED:
-        names.append(arguments.pop(0))
+    names = (chosen.engines or ",".join(dict.fromkeys(usable))).replace(",", " ").split()
     for name in names:
         if name not in _NAMED:
             raise ShardwrightError(f"there is no engine {name!r} to check.", suggest(name, sorted(_NAMED)))
     ranks, timeout = values.count("--nproc", chosen.nproc), values.seconds("--timeout", chosen.timeout)
-    job = {"argv": [chosen.script, *arguments], "ranks": ranks, "steps": values.count("--steps", chosen.steps)}
+    job = {
+        "argv": [chosen.script, *chosen.script_arguments],
+        "ranks": ranks,
+        "steps": values.count("--steps", chosen.steps),
+    }
 
     with tempfile.TemporaryDirectory(prefix="shardwright-") as folder:
         print(f"{'one process':<20}", end="", flush=True)
