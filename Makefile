@@ -3,13 +3,16 @@ VENV ?= .venv
 ENGINE ?= fsdp
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: demo test lint bench test-gpu bench-gpu
+.PHONY: demo test test-all lint bench test-gpu bench-gpu
 
 demo: $(VENV)/installed
 	shardwright launch --nproc "$$(python -c 'import torch; print(min(torch.accelerator.device_count(), 2) or 2)')" \
 		--engine $(ENGINE) examples/demo.py
 
 test: $(VENV)/installed
+	pytest -m "not slow"
+
+test-all: $(VENV)/installed
 	pytest
 
 lint: $(VENV)/installed

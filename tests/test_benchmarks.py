@@ -11,6 +11,7 @@ from harness.programs import ROOT, python
 from shardwright.normalization.transfer import Transfer
 
 
+@pytest.mark.slow
 def test_make_bench_writes_json_a_table_and_a_plot(tmp_path):
     python("-m", "benchmarks", "--tiny", "--out", tmp_path, cwd=ROOT, timeout=600)
     results = json.loads((tmp_path / "results.json").read_text())
@@ -20,7 +21,7 @@ def test_make_bench_writes_json_a_table_and_a_plot(tmp_path):
 
 @on_ranks(1, ["single"])
 def test_the_gpu_benchmark_places_an_eighth(job):
-    sys.path.append(str(ROOT))
+    sys.path.insert(0, str(ROOT))  # in front, since fairscale installs a `benchmarks` of its own
     from benchmarks import models, placement
 
     placement.main(["--shapes", "35M", "--rounds", "1", "--out", str(job.folder / "out.json")])

@@ -25,6 +25,7 @@ def kill_a_rank_after(job, checkpoint):
     os.kill(psutil.Process(job.pid).children()[-1].pid, signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_the_demo_is_killed_resumed_on_another_engine_and_rank_count_and_exported(tmp_path):
     with started(*LAUNCH, "--engine", "deepspeed", DEMO, tmp_path) as job:
         kill_a_rank_after(job, tmp_path / "step-4")

@@ -49,11 +49,13 @@ def test_a_loader_that_was_never_prepared(tmp_path):
     assert status == 1 and "differs" in row and "at step 1, model." in row and "not prepared" in note
 
 
+@pytest.mark.slow
 def test_noise_makes_it_inconclusive(tmp_path):
     status, (row, note) = check(tmp_path, "ddp", ("model(**batch)", "model(batch['x'] + torch.randn(6), batch['y'])"))
     assert status == 1 and "inconclusive" in row and "random" in note
 
 
+@pytest.mark.slow
 def test_an_accelerate_script(tmp_path):
     pytest.importorskip("accelerate")
     edits = [("model = Net()", "accelerator = sw.Accelerator()\nmodel = Net()"), ("sw.prepare", "accelerator.prepare")]

@@ -94,6 +94,7 @@ def test_two_nodes_by_slurms_variables(tmp_path):
     assert_trained(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_kubernetes_jobs_command_runs(tmp_path):
     _, job = yaml.safe_load_all((ROOT / "launch/kubernetes.yaml").read_text())
     (container,), endpoint = job["spec"]["template"]["spec"]["containers"], f"127.0.0.1:{free_port()}"

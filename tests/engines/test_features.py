@@ -1,5 +1,6 @@
 """Hybrid sharding, offload, activation checkpointing, compilation, synchronized batch norm and compression."""
 
+import pytest
 import torch
 
 import shardwright as sw
@@ -36,6 +37,7 @@ def test_activation_checkpointing_runs_blocks_twice_and_changes_no_number(job, m
     assert len(calls) == 2
 
 
+@pytest.mark.slow
 @on_ranks(2, ["single", "ddp", "fsdp", "zero3"], ["cpu"], timeout=400)
 def test_compiled_blocks_keep_their_keys(job):
     torch._dynamo.reset()

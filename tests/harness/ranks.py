@@ -187,4 +187,5 @@ def _serve(pipe, variables, device, log):
             answer = "failed", traceback.format_exc()
         sys.stdout.flush(), sys.stderr.flush()
         gc.collect()
+        gc.freeze()  # DeepSpeed never lets go of a model, and later collections would scan them all
         pipe.send(answer)

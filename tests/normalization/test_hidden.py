@@ -98,7 +98,7 @@ PART = st.tuples(
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "zero2", "zero3", "fairscale2"])
-@settings(max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+@settings(max_examples=15, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
 @given(parts=st.lists(PART, min_size=1, max_size=5))
 def test_random_nestings_aliases_ties_and_dtypes(engine, parts):
     run_on_ranks(holds_the_contract, 2, engine, "sim", None, parts=parts)

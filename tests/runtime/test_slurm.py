@@ -67,6 +67,7 @@ def test_srun_starts_a_rank_for_each_task(slurm, tmp_path):
     assert [report["local_rank"] for report in assert_trained(tmp_path)] == [0, 1]
 
 
+@pytest.mark.slow
 def test_the_batch_script_saves_and_queues_itself_again(slurm, tmp_path):
     script = (ROOT / "launch/slurm.sbatch", TRAIN, tmp_path, "--fault", "slow")
     job = run("sbatch", "--parsable", *script, env={**slurm, "NPROC": 2}, cwd=tmp_path).stdout.strip()
