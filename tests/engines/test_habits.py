@@ -196,3 +196,13 @@ def test_schedulers_of_every_kind_resume(job):
                     sw.save(job.folder, model, opt, schedule)
             rates.append((opt.param_groups[0]["lr"], schedule.last_epoch))
         assert rates[0] == rates[1]
+
+
+class ReturnsAView(Net):
+    def forward(self, x, y):
+        return self.head(self.encode(x)).view(2, 2)
+
+
+@on_ranks(2, ALL)
+def test_an_output_that_is_edited_in_place(job):
+    job.assert_trains_as_alone(ReturnsAView, loss=lambda model, batch: model(**batch).div_(3).square().mean())

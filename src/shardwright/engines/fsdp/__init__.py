@@ -1,5 +1,6 @@
 """FSDP2. The model is sharded on the meta device and then given this rank's rows, so no other byte is copied."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -68,6 +69,8 @@ class Fsdp(Engine):
             for home, name in tensor.found.homes:
                 home._parameters[name] = stand_in
 
+        # A block's views are copied, and the root stays gathered until its backward, which we finish ourselves.
+        warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
         # FSDP refuses a container, which has no forward to hook.
         root = _Parent(self.module) if isinstance(self.module, (nn.ModuleList, nn.ModuleDict)) else self.module
         offload = CPUOffloadPolicy(here.device.type != "cpu") if self.options.offload == "all" else OffloadPolicy()
