@@ -17,7 +17,7 @@ from shardwright.accelerator import checkpoints, state
 from shardwright.accelerator.settings import TRANSLATED, deepspeed_plugin, translate, unsupported
 from shardwright.checkpoint.state import state_dict
 from shardwright.engines import replicating
-from shardwright.engines.boundary import boundary_of, engine_of
+from shardwright.engines.boundary import boundary_of, engine_of, has_sharded_weights
 from shardwright.engines.weights import weight_of
 from shardwright.normalization.wrappers import unwrap
 from shardwright.options import resolve
@@ -200,8 +200,7 @@ class Accelerator(accelerate.Accelerator):
         return unwrap(model)
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
-        engine = engine_of(model)
-        return state_dict(model) if engine and engine.traits.weights else self.unwrap_model(model).state_dict()
+        return state_dict(model) if has_sharded_weights(model) else self.unwrap_model(model).state_dict()
 
     def save_state(self, output_dir: Any = None, safe_serialization: bool = True) -> Path:
         return checkpoints.save_state(self, output_dir)

@@ -12,7 +12,7 @@ from shardwright.checkpoint import folder
 from shardwright.checkpoint.load import load_kinds
 from shardwright.checkpoint.save import save
 from shardwright.checkpoint.slots import by_kind, named_slots, slots_of
-from shardwright.engines.boundary import engine_of
+from shardwright.engines.boundary import engine_of, has_sharded_weights
 from shardwright.errors import ShardwrightError, listing
 from shardwright.normalization.files import open_weights
 from shardwright.runtime import rng
@@ -51,7 +51,7 @@ def save_state(accelerator: Any, output_dir: Any) -> Path:
             raise ShardwrightError("save_state() has no folder.", "Pass one, or turn on automatic_checkpoint_naming.")
         Path(output_dir).mkdir(parents=True, exist_ok=True)
     hooks = accelerator._save_model_state_pre_hook.values()
-    whole = [model for model in accelerator._models if hooks and not _is_sharded(model)]
+    whole = [model for model in accelerator._models if hooks and not has_sharded_weights(model)]
     weights = [model.state_dict() for model in whole]
     for hook in hooks:
         hook(list(accelerator._models), weights, str(output_dir))
@@ -65,11 +65,6 @@ def save_state(accelerator: Any, output_dir: Any) -> Path:
                 shutil.rmtree(old)
     project.iteration += 1
     return Path(output_dir)
-
-
-def _is_sharded(model: Any) -> bool:
-    engine = engine_of(model)
-    return bool(engine and engine.traits.weights)
 
 
 def _is_finished(path: Path) -> bool:

@@ -55,9 +55,7 @@ def export(model: nn.Module, path: str | os.PathLike[str], dtype: torch.dtype | 
 def export_checkpoint(source: Path, target: Path, dtype: Any = None, number: int = 0, ema: bool = False) -> Path:
     """In one process, with neither the model's code nor its library. Returns the checkpoint that it used."""
     if (found := folder.find(source)) is None:
-        raise ShardwrightError(
-            f"there is no finished checkpoint at {source}, or directly inside it.", "Check the path."
-        )
+        raise folder.absent(source, "Check the path.")
     with well_formed(found):
         checkpoint = Checkpoint(found)
         content = checkpoint.content

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwright.errors import ShardwrightError
+from shardwright.options import values
 
 MANIFEST, FORMAT, VERSION = "shardwright.json", "shardwright checkpoint", 1
 DATA_FOLDER, DATA_FILE = re.compile(r"data-[0-9a-f]{16}"), re.compile(r"rank-\d+\.safetensors")
@@ -30,6 +31,14 @@ def data_file(rank: int) -> str:
 
 def damaged(file: Path, how: str) -> ShardwrightError:
     return ShardwrightError(f"{file} {how}.", "Copy the checkpoint again, or name an earlier one.")
+
+
+def absent(path: Path, fix: str) -> ShardwrightError:
+    return ShardwrightError(f"there is no finished checkpoint at {path}, or directly inside it.", fix)
+
+
+def absolute(path: Any) -> Path:
+    return Path(os.path.abspath(os.path.expanduser(values.path("path", path))))
 
 
 def _compact(content: Any) -> str:

@@ -16,7 +16,6 @@ from shardwright.checkpoint.save import require_same_call
 from shardwright.checkpoint.slots import by_kind
 from shardwright.errors import ShardwrightError
 from shardwright.log import logger, warn
-from shardwright.options import values
 from shardwright.runtime import rng
 from shardwright.runtime.peers import digest
 from shardwright.runtime.world import World, world
@@ -38,16 +37,13 @@ def load_kinds(path: str | os.PathLike[str], kinds: dict[str, list[Any]], missin
     here = world()
     with here.peers.together("load()"):
         background.wait()
-        asked = Path(os.path.abspath(os.path.expanduser(values.path("path", path))))
+        asked = folder.absolute(path)
         found = folder.find(asked) if here.is_main else None
     require_same_call("load()", {"the path": str(asked)}, kinds, here.peers)
     if (found := here.peers.broadcast(found)) is None:
         if missing_ok:
             return None
-        raise ShardwrightError(
-            f"there is no finished checkpoint at {asked}, or directly inside it.",
-            "Check the path; pass missing_ok=True if the run may be starting afresh.",
-        )
+        raise folder.absent(asked, "Check the path; pass missing_ok=True if the run may be starting afresh.")
 
     with here.peers.together("load()"), well_formed(found):
         checkpoint = Checkpoint(found)

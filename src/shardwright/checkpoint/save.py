@@ -35,7 +35,7 @@ def save(
     here = world()
     with here.peers.together("save()"):
         later.wait()
-        target = Path(os.path.abspath(os.path.expanduser(values.path("path", path))))
+        target = folder.absolute(path)
         kinds = by_kind(objects, "save()")
         keep = None if keep is None else values.count("keep", keep)
         background, trainable_only = (

@@ -238,3 +238,8 @@ def boundary_of(model: nn.Module) -> Boundary | None:
 def engine_of(model: nn.Module) -> Engine | None:
     boundary = boundary_of(model)
     return boundary.engine if boundary else None
+
+
+def has_sharded_weights(model: nn.Module) -> bool:
+    engine = engine_of(model)
+    return bool(engine and engine.traits.weights)

@@ -10,10 +10,13 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.optim import Optimizer
 
 from shardwright.engines.base import Engine, patched
+from shardwright.engines.partitioned import Partitioned
 from shardwright.engines.weights import Weight
 from shardwright.errors import ShardwrightError
+from shardwright.planning.plan import Plan
 from shardwright.runtime.groups import set_timeout
 from shardwright.runtime.world import World
 
@@ -32,13 +35,16 @@ def variables(**values: str) -> Iterator[None]:
             os.environ.pop(name) if value is None else os.environ.update({name: value})
 
 
-def require_usable(here: World) -> None:
-    hold_to(here.device)
-    if here.group is not torch.distributed.group.WORLD:
-        raise ShardwrightError(
-            f"DeepSpeed uses the default process group, which has no backend for {here.device.type}.",
-            "Start the group with one, or leave starting it to prepare().",
-        )
+class Zero(Partitioned):
+    @classmethod
+    def check(cls, plan: Plan, optimizers: list[Optimizer], here: World) -> None:
+        with here.peers.together("prepare()"):
+            hold_to(here.device)
+            if here.group is not torch.distributed.group.WORLD:
+                raise ShardwrightError(
+                    f"DeepSpeed uses the default process group, which has no backend for {here.device.type}.",
+                    "Start the group with one, or leave starting it to prepare().",
+                )
 
 
 def hold_to(device: torch.device) -> None:

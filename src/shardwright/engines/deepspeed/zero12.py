@@ -6,24 +6,16 @@ from importlib import import_module
 from typing import Any
 
 from torch import nn
-from torch.optim import Optimizer
 
 from shardwright.engines.base import patched
-from shardwright.engines.deepspeed.start import config_for, initialize, require_usable, starting
+from shardwright.engines.deepspeed.start import Zero, config_for, initialize, starting
 from shardwright.engines.lockstep import Lockstep
-from shardwright.engines.partitioned import Partitioned
 from shardwright.engines.weights import Weight
 from shardwright.normalization.place import Staged
-from shardwright.planning.plan import ModelPlan, Plan
-from shardwright.runtime.world import World
+from shardwright.planning.plan import ModelPlan
 
 
-class Zero12(Partitioned):
-    @classmethod
-    def check(cls, plan: Plan, optimizers: list[Optimizer], here: World) -> None:
-        with here.peers.together("prepare()"):
-            require_usable(here)
-
+class Zero12(Zero):
     def wrap(self, model: ModelPlan, staged: Staged) -> None:
         self.enlist(model)
         self.parts: list[tuple[Any, list[Weight]]] = []  # DeepSpeed reduces one dtype, so each has an engine

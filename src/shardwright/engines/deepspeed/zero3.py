@@ -8,27 +8,19 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
 from shardwright.engines.backward import in_backward
 from shardwright.engines.base import patched
 from shardwright.engines.deepspeed import released
-from shardwright.engines.deepspeed.start import config_for, initialize, require_usable, starting, variables
+from shardwright.engines.deepspeed.start import Zero, config_for, initialize, starting, variables
 from shardwright.engines.lockstep import Lockstep
-from shardwright.engines.partitioned import Partitioned
 from shardwright.engines.weights import Weight
 from shardwright.normalization.place import Staged, set_data
 from shardwright.paths import shown
-from shardwright.planning.plan import ModelPlan, Plan
-from shardwright.runtime.world import World
+from shardwright.planning.plan import ModelPlan
 
 
-class Zero3(Partitioned):
-    @classmethod
-    def check(cls, plan: Plan, optimizers: list[Optimizer], here: World) -> None:
-        with here.peers.together("prepare()"):
-            require_usable(here)
-
+class Zero3(Zero):
     def wrap(self, model: ModelPlan, staged: Staged) -> None:
         weights, config = self.enlist(model), config_for(self, self.weights)
         self.order = Lockstep(self.here.peers)
