@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from shardwright.runtime.collect import gather, mean
     from shardwright.runtime.rng import seed
     from shardwright.runtime.world import world
+    from shardwright.step.loss import backward
     from shardwright.training.clipping import clip_grad_norm_
     from shardwright.training.ema import EMA
-    from shardwright.training.scaler import backward
 
 __version__ = "0.1.0"
 __all__ = [
@@ -61,7 +61,7 @@ _HOMES = {
     "runtime.world": ("world",),
     "training.clipping": ("clip_grad_norm_",),
     "training.ema": ("EMA",),
-    "training.scaler": ("backward",),
+    "step.loss": ("backward",),
 }
 
 

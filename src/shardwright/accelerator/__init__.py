@@ -12,6 +12,7 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from torch import nn
 from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from shardwright.accelerator import checkpoints, state
 from shardwright.accelerator.settings import TRANSLATED, deepspeed_plugin, translate, unsupported
@@ -24,9 +25,11 @@ from shardwright.options import resolve
 from shardwright.options.schema import require_known
 from shardwright.prepare import prepare_with
 from shardwright.runtime.world import world_on, world_size
+from shardwright.step.loss import run_backward
+from shardwright.step.scaler import shared_scaler
 from shardwright.training import clipping
 from shardwright.training.optimizer import stepper_of
-from shardwright.training.scaler import run_backward, shared_scaler
+from shardwright.training.scheduler import prepare_scheduler
 
 state.hide_broken_plugin()
 _SIGNATURE = inspect.signature(accelerate.Accelerator.__init__)
@@ -40,10 +43,10 @@ class _Optimizer(AcceleratedOptimizer):
         stepper = stepper_of(self.optimizer)
         if not self.gradient_state.sync_gradients:
             if stepper:
-                stepper.window.waiting = True  # an EMA follows real steps
+                stepper.window.defer()
             return None
         loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
-        self._is_overflow = bool(stepper and not stepper.stepped)
+        self._is_overflow = bool(stepper and not stepper.window.stepped)
         return loss
 
 
@@ -108,6 +111,11 @@ class Accelerator(accelerate.Accelerator):
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: Any = None) -> Any:
         return self.prepare(optimizer)
 
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        if isinstance(scheduler, ReduceLROnPlateau):  # so that it gets the mean of the ranks' metrics
+            prepare_scheduler(scheduler)
+        return super().prepare_scheduler(scheduler)
+
     def _run_pipeline(self, things: Any, settings: dict[str, Any]) -> dict[int, Any]:
         models = [thing for thing in things if isinstance(thing, nn.Module)]
         optimizers = [t for t in things if isinstance(t, Optimizer) and not isinstance(t, AcceleratedOptimizer)]
@@ -133,7 +141,7 @@ class Accelerator(accelerate.Accelerator):
             return ()
         results = prepare_with([*models, *optimizers, None], settings, self._defaults)
         for optimizer in optimizers:
-            optimizer._stepper.window.told = lambda: self.sync_gradients or self._forced  # type: ignore[attr-defined]
+            optimizer._stepper.window.is_due = lambda: self.sync_gradients or self._forced  # type: ignore[attr-defined]
         if models and settings is self._settings and (engine := engine_of(results[0])):
             state.publish(self.state, self._options, engine.traits.engine, self._here, *self._plugins)
         return results

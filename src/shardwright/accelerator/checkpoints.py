@@ -13,6 +13,7 @@ from shardwright.checkpoint.load import load_kinds
 from shardwright.checkpoint.save import save
 from shardwright.checkpoint.slots import by_kind, named_slots, slots_of
 from shardwright.engines.boundary import engine_of, has_sharded_weights
+from shardwright.engines.contents import survey_prepared
 from shardwright.errors import ShardwrightError, listing
 from shardwright.normalization.files import open_weights
 from shardwright.runtime import rng
@@ -158,8 +159,8 @@ def _weights(path: Path, index: int, model: Any, strict: bool) -> dict[str, torc
 def _registered_keys(model: Any) -> list[str]:
     """The keys that accelerate would have saved: it does not see hidden weights."""
     engine = engine_of(model)
-    everything: Any = (*engine.weights, *engine.buffers.all) if engine else ()
-    return [key for item in everything if not item.hidden for key in item.keys]
+    found = survey_prepared(engine.module) if engine else []
+    return [key for each in found if not each.hidden for key in each.saved]
 
 
 def _by_position(state: dict[str, Any], optimizer: Any) -> dict[str, Any]:

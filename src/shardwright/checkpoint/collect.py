@@ -50,7 +50,9 @@ class Collector:
     def add(self, name: str, slot: Slot, span: tuple[int, int], part: torch.Tensor, shards: int) -> None:
         """Ranks that hold the same elements each write some of them."""
         copies, copy, length = self.here.size // shards, self.here.rank // shards, span[1] - span[0]
-        if length < _SMALL * copies or not part.is_contiguous():
+        if slot.weight is None or not slot.weight.engine.options.audit:  # the copies may differ, and rank 0's counts
+            start, stop = 0, length if copy == 0 else 0
+        elif length < _SMALL * copies or not part.is_contiguous():
             start, stop = 0, length * (copy == zlib.crc32(name.encode()) % copies)
         else:
             start, stop = length * copy // copies, length * (copy + 1) // copies
@@ -83,10 +85,10 @@ class Collector:
 
     def optimizer(self, name: str, optimizer: Optimizer, states: Any, models: list[nn.Module]) -> dict[str, Any]:
         stepper, package = stepper_of(optimizer), package_of(optimizer)
-        if stepper and stepper.window.taken:
+        if stepper and stepper.window.micro_step:
             raise ShardwrightError(
-                f"save() was called inside an accumulation window ({stepper.window.taken} of {stepper.window.size} "
-                "micro-batches), whose gradients a checkpoint does not hold.",
+                f"save() was called inside an accumulation window ({stepper.window.micro_step} of "
+                f"{stepper.window.size} micro-batches), whose gradients a checkpoint does not hold.",
                 "Save after a real step: `if opt.stepped: sw.save(...)`.",
             )
         slots, outside = named_slots(optimizer, models)
@@ -103,7 +105,7 @@ class Collector:
             "outside": outside,
             "state": {key: tree for key, tree in trees.items() if tree},
             "common": self.shared({k: v for k, v in states.items() if isinstance(k, str)}, f"{name}: state", package),
-            "steps": stepper.steps if stepper else 0,
+            "steps": stepper.window.steps if stepper else 0,
             "loss_scale": dataclasses.asdict(scaler) if scaler else None,
         }
 

@@ -42,7 +42,8 @@ def layout_of(model: nn.Module) -> Layout:
     elif "ConfigMixin" in bases and "ModelMixin" in bases:
         config = {**json.loads(module.to_json_string()), "_class_name": _class_name(module)}  # type: ignore[operator]
         layout.stem, layout.configs = "diffusion_pytorch_model", {"config.json": json.dumps(config)}
-    if quantized := [key for key in layout.keys.values() if key in params and is_quantized(params[key])]:
+    frozen = [key for key in layout.keys.values() if key in params and not params[key].requires_grad]
+    if quantized := [key for key in frozen if is_quantized(params[key])]:
         layout.refusal = f"{shown(quantized[0])} is quantized; export a peft adapter, or use the library's own saving"
     return layout
 

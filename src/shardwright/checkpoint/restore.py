@@ -11,10 +11,20 @@ from torch.optim import Optimizer
 
 from shardwright.checkpoint.codec import decode, dtype_named, package_of
 from shardwright.checkpoint.reader import Checkpoint
-from shardwright.checkpoint.slots import Slot, editing, named_slots, slot_of, slots_of, with_extra_state
+from shardwright.checkpoint.slots import (
+    Slot,
+    editing,
+    empty_buffers,
+    first_slots_of,
+    named_slots,
+    slot_of,
+    slots_of,
+    with_extra_state,
+)
 from shardwright.checkpoint.writer import Run
 from shardwright.errors import ShardwrightError, listing
 from shardwright.normalization.state import follow, recast
+from shardwright.normalization.wrappers import device_of
 from shardwright.training.ema import EMA
 from shardwright.training.operands import conform, state_device
 from shardwright.training.optimizer import stepper_of
@@ -60,11 +70,13 @@ def _fill(checkpoint: Checkpoint, slots: dict[str, Slot], part: Callable[[Slot],
 
 def model(checkpoint: Checkpoint, name: str, entry: dict[str, Any], module: nn.Module) -> list[Change]:
     stored = {key: f"{name}/{keys[0]}" for keys in entry["keys"] for key in keys}
-    slots, partial = slots_of(module), checkpoint.content["trainable_only"]
+    slots = slots_of(module) if checkpoint.content.get("live") else first_slots_of(module)
+    partial, empty = checkpoint.content["trainable_only"], empty_buffers(module)
+    late = {key: checkpoint.whole(stored[key]) for key in empty.keys() & stored.keys()}
     found = {stored[slot.key]: slot for slot in slots if slot.key in stored}
     problems: dict[str, Collection[str]] = {
         "Not in the checkpoint": [s.key for s in slots if s.key not in stored and (s.trains or not partial)],
-        "Not in the model": stored.keys() - {key for slot in slots for key in slot.keys},
+        "Not in the model": stored.keys() - {key for slot in slots for key in slot.keys} - late.keys(),
         "Of another shape": _misshapen(checkpoint, found),
         "Tied otherwise": [s.key for s in slots if s.key in stored and found[stored[s.key]] is not s],
     }
@@ -75,7 +87,11 @@ def model(checkpoint: Checkpoint, name: str, entry: dict[str, Any], module: nn.M
         for key in extra.keys() & owners.keys():
             owners[key].set_extra_state(extra[key])
 
-    return [_fill(checkpoint, found, lambda slot: slot.part), set_extra_state]
+    def set_late_buffers() -> None:
+        for key, value in late.items():
+            setattr(*empty[key], value.to(device_of(module)))
+
+    return [_fill(checkpoint, found, lambda slot: slot.part), set_late_buffers, set_extra_state]
 
 
 def ema(checkpoint: Checkpoint, name: str, entry: dict[str, Any], average: EMA) -> list[Change]:
@@ -89,7 +105,7 @@ def ema(checkpoint: Checkpoint, name: str, entry: dict[str, Any], average: EMA) 
 
 
 def optimizer(checkpoint: Checkpoint, name: str, entry: Any, target: Optimizer, models: list[Any]) -> list[Change]:
-    slots, outside = named_slots(target, models)
+    slots, outside = named_slots(target, models, bool(checkpoint.content.get("live")))
     keys, package = {id(slot.tensor): key for key, slot in slots.items()}, package_of(target)
     now = {keys[id(param)]: number for number, group in enumerate(target.param_groups) for param in group["params"]}
     then = {key: number for number, group in enumerate(entry["groups"]) for key in group}

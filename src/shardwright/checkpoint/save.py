@@ -13,10 +13,14 @@ from shardwright.checkpoint import background as later
 from shardwright.checkpoint import folder, writer
 from shardwright.checkpoint.collect import Collector, states_in_rows
 from shardwright.checkpoint.slots import by_kind
+from shardwright.engines.boundary import engine_of
 from shardwright.errors import ShardwrightError
 from shardwright.options import values
 from shardwright.runtime.peers import Peers
 from shardwright.runtime.world import World, world
+from shardwright.training.audit import audit
+from shardwright.training.changes import adopt_new_parameters
+from shardwright.training.rebind import engines_of
 
 
 @torch.no_grad()
@@ -44,6 +48,7 @@ def save(
         )
     facts = {"the path": str(target), "background": str(background), "trainable_only": str(trainable_only)}
     require_same_call("save()", facts, kinds, here.peers)
+    _audit(kinds)
     share, content = _collect(kinds, extras, trainable_only, here)
 
     content["data"] = here.peers.broadcast(folder.new_data_folder())
@@ -69,12 +74,21 @@ def require_same_call(call: str, facts: dict[str, str], kinds: dict[str, list[An
         )
 
 
+def _audit(kinds: dict[str, list[Any]]) -> None:
+    engines = [engine for model in kinds["model"] if (engine := engine_of(model))]
+    for engine in engines:
+        adopt_new_parameters(engine)
+    engines += [engine for optimizer in kinds["optimizer"] for engine in engines_of(optimizer)]
+    audit(list(dict.fromkeys(engines)), "in save()")
+
+
 def _collect(kinds: dict[str, list[Any]], extras: Any, trainable_only: bool, here: World) -> tuple[writer.Share, Any]:
     collector, models = Collector(here, trainable_only), kinds["model"]
     states = [states_in_rows(optimizer) for optimizer in kinds["optimizer"]]
     with here.peers.together("save()"):
         content: dict[str, Any] = {
             "ranks": here.size,
+            "live": True,
             "trainable_only": trainable_only,
             "classes": {kind: [type(thing).__name__ for thing in things] for kind, things in kinds.items()},
             "extras": collector.shared({} if extras is None else extras, "extras"),

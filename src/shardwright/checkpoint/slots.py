@@ -10,13 +10,15 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwright.engines.boundary import engine_of
+from shardwright.engines.contents import survey_prepared
 from shardwright.engines.weights import Span, Weight, weight_of
 from shardwright.errors import ShardwrightError
 from shardwright.nested import is_distributed, local
 from shardwright.normalization.wrappers import unwrap
-from shardwright.paths import shown
+from shardwright.paths import join, shown
 from shardwright.planning.dtypes import is_quantized
 from shardwright.planning.survey import MARK, survey
+from shardwright.training.changes import refresh_records
 from shardwright.training.ema import EMA
 from shardwright.training.loader import PreparedLoader
 from shardwright.training.scheduler import is_scheduler
@@ -80,20 +82,40 @@ def slot_of(weight: Weight) -> Slot:
 
 
 def slots_of(model: nn.Module) -> list[Slot]:
-    """Quantized weights are left out: they never change, and their format is their library's."""
+    """What the model holds now. Frozen quantized weights are left out: their format is their library's."""
     if engine := engine_of(model):
-        slots = [slot_of(weight) for weight in (*engine.weights, *engine.borrowed)]
-        slots += [Slot(buffer.keys, buffer.value) for buffer in engine.buffers.all]
+        refresh_records(engine)
+        found = survey_prepared(engine.module)
     else:
-        found = [found for found in survey(unwrap(model), {}).tensors if found.saved and found.kind != "tensor"]
-        slots = [
-            slot_of(w) if (w := weight_of(f.tensor)) else Slot(f.saved, f.tensor, f.tensor.requires_grad) for f in found
-        ]
-        for slot, each in zip(slots, found, strict=True):
-            slot.keys = each.saved
-            if not slot.weight and (slot.tensor.is_meta or is_distributed(slot.tensor)):
-                raise ShardwrightError(f"{shown(each.path)} has no whole value here.", "Pass the model to prepare().")
+        found = survey(unwrap(model), {}).tensors
+    slots = []
+    for each in found:
+        if not each.saved or each.kind == "tensor":
+            continue
+        if weight := weight_of(each.tensor):
+            slots.append(Slot(each.saved, weight.param, weight.trains or weight.param.requires_grad, weight))
+        elif each.tensor.is_meta or is_distributed(each.tensor):
+            raise ShardwrightError(f"{shown(each.path)} has no whole value here.", "Pass the model to prepare().")
+        else:
+            slots.append(Slot(each.saved, each.tensor, each.tensor.requires_grad))
+    return [slot for slot in slots if slot.trains or not is_quantized(slot.tensor)]
+
+
+def first_slots_of(model: nn.Module) -> list[Slot]:
+    """What the model held at `prepare`, without any quantized weight. A checkpoint without `live` holds these."""
+    slots = slots_of(model)
+    if engine := engine_of(model):
+        slots = [slot_of(weight) for weight in (*engine.weights, *engine.borrowed) if not weight.engine.adopter]
+        slots += [Slot(found.saved, getattr(*found.homes[0])) for found in engine.first_buffers]
     return [slot for slot in slots if not is_quantized(slot.tensor)]
+
+
+def empty_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
+    """The buffers that are registered as None, by key."""
+    found = {}
+    for path, module in unwrap(model).named_modules():
+        found |= {join(path, name): (module, name) for name, value in module._buffers.items() if value is None}
+    return found
 
 
 def editing(slots: Sequence[Slot]) -> list[AbstractContextManager[None]]:
@@ -106,19 +128,35 @@ def with_extra_state(model: nn.Module) -> dict[str, nn.Module]:
     return {key: module for key, module in modules if type(module).get_extra_state is not nn.Module.get_extra_state}
 
 
-def named_slots(optimizer: Optimizer, models: Sequence[nn.Module]) -> tuple[dict[str, Slot], list[str]]:
-    """Its tensors by name, in its order, and the names of those that belong to no model."""
-    plain = {id(slot.tensor): (model, slot) for model in models if not engine_of(model) for slot in slots_of(model)}
+def named_slots(
+    optimizer: Optimizer, models: Sequence[nn.Module], live: bool = True
+) -> tuple[dict[str, Slot], list[str]]:
+    """Its tensors by name, in its order, and the names of those that belong to no model.
+
+    Without `live`, parameters that were added to a model after `prepare` count as belonging to none.
+    """
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    engines = dict.fromkeys(weight.engine for param in params if (weight := weight_of(param)))
+    adopters = [engine.adopter() if live and engine.adopter else engine for engine in engines]
+    prepared = [engine.module for engine in adopters if engine and MARK in vars(engine.module)]
+    homes: dict[int, tuple[nn.Module, Slot]] = {}
+    for model in dict.fromkeys([*prepared, *(model for model in models if not engine_of(model))]):
+        for slot in slots_of(model) if live else first_slots_of(model):
+            if id(slot.tensor) not in homes or (slot.weight and slot.weight.engine.module is model):
+                homes[id(slot.tensor)] = model, slot
     named: dict[str, Slot] = {}
     owners: dict[int, int] = {}
     outside: list[str] = []
-    for param in (param for group in optimizer.param_groups for param in group["params"]):
+    for param in params:
         weight = weight_of(param)
-        owner, slot = (weight.engine.module, slot_of(weight)) if weight else plain.get(id(param), (None, None))
-        if slot is None or (weight and MARK not in vars(owner)):
-            outside.append(f"outside tensor {len(outside)}")
-            named[outside[-1]] = slot or Slot([outside[-1]], param, True)
+        if home := homes.get(id(weight.param if weight else param)):
+            number = owners.setdefault(id(home[0]), len(owners))
+            named[f"{number}:{home[1].key}" if number else home[1].key] = home[1]
+        elif weight and MARK in vars(weight.engine.module):  # frozen and quantized, or no longer in its model
+            number = owners.setdefault(id(weight.engine.module), len(owners))
+            key = weight.key if is_quantized(weight.param) else f"removed {weight.key}"
+            named[f"{number}:{key}" if number else key] = slot_of(weight)
         else:
-            number = owners.setdefault(id(owner), len(owners))
-            named[f"{number}:{slot.key}" if number else slot.key] = slot
+            outside.append(f"outside tensor {len(outside)}")
+            named[outside[-1]] = slot_of(weight) if weight else Slot([outside[-1]], param, True)
     return named, outside

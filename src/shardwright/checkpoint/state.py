@@ -10,6 +10,8 @@ from shardwright.errors import ShardwrightError
 from shardwright.nested import map_tensors
 from shardwright.normalization.wrappers import unwrap
 from shardwright.runtime.world import world_rank
+from shardwright.training.audit import all_are_here, audit
+from shardwright.training.changes import adopt_new_parameters, refresh_records
 
 
 def state_dict(model: nn.Module) -> dict[str, Any]:
@@ -22,9 +24,13 @@ def state_dict(model: nn.Module) -> dict[str, Any]:
     engine = engine_of(model)
     if engine is None:
         return {} if world_rank() else map_tensors(dict(unwrap(model).state_dict()), lambda t: t.to("cpu", copy=True))
+    refresh_records(engine)
     if engine.traits.weights:
         engine.here.peers.meet("state_dict()", hint="The weights are sharded, so every rank must call it.")
-    elif not engine.here.is_main:
+    if engine.traits.weights or all_are_here(engine, "state_dict()"):
+        adopt_new_parameters(engine)
+        audit([engine], "in state_dict()")
+    if not (engine.traits.weights or engine.here.is_main):
         return {}
     items = entries(engine)
     first = {id(value): key for key, value in reversed(items.items())}  # tied weights stay one tensor

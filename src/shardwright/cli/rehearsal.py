@@ -26,7 +26,7 @@ from shardwright.paths import shown
 from shardwright.runtime import rng
 from shardwright.runtime.peers import digest
 from shardwright.runtime.world import world, world_rank
-from shardwright.training.optimizer import Stepper
+from shardwright.training.stepper import Stepper
 
 _NOISE = 1e-4  # of the typical gradient; below it Adam's update follows rounding errors
 _TOLERANCE = {True: 0.005, False: 0.1}  # of the largest update, in fp32 and in 16 bits
@@ -51,7 +51,7 @@ class Rehearsal:
         around(shardwright.Accelerator, "prepare_data_loader", _in_one_order)
         if self.is_oracle:
             standin.stand_in_for(self.job["ranks"])
-            around(Stepper, "update", self.note_gradients)
+            around(Stepper, "expose_operands", self.note_gradients)
         shardwright.seed(0)
         sys.argv = self.job["argv"]
         sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
@@ -115,7 +115,7 @@ class Rehearsal:
             self.look_for_doubts()
             self.start |= {w: w.param.detach().to("cpu", copy=True) for w in weights if w not in self.start}
         result = step(stepper, *args)
-        if not stepper.stepped:
+        if not stepper.window.stepped:
             return result
         self.steps += 1
         file = self.folder / f"step-{self.steps}.pt"

@@ -10,9 +10,9 @@ import torch
 from accelerate.data_loader import DataLoaderShard
 from accelerate.scheduler import AcceleratedScheduler
 
+from shardwright.step.window import Window
 from shardwright.training import clipping
 from shardwright.training.loader.deal import Dealer, Hand
-from shardwright.training.window import Window
 
 
 def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
@@ -33,7 +33,7 @@ def stand_in_for(ranks: int) -> None:
 
     def open_window(inner: Any, window: Window, *args: Any) -> None:
         inner(window, *args)
-        window.size, window.norm = window.size * ranks, torch.zeros(())
+        window.size, window.grad_norm = window.size * ranks, torch.zeros(())
         windows.append(window)
 
     def clip_when_due(inner: Any, parameters: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
@@ -62,6 +62,6 @@ def _stand_in_under_accelerate(ranks: int) -> None:
     def length(inner: Any, loader: Any) -> int:
         return -(-inner(loader) // ranks)
 
-    Window.told = property(lambda _: None, lambda *_: None)
+    Window.is_due = property(lambda _: None, lambda *_: None)
     around(AcceleratedScheduler, "step", step)
     around(DataLoaderShard, "__len__", length)

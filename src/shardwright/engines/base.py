@@ -3,14 +3,14 @@
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwright.engines.backward import Watch
 from shardwright.engines.buffers import Buffers
+from shardwright.engines.contents import Contents
 from shardwright.engines.weights import Weight, remember, weight_of
 from shardwright.nested import local
 from shardwright.normalization.place import Staged
@@ -20,15 +20,41 @@ from shardwright.runtime.world import World
 live: "weakref.WeakSet[Engine]" = weakref.WeakSet()
 
 
+class GradientReports(Protocol):
+    """What an engine and its model tell the owner of gradient state, which is `step.gradients.GradientState`."""
+
+    running: bool  # a backward pass is adding to the model's gradients
+
+    def watch(self) -> None: ...
+
+    def attach(self, weight: Weight, leaf: torch.Tensor) -> torch.autograd.graph.Node: ...
+
+    def before_forward(self, inputs: object) -> None: ...
+
+    def after_forward(self, output: object) -> None: ...
+
+    def zero_grad(self, set_to_none: bool) -> bool: ...
+
+    def no_sync(self) -> AbstractContextManager[None]: ...
+
+
 class Engine:
+    gradient_state: GradientReports  # set before `wrap`
+    defers_reduction = False  # a backward pass without `sync` leaves each rank's own gradients
+
     def __init__(self, model: ModelPlan, plan: Plan, here: World) -> None:
         self.module, self.options, self.traits, self.here = model.survey.root, plan.options, plan.traits, here
         self.shards = plan.shards
         self.norm_group: Any = None  # the ranks among which a split gradient is divided
         self.weights: list[Weight] = []
-        self.borrowed: list[Weight] = []  # shared with a model that was prepared earlier, whose engine runs them
-        self.buffers = Buffers(model, here)
-        self.watch = Watch(self)
+        self.borrowed: list[Weight] = []  # run by another engine: shared with an earlier model, or added later
+        self.adopter: weakref.ref[Engine] | None = None  # of the model that this engine's weights were added to
+        self.contents = Contents(model.survey.root)
+        self.first_buffers = [found for found in model.survey.tensors if found.saved and found.kind == "buffer"]
+        self.buffers = Buffers(self.contents, here)
+        self.revision = 0  # counts changes to the model since `prepare`
+        self.follow_changes: Callable[[], None] = lambda: None  # adopts or refuses them
+        self.views: dict[Weight, torch.Tensor] = {}  # where whole weights must lie, in the engine's flat buffers
         self.prepared: nn.Module = self.module
         live.add(self)
 
@@ -70,19 +96,50 @@ class Engine:
         """Runs one outermost call of the model or of one of its methods."""
         return method(*args, **kwargs)
 
+    def abandon_forward(self) -> None:
+        """After a call that raised."""
+
+    def leaves(self) -> Iterable[tuple[Weight, torch.Tensor]]:
+        """The tensors to which autograd gives the weights' gradients."""
+        return ((weight, weight.param) for weight in self.weights)
+
     def begin_backward(self, sync: bool) -> None:
         """Before the first gradient of a backward pass. Without `sync`, reducing may be put off."""
+
+    def on_gradient(self, weight: Weight, gradient: torch.Tensor | None, repeated: bool) -> torch.Tensor | None:
+        """Returns what to add to `.grad`. Under reentrant checkpointing, one weight can get several in a pass."""
+        return gradient
 
     def end_backward(self, sync: bool, arrived: set[int]) -> None:
         """After its last. A weight that got no gradient here counts as zeros."""
 
-    def abandon_backward(self) -> None:
-        """After a backward pass that raised."""
+    def after_backward(self) -> None:
+        """After the autograd callbacks that `end_backward` queued."""
+
+    def has_communicated(self, sync: bool, arrived: set[int]) -> bool:
+        """Whether a backward pass that raised may have started a collective."""
+        return False
+
+    def abandon_backward(self, arrived: set[int]) -> None:
+        """After a backward pass that raised. Weights that it reached must be left with some `.grad`."""
 
     # The step
 
-    def finish_gradients(self, weights: list[Weight]) -> None:
-        """Reduces whatever was put off, so that `gradient` is the mean over ranks."""
+    def reduce_deferred(self) -> None:
+        """Reduces what the last backward pass left, if the engine `defers_reduction`."""
+
+    def reduce_assigned(self, weights: list[Weight], after_backward: bool) -> None:
+        """Reduces or refuses gradients that the script has assigned to `.grad`."""
+
+    def note_views(self) -> None:
+        self.views = {weight: weight.param.detach() for weight in self.trained}
+
+    def restore_views(self) -> None:
+        """Assigning to `.data` takes a weight out of the buffer that the engine steps and sends."""
+        for weight, view in self.views.items():
+            if weight.param.data_ptr() != view.data_ptr():
+                view.data.copy_(weight.param.detach())
+                weight.param.data = view
 
     def gradient(self, weight: Weight) -> torch.Tensor | None:
         """What this rank holds of the gradient, as a plain tensor."""
@@ -91,10 +148,6 @@ class Engine:
 
     def gradients(self, weights: Iterable[Weight]) -> list[torch.Tensor]:
         return [gradient for weight in weights if (gradient := self.gradient(weight)) is not None]
-
-    def has_gradient(self, weight: Weight) -> bool:
-        """The same on all ranks."""
-        return weight.param.grad is not None
 
     def clear_gradients(self, weights: Iterable[Weight], set_to_none: bool = True) -> None:
         for weight in weights:

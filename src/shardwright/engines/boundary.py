@@ -5,8 +5,8 @@ It lives in attributes of the user's own module, which keeps its class, its keys
 
 import inspect
 import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import FunctionType
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwright.engines import backward
+from shardwright.engines.autograd import in_backward
 from shardwright.engines.base import Engine
 from shardwright.engines.whole import load_whole
 from shardwright.errors import ShardwrightError
@@ -43,7 +43,6 @@ class Boundary:
         self.weight_dtypes = {weight.dtype for weight in engine.weights}
         self.welcome = {compute.dtype, torch.int64, torch.bool}  # inputs that `admit` would never cast
         self.inside = self.autocast_now = False
-        self.moved = False  # `.to()` has replaced the weights that the engine knew
         self.evaluating = False
 
     def __getstate__(self) -> dict[str, Any]:
@@ -68,10 +67,10 @@ class Boundary:
                 break
         if kwargs:
             kwargs = map_tensors(kwargs, self.admit, True)
-        if backward.current.queued:
-            backward.recover()
-        if engine and engine.traits.weights:
-            self.before_gathering(engine, name, method, kwargs)
+        if engine:
+            engine.gradient_state.before_forward((args, kwargs))
+            if engine.traits.weights:
+                self.before_gathering(engine, name, method, kwargs)
         self.inside = True
         try:
             if not self.autocast_now:
@@ -79,13 +78,21 @@ class Boundary:
             else:
                 with torch.autocast(self.device.type, compute.dtype):
                     output = engine.call(name, method, args, kwargs) if engine else method(*args, **kwargs)
+        except Exception as error:
+            if engine and not in_backward():
+                self.after_error(engine, error)
+            raise
         finally:
             self.inside = False
         if compute.upcast:
             output = map_tensors(output, lambda t: t.float() if t.dtype in HALVES else t)
-        if engine and engine.watch.nodes and torch.is_grad_enabled():
-            backward.mark_outputs(output, engine.traits)
+        if engine:
+            engine.gradient_state.after_forward(output)
         return output
+
+    def after_error(self, engine: Engine, error: Exception) -> None:
+        if not isinstance(error, ShardwrightError):  # after which the ranks may have parted
+            engine.abandon_forward()
 
     def before_gathering(self, engine: Engine, name: str, method: Callable[..., Any], kwargs: Any) -> None:
         if name == "generate" and engine.here.size > 1 and _takes_synced_gpus(engine.module):
@@ -121,16 +128,11 @@ class _Entry(_Guarded):
 class _ZeroGrad(_Guarded):
     def __call__(self, set_to_none: bool = True) -> None:
         engine = self.boundary.engine
-        if engine is None or not (engine.watch.nodes or engine.watch.references):
-            return self.__wrapped__(set_to_none)
-        for owner in dict.fromkeys([engine, *(weight.engine for weight in engine.borrowed)]):
-            windows: list[Any] = owner.watch.listeners
-            waiting = {weight for window in windows if window.taken for weight in window.weights_of(owner)}
-            weights = [w for w in (*engine.weights, *engine.borrowed) if w.engine is owner and w not in waiting]
-            owner.clear_gradients(weights, set_to_none)
-            owner.watch.forget(weights, set_to_none)
-            for window in windows:
-                window.cleared()
+        if engine is not None:
+            spared = engine.gradient_state.zero_grad(set_to_none)
+            if spared or not engine.traits.one_process:
+                return
+        self.__wrapped__(set_to_none)  # which also reaches parameters that were added after `prepare`
 
 
 class _Apply(_Guarded):
@@ -149,7 +151,7 @@ class _Apply(_Guarded):
                 "a model with sharded weights cannot be moved or cast after prepare().",
                 "Pass device= or precision= to prepare(); sw.state_dict() and sw.export() give whole CPU weights.",
             )
-        boundary.device, boundary.weight_dtypes, boundary.moved = results[0].device, {r.dtype for r in results}, True
+        boundary.device, boundary.weight_dtypes = results[0].device, {result.dtype for result in results}
         if isinstance(vars(self.module).get("device"), torch.device):
             vars(self.module)["device"] = boundary.device
         return self.__wrapped__(change, *args, **kwargs)
@@ -179,15 +181,10 @@ class _NoSync:
     def __init__(self, boundary: Boundary) -> None:
         self.boundary = boundary
 
-    @contextmanager
-    def __call__(self) -> Iterator[None]:
+    def __call__(self) -> AbstractContextManager[None]:
         """As DDP's. An engine that shards gradients reduces them anyway."""
-        watch: Any = self.boundary.engine.watch if self.boundary.engine else self
-        before, watch.held = getattr(watch, "held", False), True
-        try:
-            yield
-        finally:
-            watch.held = before
+        engine = self.boundary.engine
+        return engine.gradient_state.no_sync() if engine else nullcontext()
 
 
 def install(engine: Engine, compute: Compute, device: torch.device, moves_inputs: bool) -> None:

@@ -1,8 +1,13 @@
-"""DistributedDataParallel. Its reducer is armed by the first gradient instead of by its own forward."""
+"""DistributedDataParallel's reducer, told of each gradient by us instead of by its own forward and hooks.
+
+Its private names that we use are here.
+"""
 
 import copy
 import inspect
 import operator
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,78 +15,112 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from shardwright.engines.base import Engine, patched
-from shardwright.engines.weights import Weight, weight_of
+from shardwright.engines.base import Engine
+from shardwright.engines.weights import Weight
 from shardwright.engines.whole import average
 from shardwright.normalization.place import Staged
 from shardwright.planning.plan import ModelPlan
 
-_BUCKETS = [1 << 20, 25 << 20]  # bytes: torch's own sizes for the first bucket and for the others
-
 
 class Ddp(Engine):
+    defers_reduction = True
+
     def wrap(self, model: ModelPlan, staged: Staged) -> None:
         self.enlist(model)
-        self.unreduced = False
         self.reducer: Any = None
+        self.unmarked: dict[int, int] = {}  # in a pass that reduces: a weight's index → its place in the reducer
+        self.late: dict[Weight, torch.Tensor] = {}  # gradients that came after the weight's first had been sent
+        self.sync = False
         if self.trained:  # DDP refuses a frozen model, which has nothing to reduce
             self.replicate()
 
     def replicate(self) -> None:
-        device, mine = self.here.device, {id(weight.param) for weight in self.weights}
-        others = [key for key, param in self.module.named_parameters(remove_duplicate=False) if id(param) not in mine]
+        device, weights = self.here.device, self.trained[::-1]  # about the order in which their gradients come
+        sparse = {id(module.weight): module for module in self.module.modules() if _is_sparse(module)}
+        holders = [sparse.get(id(weight.param)) or nn.ParameterList([weight.param]) for weight in weights]
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel.__init__).parameters
         settings: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-        assign = dist._compute_bucket_assignment_by_size
-        order: list[Weight | None] = []
-
-        def fixed_buckets(params: list[torch.Tensor], _limits: Any, *rest: Any) -> Any:
-            """DDP starts with one bucket and rebuilds after a step. Fixed ones sum in the same order after a resume."""
-            order[:] = map(weight_of, params)
-            return assign(params, _BUCKETS, *rest)
-
-        with patched(dist, _compute_bucket_assignment_by_size=fixed_buckets):
-            if others:
-                vars(self.module)["_ddp_params_and_buffers_to_ignore"] = others
-            wrapper = Replica(
-                self.module,
-                device_ids=None if device.type == "cpu" else [device.index],
-                process_group=self.here.group,
-                init_sync=False,  # the weights were compared, and sent only if they differed
-                gradient_as_bucket_view=True,
-                **settings,
-            )
+        wrapper = Replica(
+            nn.ModuleList(holders),
+            device_ids=None if device.type == "cpu" else [device.index],
+            process_group=self.here.group,
+            init_sync=False,  # the weights were compared, and sent only if they differed
+            gradient_as_bucket_view=True,
+            **settings,
+        )
         self.reducer, self.prepared = wrapper.reducer, wrapper
-        self.places = {weight.index: place for place, weight in enumerate(order) if weight}
+        # DDP records the order of gradients until it has rebuilt its buckets from it, which it does in its forward.
+        # Buckets that are built now, from a fixed order, also sum in the same order after a resume.
+        self.reducer._push_all_rebuilt_params()
+        self.reducer._rebuild_buckets()
+        self.reducer._remove_autograd_hooks()
         if self.options.comm_hook:
             _compress(wrapper, self.options.comm_hook)
-        vars(wrapper)["_built"] = True
-        self.watch.start()
+
+        params = [weight.param for weight in weights]
+        self.places = {weight.index: place for place, weight in enumerate(weights)}
+        limits = [dist._DEFAULT_FIRST_BUCKET_BYTES, wrapper.bucket_bytes_cap]
+        buckets, _ = dist._compute_bucket_assignment_by_size(params, limits, [id(param) in sparse for param in params])
+        self.buckets = [{weights[place].index for place in bucket} for bucket in buckets]
+        for weight in weights:
+            self.gradient_state.attach(weight, weight.param).register_hook(self.marker(weight.index))
+        wrapper.stand_for(self.module)
+
+    def marker(self, index: int) -> Callable[..., None]:
+        reference = weakref.ref(self)
+
+        def mark_ready(*_: object) -> None:
+            if (engine := reference()) is not None and (place := engine.unmarked.pop(index, None)) is not None:
+                engine.reducer._autograd_hook(place)
+
+        return mark_ready
 
     def begin_backward(self, sync: bool) -> None:
-        if sync and self.reducer:
+        self.sync = sync and self.reducer is not None
+        if self.sync:
             self.reducer.prepare_for_backward([])
-        self.unreduced = not sync
+            self.unmarked = dict(self.places)
+
+    def on_gradient(self, weight: Weight, gradient: torch.Tensor | None, repeated: bool) -> torch.Tensor | None:
+        if not (repeated and self.sync) or gradient is None:
+            return gradient
+        self.late[weight] = self.late[weight].add_(gradient) if weight in self.late else gradient.detach().clone()
+        return None
 
     def end_backward(self, sync: bool, arrived: set[int]) -> None:
-        if sync and self.reducer:
-            for index in self.places.keys() - arrived:
-                self.reducer._autograd_hook(self.places[index])
+        unmarked, self.unmarked = self.unmarked, {}
+        for place in unmarked.values():
+            self.reducer._autograd_hook(place)
 
-    def abandon_backward(self) -> None:
-        self.reducer._reset_state()
+    def after_backward(self) -> None:
+        late, self.late = self.late, {}
+        weights = sorted(late, key=lambda weight: weight.index)
+        average([late[weight] for weight in weights], self.here)
+        for weight in weights:
+            assert weight.param.grad is not None
+            weight.param.grad.add_(late[weight])
 
-    def finish_gradients(self, weights: list[Weight]) -> None:
-        watch = self.watch
-        if self.unreduced:
-            weights, self.unreduced = self.trained, False
-            for weight in weights:
-                if weight.param.grad is None:
-                    weight.param.grad = torch.zeros_like(weight.param)
-        elif any(weight.index in watch.filled for weight in weights):
-            return
-        # Either reducing was put off, or the user has assigned the gradients.
-        average([weight.param.grad for weight in weights if weight.param.grad is not None], self.here)
+    def has_communicated(self, sync: bool, arrived: set[int]) -> bool:
+        return self.sync and sync and any(bucket <= arrived for bucket in self.buckets)
+
+    def abandon_backward(self, arrived: set[int]) -> None:
+        if self.has_communicated(True, arrived):  # a bucket on its way would overwrite the next gradients
+            dist.barrier(self.here.group)
+        self.unmarked, self.late = {}, {}
+
+    def reduce_deferred(self) -> None:
+        for weight in self.trained:
+            if weight.param.grad is None:
+                weight.param.grad = torch.zeros_like(weight.param)
+        self.reduce_assigned(self.trained, after_backward=False)
+
+    def reduce_assigned(self, weights: list[Weight], after_backward: bool) -> None:
+        if not after_backward:
+            average([weight.param.grad for weight in weights if weight.param.grad is not None], self.here)
+
+
+def _is_sparse(module: nn.Module) -> bool:
+    return isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse
 
 
 def _compress(wrapper: DistributedDataParallel, how: str) -> None:
@@ -101,7 +140,13 @@ def _compress(wrapper: DistributedDataParallel, how: str) -> None:
 
 
 class Replica(DistributedDataParallel):
-    """Gives the module's attributes, methods and keys, as a model under any other engine does."""
+    """Gives the module's attributes, methods, children and keys, as a model under any other engine does."""
+
+    def stand_for(self, module: nn.Module) -> None:
+        """Shares the module's tables, so that `module.` is in no name and what is registered here lands there."""
+        tables = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
+        vars(self).update({name: vars(module)[name] for name in tables}, module=module, _built=True)
+        del vars(self)["training"]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self.module(*args, **kwargs)
@@ -119,6 +164,9 @@ class Replica(DistributedDataParallel):
             setattr(self.module, name, value)
         else:
             super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        delattr(self.module, name)
 
     def __getitem__(self, key: Any) -> Any:
         return self.module[key]
@@ -151,6 +199,21 @@ class Replica(DistributedDataParallel):
         if not hasattr(self.module, "module") and all(key.startswith("module.") for key in state_dict):
             state_dict = {key.removeprefix("module."): value for key, value in state_dict.items()}
         return self.module.load_state_dict(state_dict, strict, assign)
+
+    def train(self, mode: bool = True) -> "Replica":
+        self.module.train(mode)
+        return self
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> "Replica":
+        self.module.apply(fn)
+        return self
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "Replica":
+        self.module._apply(*args, **kwargs)
+        return self
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        return self.module.named_modules(*args, **kwargs)
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
         return self.module.named_parameters(*args, **kwargs)

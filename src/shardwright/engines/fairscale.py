@@ -14,7 +14,6 @@ from torch import nn
 
 from shardwright.engines.base import Engine
 from shardwright.engines.ddp import Ddp
-from shardwright.engines.lockstep import Lockstep
 from shardwright.engines.partitioned import Partitioned
 from shardwright.engines.weights import Weight
 from shardwright.normalization.place import Staged
@@ -45,6 +44,7 @@ class ShardedState(Ddp):
     def wrap(self, model: ModelPlan, staged: Staged) -> None:
         super().wrap(model, staged)
         self.dealers, mine = _deal(self)
+        self.note_views()
         for weight in set(self.trained) - mine:
             weight.operand, weight.operand_span = None, (0, 0)
 
@@ -73,16 +73,15 @@ class ShardedGradients(Partitioned):
         for weight in self.trained:
             span = (0, weight.shape.numel() * (weight in mine))
             self.own(weight, span, weight.param.detach().view(-1)[: span[1]])
-        self.start()
-        if not self.options.find_unused and self.here.size > 1:
-            self.watch.order = Lockstep(self.here.peers)
+        self.note_views()
+        self.start(in_order=not self.options.find_unused)
 
     def begin_backward(self, sync: bool) -> None:
         super().begin_backward(sync)
         self.reducer._clear_counters()
         self.reducer._should_accumulate_grads = self.options.find_unused
 
-    def end_backward(self, sync: bool, arrived: set[int]) -> None:
+    def reduce(self, arrived: set[int]) -> None:
         reducer = self.reducer
         if self.options.find_unused:  # ranks may get gradients in different orders, so all are reduced now
             self.fill_missing(self.trained)
@@ -94,7 +93,6 @@ class ShardedGradients(Partitioned):
             if self.options.find_unused or weight.index in arrived:
                 self.collect(weight, weight.param.grad)
                 weight.param.grad = None
-        self.mark()
 
     def stepping(self) -> Any:
         return _then_broadcast(self.dealers)

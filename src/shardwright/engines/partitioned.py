@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from shardwright.engines.base import Engine
+from shardwright.engines.lockstep import Lockstep
 from shardwright.engines.weights import Span, Weight
 from shardwright.errors import ShardwrightError
 from shardwright.paths import shown
@@ -22,15 +23,18 @@ class _Elsewhere(torch.Tensor):
         raise ShardwrightError(
             "this engine splits gradients among ranks, so `.grad` cannot be read or clipped directly.",
             "Use sw.clip_grad_norm_(model, max_norm) or max_grad_norm=; opt.grad_norm gives the norm.",
+            "In place of a GradScaler, pass precision='fp16' and call sw.backward(loss).",
         )
 
 
 class Partitioned(Engine):
-    def start(self) -> None:
+    def start(self, in_order: bool) -> None:
+        """`in_order` says that each gradient is reduced as it comes, and not all at the end of the pass."""
+        self.in_order, self.gradient_order = in_order, Lockstep(self.here.peers)
         self.marks: dict[tuple[Weight, torch.Size], torch.Tensor] = {}
         self.reduced: set[Weight] = set()  # those with a reduced gradient, on whichever rank
         self.norm_group = self.here.group
-        self.watch.start()
+        self.gradient_state.watch()
 
     def own(self, weight: Weight, span: Span, elements: torch.Tensor) -> None:
         """Makes these elements, which are the weight's own memory, this rank's operand."""
@@ -39,12 +43,12 @@ class Partitioned(Engine):
         weight.operand, weight.operand_span = operand if span[1] > span[0] else None, span
         weight.split_gradient = True
 
-    def collect(self, weight: Weight, gradient: torch.Tensor | None, borrowed: bool = False) -> None:
+    def collect(self, weight: Weight, gradient: torch.Tensor | None) -> None:
         """Adds this rank's part of a reduced gradient."""
         self.reduced.add(weight)
         operand = weight.operand
         if operand is not None and gradient is not None:
-            gradient = gradient.view(operand.shape).to(operand.device, operand.dtype, copy=borrowed)
+            gradient = gradient.view(operand.shape).to(operand.device, operand.dtype)
             operand.grad = gradient if operand.grad is None else operand.grad.add_(gradient)
 
     def mark(self) -> None:
@@ -61,11 +65,47 @@ class Partitioned(Engine):
 
     def begin_backward(self, sync: bool) -> None:
         self.notice_clearing()
+        self.gradient_order.restart()
         for weight in self.reduced:
             if isinstance(weight.param.grad, _Elsewhere):
                 weight.param.grad = None
 
-    def finish_gradients(self, weights: list[Weight]) -> None:
+    def on_gradient(self, weight: Weight, gradient: torch.Tensor | None, repeated: bool) -> torch.Tensor | None:
+        if self.in_order and repeated:
+            raise ShardwrightError(
+                f"{shown(weight.path)} got two gradients in one backward pass, as reentrant checkpointing gives a "
+                f"module that runs twice, and {self.traits.spelled} has reduced the first already.",
+                "Checkpoint with use_reentrant=False, or use engine='fsdp'.",
+            )
+        if self.in_order and self.here.size > 1:
+            self.gradient_order.visit(weight.index, lambda: f"the gradient of {shown(weight.path)}")
+        return gradient
+
+    def end_backward(self, sync: bool, arrived: set[int]) -> None:
+        if self.in_order and self.here.size > 1:
+            self.gradient_order.visit(-1, lambda: "the end of the backward pass")
+        if sync or not self.defers_reduction:
+            self.reduce(arrived)
+        self.mark()
+
+    def reduce(self, arrived: set[int]) -> None:
+        """Completes the reduction, and collects this rank's parts."""
+        raise NotImplementedError
+
+    def has_communicated(self, sync: bool, arrived: set[int]) -> bool:
+        return self.in_order and bool(arrived)
+
+    def abandon_backward(self, arrived: set[int]) -> None:
+        if self.in_order and arrived:  # which empties the engine's buckets
+            self.reduce(arrived)
+        self.mark()
+
+    def reduce_deferred(self) -> None:
+        self.notice_clearing()
+        self.reduce(set())
+        self.mark()
+
+    def reduce_assigned(self, weights: list[Weight], after_backward: bool) -> None:
         self.notice_clearing()
         for weight in weights:
             if weight.trains and weight.param.grad is not None and not isinstance(weight.param.grad, _Elsewhere):

@@ -8,7 +8,8 @@ import torch.distributed as dist
 from torch import nn
 
 from shardwright.engines.base import Engine
-from shardwright.engines.weights import Weight
+from shardwright.engines.contents import survey_prepared
+from shardwright.engines.weights import Weight, weight_of
 from shardwright.nested import local, raw_bytes
 from shardwright.planning.plan import span_of
 from shardwright.runtime.world import World
@@ -50,10 +51,15 @@ def on_main(weight: Weight, part: torch.Tensor | None = None) -> torch.Tensor | 
 
 def entries(engine: Engine) -> dict[str, Any]:
     """The model's state dict, with its `Weight` in place of each parameter."""
-    weights = {key: weight for weight in (*engine.weights, *engine.borrowed) for key in weight.keys}
-    by_id = {id(weight.param): weight for weight in weights.values()}
     state = type(engine.module).state_dict(engine.module, keep_vars=True)
-    return {key: by_id.get(id(value)) or weights.get(key, value) for key, value in state.items()}
+    # A state dict hook may hand on a parameter's `detach()`, which has a whole value only if the weight is not split.
+    by_key = {key: found.tensor for found in survey_prepared(engine.module) for key in found.saved}
+    split = {key: weight for key, tensor in by_key.items() if (weight := weight_of(tensor)) and weight.split}
+    items = {}
+    for key, value in state.items():
+        weight = weight_of(value) if isinstance(value, torch.Tensor) else None
+        items[key] = weight or split.get(key, value)
+    return items
 
 
 def whole_items(engine: Engine, items: dict[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -1,7 +1,5 @@
 """Synchronized batch norm, activation checkpointing and compilation. None of them changes a key."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -10,6 +8,7 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from shardwright.normalization.islands import Override
+from shardwright.normalization.recompute import checkpoint_blocks
 from shardwright.options import Options
 from shardwright.planning.plan import ModelPlan
 from shardwright.runtime.world import World, world
@@ -27,50 +26,10 @@ def apply_features(model: ModelPlan, options: Options, here: World) -> None:
                 vars(module).setdefault("process_group", None)
                 module.__class__ = nn.SyncBatchNorm if here.device.type in ("cuda", "xpu") else SyncBatchNorm
     if options.activation_checkpointing:
-        _checkpoint(model, blocks)
+        checkpoint_blocks(model, blocks)
     if options.compile:  # after checkpointing, so that the compiler sees what is recomputed
         for module in blocks or [model.survey.root]:
             _Compiled(module)
-
-
-def _checkpoint(model: ModelPlan, blocks: list[nn.Module]) -> None:
-    for module in model.survey.modules.values():
-        # A transformers block must also stop filling its cache, or the recomputation would fill it twice.
-        if getattr(type(module), "supports_gradient_checkpointing", False) and not _checkpoints_itself(module):
-            enable = getattr(module, "activation_checkpointing_enable", None) or module.gradient_checkpointing_enable
-            enable({"use_reentrant": False})  # type: ignore[operator]
-    for block in blocks:
-        if not _checkpoints_itself(block) and not isinstance(vars(block).get("forward"), _Checkpointed):
-            _Checkpointed(block, "forward")
-
-
-def _checkpoints_itself(module: nn.Module) -> bool:
-    names = ("gradient_checkpointing", "activation_checkpointing")
-    return any(vars(inner).get(name) is True for inner in module.modules() for name in names)
-
-
-class _Checkpointed(Override):
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        from torch.utils.checkpoint import checkpoint
-
-        if not torch.is_grad_enabled():
-            return self.__wrapped__(*args, **kwargs)
-        norms = [inner for inner in self.module.modules() if isinstance(inner, _BatchNorm) and inner.training]
-        guard: Any = {"context_fn": lambda: (nullcontext(), _statistics_kept(norms))} if norms else {}
-        return checkpoint(lambda *a: self.__wrapped__(*a, **kwargs), *args, use_reentrant=False, **guard)
-
-
-@contextmanager
-def _statistics_kept(norms: list[_BatchNorm]) -> Iterator[None]:
-    """A recomputed batch must not count twice."""
-    before = [dict(norm._buffers) for norm in norms]
-    for norm in norms:
-        norm._buffers.update({name: buffer.clone() for name, buffer in norm._buffers.items() if buffer is not None})
-    try:
-        yield
-    finally:
-        for norm, buffers in zip(norms, before, strict=True):
-            norm._buffers.update(buffers)
 
 
 class _Compiled(Override):

@@ -41,6 +41,7 @@ class Options:
     find_unused: bool = _option(False, values.flag)
     shard_data: bool = _option(True, values.flag)
     comm_hook: str | None = _option(None, values.one_of("fp16", "bf16", "powersgd"))
+    audit: bool = _option(True, values.flag)
     timeout: float | None = _option(None, values.seconds)
     config: str | None = _option(None, values.path)
 

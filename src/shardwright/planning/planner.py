@@ -110,9 +110,8 @@ def _plan_model(survey: Survey, needs: dict[int, Needs] | None, options: Options
                 tensor.needs = tensor.needs or first
     plan = ModelPlan(survey, tensors, compute, find_blocks(survey, options), adopted, frozen)
     if options.activation_checkpointing and not plan.blocks and any(tensor.trains for tensor in tensors):
-        raise ShardwrightError(
-            "activation_checkpointing needs blocks, and the model has no repeated modules.", "Name them with blocks=."
-        )
+        why = "with find_unused=True none are guessed" if options.find_unused else "the model has no repeated modules"
+        raise ShardwrightError(f"activation_checkpointing needs blocks, and {why}.", "Name them with blocks=.")
     if frozen:
         owners = list(dict.fromkeys(_attribute(found, survey) for found in frozen))
         plan.warnings.append(

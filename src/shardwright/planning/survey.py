@@ -70,6 +70,18 @@ def survey(root: nn.Module, hidden: Mapping[str, str]) -> Survey:
     return _Surveyor(root, [pattern for pattern, what in hidden.items() if what == "ignore"]).run()
 
 
+def survey_registered(root: nn.Module, hidden: Mapping[str, nn.Module | torch.Tensor]) -> list[Found]:
+    """The registered tensors, and those of the given hidden members. It searches for nothing else."""
+    surveyor = _Surveyor(root, [])
+    surveyor.add_module("", root, False, ())
+    for key, member in hidden.items():
+        if isinstance(member, nn.Module):
+            surveyor.add_module(key, member, True, ())
+        else:
+            surveyor.found.setdefault(id(member), Found(member, "parameter", True, [key], saved=[key]))
+    return list(surveyor.found.values())
+
+
 def _lost_ties(root: nn.Module) -> dict[int, torch.Tensor]:
     """accelerate's `init_empty_weights` copies a weight as it is tied. A transformers model knows what was meant."""
     lost: dict[int, torch.Tensor] = {}

@@ -12,7 +12,7 @@ class Traits:
     shards_gradients: bool = False
     # What a rank's optimizer is given: "all" tensors, some "whole" ones, "rows" as DTensors, or "flat" runs.
     operands: str = "all"
-    honours: frozenset[str] = frozenset()  # which of `ENGINE_OPTIONS`
+    honours: frozenset[str] = frozenset()  # which of the options that only some engines have
     one_process: bool = False
     sparse: bool = False  # gradients may be sparse
     package: str | None = None  # the extra that it needs
@@ -24,6 +24,3 @@ class Traits:
     @property
     def spelled(self) -> str:
         return f"engine={self.engine!r}" + ("" if self.stage is None else f" with zero_stage={self.stage}")
-
-
-ENGINE_OPTIONS = ("comm_hook", "shard_size", "offload='optimizer'", "offload='all'", "find_unused")

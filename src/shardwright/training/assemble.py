@@ -2,8 +2,6 @@
 
 from collections.abc import Collection
 
-import torch
-
 from shardwright.engines import engine_class
 from shardwright.engines.base import Engine
 from shardwright.engines.boundary import install
@@ -16,9 +14,11 @@ from shardwright.runtime import rng
 from shardwright.runtime.peers import digest
 from shardwright.runtime.world import World
 from shardwright.training.arguments import Arguments
+from shardwright.training.changes import start_engine
 from shardwright.training.loader import prepare_loader
-from shardwright.training.rebind import check_optimizer, guard_other_optimizers, rebind
+from shardwright.training.rebind import check_optimizer, rebind
 from shardwright.training.scheduler import prepare_scheduler
+from shardwright.training.unprepared import guard_other_optimizers
 
 
 def check_engine(plan: Plan, given: Arguments, here: World) -> None:
@@ -35,10 +35,8 @@ def wrap(plan: Plan, staged: list[Staged], here: World) -> None:
     for model, values in zip(plan.models, staged, strict=True):
         mapped = model.keeps_device_map
         device = device_of(model.survey.root) if mapped else here.device
-        with torch.inference_mode(False), torch.enable_grad():
-            has_weights = any(tensor.found.kind == "parameter" for tensor in model.tensors)
-            engine = (engine_class(plan.traits) if has_weights else Engine)(model, plan, here)
-            engine.wrap(model, values)
+        has_weights = any(tensor.found.kind == "parameter" for tensor in model.tensors)
+        engine = start_engine(engine_class(plan.traits) if has_weights else Engine, model, plan, values, here)
         install(engine, model.compute, device, moves_inputs=not mapped)
         guard_other_optimizers()
 

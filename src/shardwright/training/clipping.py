@@ -11,7 +11,8 @@ from shardwright.engines.boundary import engine_of
 from shardwright.engines.weights import Weight, weight_of
 from shardwright.errors import ShardwrightError
 from shardwright.options.values import positive
-from shardwright.training import norms
+from shardwright.step import norms
+from shardwright.step.gradients import state_of
 
 
 def clip_grad_norm_(target: Any, max_norm: float) -> torch.Tensor | None:
@@ -33,7 +34,7 @@ def clip_by_norm(target: Any, max_norm: float, order: float) -> torch.Tensor | N
     norm = norms.global_norm(weights, weights[0].engine.here.device, order)
     norms.clip(weights, norm, max_norm)
     for window in windows:
-        window.norm, window.clipped = norm, True
+        window.clipped_at(norm)
     return norm
 
 
@@ -42,19 +43,20 @@ def settled(weights: list[Weight]) -> list[Any] | None:
     chosen, engines = set(weights), dict.fromkeys(weight.engine for weight in weights)
     windows: dict[Any, None] = {}
     for engine in engines:
-        windows |= {window: None for window in engine.watch.listeners if chosen.intersection(window.weights_of(engine))}
+        windows |= {each: None for each in state_of(engine).windows if chosen.intersection(each.weights_of(engine))}
     if not all(window.will_step for window in windows):
         return None
     for window in windows:
-        window.settle()
+        window.finish_gradients()
     for engine in engines:
-        if not engine.watch.listeners:
-            engine.finish_gradients([weight for weight in weights if weight.engine is engine])
+        if not state_of(engine).windows:
+            state_of(engine).finish([weight for weight in weights if weight.engine is engine])
     return list(windows)
 
 
 def weights_in(target: Any) -> list[Weight]:
     if isinstance(target, nn.Module) and (engine := engine_of(target)):
+        engine.follow_changes()
         return [*engine.weights, *engine.borrowed]
     if isinstance(target, nn.Module):
         target = target.parameters()

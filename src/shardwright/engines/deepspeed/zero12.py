@@ -9,7 +9,6 @@ from torch import nn
 
 from shardwright.engines.base import patched
 from shardwright.engines.deepspeed.start import Zero, config_for, initialize, starting
-from shardwright.engines.lockstep import Lockstep
 from shardwright.engines.weights import Weight
 from shardwright.normalization.place import Staged
 from shardwright.planning.plan import ModelPlan
@@ -19,14 +18,12 @@ class Zero12(Zero):
     def wrap(self, model: ModelPlan, staged: Staged) -> None:
         self.enlist(model)
         self.parts: list[tuple[Any, list[Weight]]] = []  # DeepSpeed reduces one dtype, so each has an engine
-        self.unreduced = False
+        self.defers_reduction = not self.traits.shards_gradients
         for dtype in dict.fromkeys(weight.dtype for weight in self.trained):
             weights = [weight for weight in self.trained if weight.dtype == dtype]
             self.parts.append((self.partition(weights), weights))
-        self.start()
-        self.ordered = self.traits.shards_gradients and not self.options.find_unused
-        if self.ordered and self.here.size > 1:
-            self.watch.order = Lockstep(self.here.peers)
+        self.note_views()
+        self.start(in_order=self.traits.shards_gradients and not self.options.find_unused)
 
     def partition(self, weights: list[Weight]) -> Any:
         with starting(self) as deepspeed:
@@ -48,19 +45,13 @@ class Zero12(Zero):
         super().begin_backward(sync)
         for started, _ in self.parts:
             started.set_gradient_accumulation_boundary(True)
-            started.optimizer._coalesce_grad_reduction = not self.ordered  # its hooks then leave gradients alone
-
-    def end_backward(self, sync: bool, arrived: set[int]) -> None:
-        self.unreduced = not (sync or self.traits.shards_gradients)
-        if not self.unreduced:
-            self.reduce(arrived)
-        self.mark()
+            started.optimizer._coalesce_grad_reduction = not self.in_order  # its hooks then leave gradients alone
 
     def reduce(self, arrived: set[int]) -> None:
         for started, weights in self.parts:
             zero = started.optimizer
             zero.setup_buckets()
-            if not self.ordered:  # ranks may have got gradients in different orders, so all are reduced now
+            if not self.in_order:  # ranks may have got gradients in different orders, so all are reduced now
                 self.fill_missing(weights)
                 for weight in weights:
                     zero.reduce_ready_partitions_and_remove_grads(weight.param, 0)
@@ -68,19 +59,11 @@ class Zero12(Zero):
             mine = dict(zip(map(id, zero.params_in_partition[0]), zero.all_grad_tensors.pop(0), strict=True))
             zero.averaged_gradients.clear()
             for weight in weights:
-                if not self.ordered or weight.index in arrived:
+                if not self.in_order or weight.index in arrived:
                     gradient = mine.get(id(weight.param))
                     self.collect(
                         weight, gradient if gradient is None else gradient.view(-1)[slice(*weight.operand_span)]
                     )
-
-    def finish_gradients(self, weights: list[Weight]) -> None:
-        if self.unreduced:
-            self.notice_clearing()
-            self.unreduced = False
-            self.reduce(set())
-            self.mark()
-        super().finish_gradients(weights)
 
     @contextmanager
     def stepping(self) -> Iterator[None]:

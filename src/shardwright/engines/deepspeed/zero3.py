@@ -1,5 +1,6 @@
 """ZeRO 3: each rank keeps a run of every weight, and DeepSpeed gathers them module by module."""
 
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -8,8 +9,9 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
-from shardwright.engines.backward import in_backward
+from shardwright.engines.autograd import in_backward
 from shardwright.engines.base import patched
 from shardwright.engines.deepspeed import released
 from shardwright.engines.deepspeed.start import Zero, config_for, initialize, starting, variables
@@ -19,11 +21,15 @@ from shardwright.normalization.place import Staged, set_data
 from shardwright.paths import shown
 from shardwright.planning.plan import ModelPlan
 
+_OUTSIDE = nn.Module()  # the caller, in DeepSpeed's stack of running modules, of one that the script calls itself
+vars(_OUTSIDE)["_external_params"] = {}
+
 
 class Zero3(Zero):
     def wrap(self, model: ModelPlan, staged: Staged) -> None:
         weights, config = self.enlist(model), config_for(self, self.weights)
         self.order = Lockstep(self.here.peers)
+        self.hooks: list[Callable[..., None]] = []
         with starting(self) as deepspeed:
             zero = import_module("deepspeed.runtime.zero")
             import_module("deepspeed.runtime.zero.stage3")
@@ -33,13 +39,19 @@ class Zero3(Zero):
             kind = zero.stage3.DeepSpeedZeroOptimizer_Stage3
             set_up, hook = kind._setup_for_real_optimizer, kind.create_reduce_and_remove_grad_hooks
             with (
-                patched(zero.stage3, defragment=_placeholder),
+                patched(zero.stage3, defragment=_placeholder, register_grad_hook=self.hook_weakly),
                 patched(kind, initialize_optimizer_states=lambda _: None, _create_fp32_partitions=_without_masters),
                 patched(kind, _setup_for_real_optimizer=lambda own, **_: set_up(own, allocate_grad_partitions=False)),
                 patched(kind, create_reduce_and_remove_grad_hooks=lambda own: self.without_gathering(hook, own)),
             ):
                 self.started = initialize(deepspeed, self, self.module, self.weights, config)
         self.zero = self.started.optimizer
+        # DeepSpeed leaves the model on a stack of the process, and itself on each weight, so neither would be freed.
+        self.callers: list[nn.Module] = zero.parameter_offload.FWD_MODULE_STACK
+        self.callers[:] = [_OUTSIDE]
+        for weight in self.weights:
+            if "_z3_optimizer" in vars(weight.param):
+                vars(weight.param)["_z3_optimizer"] = weakref.proxy(self.zero)
         self.gatherer = self.zero.parameter_offload if self.trained else self.zero
         # No hook sees a weight that is read through a list, so it stays gathered.
         for tensor, weight in weights.items():
@@ -49,19 +61,29 @@ class Zero3(Zero):
                 param.ds_persist = param.is_external_param = True
         for weight in self.trained:
             self.own(weight, weight.span, self.part(weight))
-        self.start()
+        self.start(in_order=True)
         self.gather_persistent()
         self.buckets: list[tuple[Any, torch.Tensor]] = []
         self.free_buckets()
         self.guard(True)
         if self.here.size > 1:
-            self.watch.order = Lockstep(self.here.peers)
             for number, (path, module) in enumerate(model.survey.modules.items()):
                 if module._parameters and path:
                     module.register_forward_pre_hook(partial(self.visit, number, path), prepend=True)
 
     def guard(self, on: bool) -> None:
         released.guard((weight.param for weight in self.weights), on)
+
+    def hook_weakly(self, param: torch.Tensor, hook: Callable[..., None]) -> RemovableHandle:
+        """The collector cannot see a cycle that passes through autograd, so only this engine holds the hook."""
+        self.hooks.append(hook)
+        reference = weakref.ref(hook)
+
+        def call(tensor: torch.Tensor) -> None:
+            if (alive := reference()) is not None:
+                alive(tensor)
+
+        return param.register_post_accumulate_grad_hook(call)
 
     def without_gathering(self, hook: Callable[[Any], None], zero: Any) -> None:
         """DeepSpeed gathers each weight to hook its gradient, which only older versions of torch need."""
@@ -76,7 +98,7 @@ class Zero3(Zero):
         set_data(param, torch.empty((), dtype=weight.dtype, device=self.here.device).expand(weight.shape))
         param.grad = None
         if weight.trains:  # now, since autograd notes the shape that the gradient must have
-            self.watch.attach(weight, param)
+            self.gradient_state.attach(weight, param)
         converter._convert_to_deepspeed_param(param)
         part.ds_numel, part.status, part.final_location = len(part), partitioning.PartitionedParamStatus.AVAILABLE, None
         param.ds_tensor, param.ds_numel_aligned = part, len(part) * self.here.size
@@ -88,9 +110,14 @@ class Zero3(Zero):
             self.order.visit(number, lambda: f"the forward of {shown(path)}")
 
     def call(self, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if torch.is_inference_mode_enabled():  # DeepSpeed keeps some gathered weights, which must serve training too
+            with torch.inference_mode(False), torch.no_grad():
+                return self.call(name, method, args, kwargs)
         self.order.restart()
         self.guard(False)
         self.started._forward_prologue((), {})
+        depth = len(self.callers)
+        self.callers.append(self.module)
         try:
             with variables(LOCAL_RANK=str(self.here.device.index or 0)):  # it takes that for the device's index
                 if name in ("_call_impl", "generate"):
@@ -98,6 +125,7 @@ class Zero3(Zero):
                 else:
                     output = self.call_as_forward(method, args, kwargs)
         finally:
+            del self.callers[depth:]
             self.started._forward_epilogue()
             self.guard(not torch.is_grad_enabled())
         if self.here.size > 1 and name != "generate" and torch.is_grad_enabled():
@@ -147,7 +175,7 @@ class Zero3(Zero):
         self.zero._offload_boundary_param_ids = {weight.param.ds_id for weight in self.reduced}  # type: ignore[attr-defined]
         self.zero.backward_prologue()
 
-    def end_backward(self, sync: bool, arrived: set[int]) -> None:
+    def reduce(self, arrived: set[int]) -> None:
         self.zero.overlapping_partition_gradients_reduce_epilogue()
         self.free_buckets()
         parts = self.gradient_parts
@@ -157,7 +185,25 @@ class Zero3(Zero):
                 gradient = parts[weight.param.ds_id][: operand.numel()].view(operand.shape)  # type: ignore[attr-defined]
                 operand.grad_dtype = None  # with weights of several dtypes, gradients are summed in fp32
                 operand.grad = gradient
-        self.mark()
+
+    def has_communicated(self, sync: bool, arrived: set[int]) -> bool:
+        return True
+
+    def abandon_backward(self, arrived: set[int]) -> None:
+        super().abandon_backward(arrived)
+        self.abandon_forward()
+
+    def abandon_forward(self) -> None:
+        """Releases what the interrupted hooks had gathered, and forgets the order that they were recording."""
+        self.guard(False)
+        coordinator = self.gatherer.get_param_coordinator()
+        coordinator.release_backward_leftovers()
+        if not coordinator.is_invalid_trace():
+            coordinator._invalidate_trace()
+        for module in self.contents.modules.values():
+            vars(module).update(ds_grads_remaining=0, applied_pre_backward_ref_cnt=0)
+        with self.editing():
+            pass
 
     def part(self, weight: Weight) -> torch.Tensor:
         return weight.param.ds_tensor.detach()[: weight.span[1] - weight.span[0]]  # type: ignore[attr-defined]

@@ -1,7 +1,7 @@
 """FSDP2. The model is sharded on the meta device and then given this rank's rows, so no other byte is copied."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -105,14 +105,15 @@ class Fsdp(Engine):
             for home, name in tensor.found.homes:
                 home._parameters[name] = weight.param
         self.units = Units(self, root, model, weights)
-        for weight, plain in self.whole.items():
-            self.watch.attach(weight, plain)
-        self.watch.start = lambda: None  # type: ignore[method-assign]  # gathered weights are attached as they appear
+        self.gradient_state.watch()
+
+    def leaves(self) -> Iterable[tuple[Weight, torch.Tensor]]:
+        return self.whole.items()  # gathered weights are attached as they appear
 
     def _visitor(self, number: int, key: str) -> Callable[..., None]:
         @torch.compiler.disable
         def visit(*_: Any) -> None:
-            if torch.is_grad_enabled() and not self.watch.running:
+            if torch.is_grad_enabled() and not self.gradient_state.running:
                 self.order.visit(number, lambda: f"the forward of {shown(key)}")
 
         return visit
@@ -136,6 +137,20 @@ class Fsdp(Engine):
                 weight.param.grad = self.as_shared_state(weight, gradient)
             else:
                 local(weight.param.grad).add_(gradient)
+
+    def has_communicated(self, sync: bool, arrived: set[int]) -> bool:
+        return True
+
+    def abandon_forward(self) -> None:
+        self.units.reset()
+
+    def abandon_backward(self, arrived: set[int]) -> None:
+        self.units.reset()
+        for plain in self.whole.values():
+            plain.grad = None
+        for param in (self.weights[index].param for index in arrived):
+            if param.grad is None:
+                param.grad = torch.zeros_like(param)
 
     @contextmanager
     def stepping(self) -> Iterator[None]:

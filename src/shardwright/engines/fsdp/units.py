@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
-from shardwright.engines.backward import in_backward
-from shardwright.engines.weights import Weight, weight_of
+from shardwright.engines.autograd import in_backward
+from shardwright.engines.weights import Weight, remember, weight_of
 from shardwright.paths import lineage
 from shardwright.planning.plan import ModelPlan, TensorPlan
 from shardwright.planning.survey import MARK
@@ -60,14 +60,15 @@ class Units:
             wait()
         if unwatched and hasattr(unwatched[0][1], "_unsharded_param"):
             for weight, param in unwatched:
+                remember(param._unsharded_param, weight)  # `parameters()` yields it until the next backward pass
                 if weight.trains:
-                    self.engine.watch.attach(weight, param._unsharded_param)
+                    self.engine.gradient_state.attach(weight, param._unsharded_param)
             unwatched.clear()
 
     def _reduce(self, group: Any, reduce: Callable[..., None], *unused: Any) -> None:
         """Gives every rank the same gradients to reduce, in one dtype."""
         params = [param for param in group.fsdp_params if hasattr(param, "_unsharded_param")]
-        ran = group._training_state == TrainingState.PRE_BACKWARD and self.engine.watch.running
+        ran = group._training_state == TrainingState.PRE_BACKWARD and self.engine.gradient_state.running
         if ran or any(param._unsharded_param.grad is not None for param in params):
             for param in params:
                 whole = param._unsharded_param
@@ -118,6 +119,17 @@ class Units:
         """Reduces gradients that came after their block's turn, or with no block's hook to see them."""
         if any(_has_gradient(group) for group in self.groups):
             self.state._root_post_backward_final_callback()
+
+    def reset(self) -> None:
+        """After a pass that raised: drops the gradients that were not reduced, and lets FSDP end the iteration."""
+        for group in self.groups:
+            for param in group.fsdp_params:
+                param.unsharded_accumulated_grad = None
+                if hasattr(param, "_unsharded_param"):
+                    param._unsharded_param.grad = None
+        self.state._state_ctx.iter_forward_root = None
+        self.state._root_post_backward_final_callback()  # `reset_iter_state` is newer than the torch that we support
+        self.reshard()
 
     def reshard(self) -> None:
         for group in self.groups:

@@ -13,7 +13,7 @@ from shardwright.nested import to_device
 from shardwright.runtime import rng
 from shardwright.runtime.peers import digest
 from shardwright.runtime.world import World
-from shardwright.training import cursors
+from shardwright.step import cursors
 from shardwright.training.loader.deal import Hand
 from shardwright.training.loader.randomness import capture_own, restore_own, shufflers
 from shardwright.training.loader.sources import Start, source_for
@@ -53,7 +53,7 @@ class Feed:
         return [getattr(part, "epoch", None) for part in shufflers(self.loader) if hasattr(part, "set_epoch")]
 
     def begin(self) -> Start:
-        if self.peek and self.peek[0] == cursors.steps:  # a look at one batch, with no step, is not an epoch
+        if self.peek and self.peek[0] == 0:  # a look at one batch, with no step, is not an epoch
             self.load(self.peek[1])
         elif self.opened and not self.resuming:
             self.finish()
@@ -66,7 +66,7 @@ class Feed:
                 for part in shufflers(self.loader):
                     getattr(part, "set_epoch", lambda _: None)(self.epoch)
             self.opened = {"random": self.streams.state, "own": capture_own(self.loader)}
-        self.told, self.resuming, self.peek = self.sampler_epochs(), False, (cursors.steps, before)
+        self.told, self.resuming, self.peek = self.sampler_epochs(), False, (0, before)
         with self.streams.drawing():  # the draw that a DataLoader makes first
             seed = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=self.loader.generator)
         return Start(self.streams, self.position, self.snapshot, int(seed))
@@ -80,8 +80,9 @@ class Feed:
             for number, (batch, hand) in enumerate(self.source.batches(self.begin())):
                 self.hand, self.position, self.snapshot = hand, hand.position, hand.snapshot
                 self.peek = None if number else self.peek
-                cursor.advance(hand.last)
-                yield to_device(batch, self.here.device)
+                batch = to_device(batch, self.here.device)
+                cursor.advance(batch, hand.last)
+                yield batch
             self.finish()
         finally:
             cursor.close()

@@ -8,19 +8,25 @@ import torch.distributed as dist
 from shardwright.engines.weights import Weight
 
 
-def global_norm(weights: Iterable[Weight], device: torch.device, order: float = 2.0) -> torch.Tensor:
-    """On the device, without waiting for it. Costs one all-reduce of one number if gradients are split."""
+def global_norm(
+    weights: Iterable[Weight], device: torch.device, order: float = 2.0, overflow: torch.Tensor | None = None
+) -> torch.Tensor:
+    """On the device, without waiting for it. Costs one all-reduce of one number if gradients are split.
+
+    `overflow` is added to this rank's share, so that an inf which one rank saw earlier reaches all.
+    """
     by_group: dict[object, list[torch.Tensor]] = {None: []}
     for weight in weights:
         engine = weight.engine
         split = weight.split_gradient and engine.here.size > 1
         gradients = by_group.setdefault(engine.norm_group if split else None, [])
-        gradient = engine.gradient(weight)
-        if gradient is not None and gradient.numel():
-            gradients.append(gradient.coalesce().values() if gradient.is_sparse else gradient)
+        if (gradient := engine.gradient(weight)) is not None:
+            gradients.append(gradient)
     norms = []
     for group, gradients in by_group.items():
-        norm = _norm(gradients, device, order)
+        norm = local_norm(gradients, device, order)
+        if overflow is not None:
+            norm += overflow
         if group is not None and order == torch.inf:
             dist.all_reduce(norm, dist.ReduceOp.MAX, group)
         elif group is not None:
@@ -30,7 +36,15 @@ def global_norm(weights: Iterable[Weight], device: torch.device, order: float = 
     return torch.linalg.vector_norm(torch.stack(norms), order)
 
 
-def _norm(gradients: list[torch.Tensor], device: torch.device, order: float) -> torch.Tensor:
+def overflow(weights: list[Weight], device: torch.device) -> torch.Tensor:
+    """0 if what this rank holds of the gradients is finite, and inf otherwise."""
+    gradients = [gradient for weight in weights if (gradient := weight.engine.gradient(weight)) is not None]
+    return (local_norm(gradients, device) * 0).nan_to_num(nan=torch.inf)
+
+
+def local_norm(gradients: list[torch.Tensor], device: torch.device, order: float = 2.0) -> torch.Tensor:
+    gradients = [each.coalesce().values() if each.is_sparse else each for each in gradients]
+    gradients = [gradient for gradient in gradients if gradient.numel()]
     norms = [torch.zeros((), device=device, dtype=torch.float32)]
     for kind in dict.fromkeys((gradient.device, gradient.dtype) for gradient in gradients):
         alike = [gradient for gradient in gradients if (gradient.device, gradient.dtype) == kind]

@@ -1,10 +1,10 @@
 """Which weights got a gradient. Engines reduce zeros for the others, where plain PyTorch has None and no update."""
 
 from shardwright.engines.base import Engine
-from shardwright.engines.boundary import boundary_of
 from shardwright.engines.weights import Weight
 from shardwright.errors import ShardwrightError, listing
 from shardwright.paths import shown
+from shardwright.step.gradients import state_of
 
 
 class Usage:
@@ -17,30 +17,22 @@ class Usage:
     def __init__(self, engine: Engine, weights: list[Weight]) -> None:
         self.engine, self.weights = engine, weights
         self.indexes = {weight.index for weight in weights}
-        self.expected: dict[tuple[bool, ...], set[int]] = {}  # for each pattern of frozen weights
+        self.expected: dict[tuple[int, ...], set[int]] = {}  # by the model's revision and which weights are frozen
 
-    def settle(self) -> None:
-        engine, watch = self.engine, self.engine.watch
+    def drop_unused(self) -> None:
+        engine, state = self.engine, state_of(self.engine)
         if engine.traits.one_process:
             return
-        pattern = tuple(weight.param.requires_grad for weight in self.weights)
-        used = watch.used & self.indexes
+        pattern = (engine.revision, *(weight.param.requires_grad for weight in self.weights))
+        used = state.used & self.indexes
         if pattern not in self.expected:
             self.refuse_unfrozen()
-        boundary = boundary_of(engine.module)
-        if boundary and boundary.moved:
-            raise ShardwrightError(
-                "the model was moved or cast after prepare(), so its gradients are no longer synchronized.",
-                "Remove the .to() or .half(), and pass device= or precision= to prepare().",
-            )
-        if engine.here.size > 1 and (used or not self.indexes.isdisjoint(watch.filled)):
+        if engine.here.size > 1 and (used or not self.indexes.isdisjoint(state.filled)):
             if engine.options.find_unused or pattern not in self.expected:
                 used = self.expected[pattern] = self.compare(used)
             elif used != self.expected[pattern]:
                 raise self.varying(used ^ self.expected[pattern], "on some steps but not on others")
-        if unused := (watch.filled & self.indexes) - used - watch.live:
-            engine.clear_gradients([engine.weights[index] for index in unused])
-        watch.live |= used
+        state.drop_unused(self.indexes, used)
 
     def compare(self, used: set[int]) -> set[int]:
         peers, order = self.engine.here.peers, sorted(self.indexes)
@@ -63,9 +55,3 @@ class Usage:
                 f"{listing(late)}: frozen at prepare() and unfrozen since, so the gradients are not synchronized.",
                 "Leave what will ever train unfrozen for prepare(), and freeze it afterwards until it is needed.",
             )
-
-    def stepped(self) -> None:
-        watch = self.engine.watch
-        if watch.nodes:
-            watch.used -= self.indexes
-            watch.filled -= self.indexes

@@ -1,0 +1,42 @@
+"""What a prepared model holds now. The live model is the truth, and the engine's records are a cache of it."""
+
+import torch
+from torch import nn
+
+from shardwright.normalization.register import Hidden
+from shardwright.planning.survey import Found, survey_registered
+
+
+def survey_prepared(root: nn.Module) -> list[Found]:
+    """The parameters and buffers of a prepared model, hidden ones too, under the keys that they have now."""
+    members: dict[str, nn.Module | torch.Tensor] = {}
+    for holder in root.modules():
+        if isinstance(holder, Hidden):
+            table = {**holder._modules, **dict(holder._parameters.items())}
+            members |= {holder.keys[name]: member for name, member in table.items() if member is not None}
+    return survey_registered(root, members)
+
+
+class Contents:
+    """The model's modules, and a check that is cheap enough for every step of whether they hold what they held."""
+
+    def __init__(self, root: nn.Module) -> None:
+        self.root = root
+        self.modules: dict[str, nn.Module] = dict(root.named_modules())
+        self.members: list[object] = []  # kept alive, so that no new object can take the id of one
+        self.ids: list[int] = []
+
+    def list_members(self) -> list[object]:
+        members: list[object] = []
+        for module in self.modules.values():
+            members += module._modules.values()
+            members += module._parameters.values()
+        return members
+
+    def have_changed(self) -> bool:
+        return list(map(id, self.list_members())) != self.ids
+
+    def refresh(self) -> None:
+        self.modules = dict(self.root.named_modules())
+        self.members = self.list_members()
+        self.ids = list(map(id, self.members))

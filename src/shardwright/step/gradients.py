@@ -1,0 +1,316 @@
+"""One model's gradients: which have arrived, whether they are reduced, and what they are scaled by.
+
+Weights are named by their index in the engine. A weight's *grad scale* is its stored gradient over the sum of its
+micro-batches' true gradients: fp16's loss scale during a backward pass, and 1 / micro-batches once a step is due.
+"""
+
+import weakref
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Protocol, cast
+
+import torch
+
+from shardwright.engines.autograd import accumulator_of, in_backward, pass_id
+from shardwright.engines.base import Engine
+from shardwright.engines.weights import Weight
+from shardwright.errors import ShardwrightError, listing
+from shardwright.nested import tensors_in
+from shardwright.paths import shown
+from shardwright.step import backward
+from shardwright.step.backward import BackwardPass
+
+PRECISION = "shardwright precision"  # in the metadata of a prepared weight's autograd node
+
+
+class Listener(Protocol):
+    """An optimizer's accumulation window."""
+
+    size: int
+
+    @property
+    def will_step(self) -> bool: ...
+
+    def weights_of(self, engine: Engine) -> list[Weight]: ...
+
+    def forward_began(self, inputs: object) -> None: ...
+
+    def backward_began(self, began: BackwardPass) -> None: ...
+
+    def backward_ended(self, finished: BackwardPass) -> None: ...
+
+    def backward_failed(self, failed: BackwardPass) -> None: ...
+
+    def allows_zero_grad(self) -> bool: ...
+
+
+class GradientState:
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.nodes: dict[int, torch.autograd.graph.Node] = {}
+        self.references: list[weakref.ref[Listener]] = []
+        self.in_no_sync = False
+
+        # The current or latest backward pass.
+        self.passes = 0
+        self.running = False
+        self.sync = False  # it reduces, since a step is due
+        self.arrived: set[int] = set()
+
+        # Since the last step.
+        self.used: set[int] = set()  # got a gradient on this rank
+        self.filled: set[int] = set()  # may hold zeros that the engine put in, where plain PyTorch has None
+        self.weighted: set[int] = set()  # got a gradient from a loss with a weight
+        self.unreduced = False  # the engine has put off reducing
+
+        # Until they are cleared.
+        self.live: set[int] = set()  # were used for an earlier step
+        self.partial: set[int] = set()  # hold part of a pass that raised
+        self.grad_scales: dict[int, float] = {}  # where it is not 1
+
+    @property
+    def windows(self) -> list[Listener]:
+        return [window for reference in self.references if (window := reference()) is not None]
+
+    def add_window(self, window: Listener) -> None:
+        self.references = [weakref.ref(each) for each in (*self.windows, window)]
+
+    # Hooks
+
+    def watch(self) -> None:
+        """Hooks every weight that may get a gradient. One process goes without until a feature needs it."""
+        for weight, leaf in self.engine.leaves():
+            if weight.index not in self.nodes and (weight.trains or leaf.requires_grad):
+                self.attach(weight, leaf)
+
+    def attach(self, weight: Weight, leaf: torch.Tensor) -> torch.autograd.graph.Node:
+        reference, index = weakref.ref(self), weight.index
+
+        def arrive(gradients: tuple[torch.Tensor | None]) -> tuple[torch.Tensor | None] | None:
+            state = reference()
+            if state is None:
+                return None
+            gradient = state.arrive(index, gradients[0])
+            return None if gradient is gradients[0] else (gradient,)
+
+        node = self.nodes[index] = accumulator_of(leaf)
+        node.metadata[PRECISION] = self.engine.options.precision  # type: ignore[index]
+        node.register_prehook(arrive)
+        return node
+
+    def reattach(self, weight: Weight) -> None:
+        """Hooks a weight whose shape or dtype has changed, for which autograd makes a new node."""
+        if self.nodes.pop(weight.index, None) is not None:
+            self.attach(weight, weight.param)
+
+    # The forward pass
+
+    def before_forward(self, inputs: object) -> None:
+        if backward.running is not None:
+            backward.recover()
+        if (self.nodes or not self.engine.traits.one_process) and torch.is_grad_enabled() and not in_backward():
+            self.engine.follow_changes()
+            for window in self.windows:
+                window.forward_began(inputs)
+
+    def after_forward(self, output: object) -> None:
+        """Hooks the outputs, which the outer backward pass reaches before any inner one."""
+        if not (self.nodes and torch.is_grad_enabled()):
+            return
+        reference, traits, passes = weakref.ref(self), self.engine.traits, set[int]()
+
+        def reach(_gradients: object) -> None:
+            passes.add(pass_id())
+            if traits.weights and (torch.is_grad_enabled() or (len(passes) > 1 and traits.weights == "flat")):
+                which = "one with create_graph=True" if torch.is_grad_enabled() else "a second through the same graph"
+                raise ShardwrightError(
+                    f"{traits.spelled} frees the weights during a backward pass, so it cannot run {which}.",
+                    "These can: engine='ddp', engine='fairscale', engine='deepspeed' with zero_stage=2.",
+                )
+            if (state := reference()) is not None:
+                state.join()
+
+        for tensor in tensors_in(output):
+            if tensor.grad_fn is not None:
+                tensor.grad_fn.register_prehook(reach)
+
+    # The backward pass
+
+    def join(self) -> BackwardPass:
+        if backward.has_failed():
+            if not self.engine.traits.one_process:
+                raise ShardwrightError(
+                    "a backward pass raised, and another was started through the same forward pass.",
+                    "Call opt.zero_grad(), and run the forward again too.",
+                )
+            backward.recover()
+        return backward.join(self)
+
+    def arrive(self, index: int, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        """Notes a gradient on its way to `.grad`, and returns what is to be added there."""
+        current = backward.running
+        if current is None or not self.running or backward.has_failed():
+            current = self.join()
+            self.begin(current)
+        repeated = index in self.arrived
+        self.arrived.add(index)
+        if gradient is not None:
+            self.used.add(index)
+            if current.scaling is not None and current.scaling.weightless is not False:
+                gradient = _zeroed(gradient, current.scaling.weightless)
+        return self.engine.on_gradient(self.engine.weights[index], gradient, repeated)
+
+    def begin(self, current: BackwardPass) -> None:
+        engine, windows = self.engine, self.windows
+        self.passes, self.running, self.arrived = self.passes + 1, True, set()
+        self.sync = not self.in_no_sync and (not windows or any(window.will_step for window in windows))
+        for window in windows:
+            window.backward_began(current)
+        self.live, self.partial = self.still_held(self.live), self.still_held(self.partial)
+        engine.begin_backward(self.sync)
+        self.rescale(engine.weights, current.scaling.scale if current.scaling else 1.0)
+
+    def still_held(self, indexes: set[int]) -> set[int]:
+        """Those whose `.grad` the script has not set to None by hand."""
+        return {index for index in indexes if self.engine.weights[index].param.grad is not None}
+
+    def reduce(self) -> None:
+        if self.running:
+            self.filled.update(self.nodes)
+            self.unreduced = not self.sync and self.engine.defers_reduction
+            self.engine.end_backward(self.sync, self.arrived)
+
+    def reduced(self) -> None:
+        if self.running:
+            self.engine.after_backward()
+
+    def ended(self, finished: BackwardPass) -> None:
+        if not self.running:  # as after `autograd.grad`, which adds to no `.grad`
+            return
+        try:
+            windows = self.windows
+            for window in windows:
+                window.backward_ended(finished)
+            if finished.scaling and finished.scaling.weight is not None:
+                self.weighted |= self.arrived
+            if finished.scaling and finished.scaling.scale != 1:  # no window will unscale these
+                held = {weight for window in windows for weight in window.weights_of(self.engine)}
+                self.rescale([weight for weight in self.engine.weights if weight not in held], 1.0)
+        finally:
+            self.running = False
+
+    def abandon(self, failed: BackwardPass) -> None:
+        engine = self.engine
+        if not self.running:
+            self.arrived = set()
+        sync, self.running = self.running and self.sync, False
+        for window in self.windows:
+            window.backward_failed(failed)
+        if not engine.traits.one_process:  # where a partial gradient is what plain PyTorch has too
+            self.partial |= self.arrived
+        if engine.has_communicated(sync, self.arrived):
+            self.require_failure_on_all_ranks()
+        engine.abandon_backward(self.arrived)
+
+    def require_failure_on_all_ranks(self) -> None:
+        hint = (
+            f"A backward pass raised on rank {self.engine.here.rank} after it had begun to communicate. It can be "
+            "skipped or tried again only if it raises on all ranks at the same point; otherwise use smaller "
+            "micro-batches, and resume from a checkpoint."
+        )
+        peers = self.engine.here.peers
+        low, high = peers.meet("the recovery from a failed backward pass", len(self.arrived), hint=hint)
+        if low != high:
+            raise ShardwrightError("a backward pass raised at different points on different ranks.", hint)
+
+    @contextmanager
+    def no_sync(self) -> Iterator[None]:
+        before, self.in_no_sync = self.in_no_sync, True
+        try:
+            yield
+        finally:
+            self.in_no_sync = before
+
+    # The step
+
+    def rescale(self, weights: Iterable[Weight], grad_scale: float) -> None:
+        """Gives the weights this grad scale. It is the only place where gradients are divided."""
+        if grad_scale == 1 and not self.grad_scales:
+            return
+        by_factor: dict[float, list[Weight]] = {}
+        for weight in weights:
+            if (before := self.grad_scales.pop(weight.index, 1.0)) != grad_scale:
+                by_factor.setdefault(grad_scale / before, []).append(weight)
+            if grad_scale != 1:
+                self.grad_scales[weight.index] = grad_scale
+        for factor, members in by_factor.items():
+            if gradients := self.engine.gradients(members):
+                torch._foreach_mul_(gradients, factor)
+
+    def finish(self, weights: list[Weight]) -> None:
+        """Makes these gradients the mean over ranks. It may be called again."""
+        engine = self.engine
+        if self.partial:
+            self.partial = self.still_held(self.partial)
+            if tainted := [shown(weight.path) for weight in weights if weight.index in self.partial]:
+                raise ShardwrightError(
+                    f"a backward pass raised after it had added to the gradients of {listing(tainted, 3)}.",
+                    "Call model.zero_grad() before you skip the batch or try it again.",
+                )
+        if self.unreduced:
+            self.unreduced = False
+            engine.reduce_deferred()
+        engine.reduce_assigned(weights, any(weight.index in self.filled for weight in weights))
+
+    def drop_unused(self, indexes: set[int], used: set[int]) -> None:
+        """Of `indexes`, takes back the zeros of those that no rank `used`, so that the optimizer skips them."""
+        if unused := (self.filled & indexes) - used - self.live:
+            self.engine.clear_gradients([self.engine.weights[index] for index in unused])
+        self.live |= used
+
+    def stepped(self, indexes: set[int]) -> None:
+        for index in self.grad_scales.keys() & (indexes - self.filled):  # assigned by hand, as the next will be
+            del self.grad_scales[index]
+        self.used -= indexes
+        self.filled -= indexes
+        self.weighted -= indexes
+
+    def cleared(self, indexes: set[int], set_to_none: bool) -> None:
+        """After the gradients were zeroed or dropped."""
+        for index in self.grad_scales.keys() & indexes:
+            del self.grad_scales[index]
+        self.used -= indexes
+        self.weighted -= indexes
+        self.partial -= indexes
+        if set_to_none:
+            self.filled -= indexes
+            self.live -= indexes
+            self.unreduced = self.unreduced and bool(self.filled)
+
+    def zero_grad(self, set_to_none: bool) -> bool:
+        """`model.zero_grad()`. Returns whether it has spared gradients that an accumulation window is waiting for."""
+        backward.recover()
+        weights = [*self.engine.weights, *self.engine.borrowed]
+        owners = list(dict.fromkeys(weight.engine for weight in weights))
+        windows = dict.fromkeys(window for owner in owners for window in state_of(owner).windows)
+        waiting = [window for window in windows if not window.allows_zero_grad()]
+        for owner in owners:
+            spared = {weight for window in waiting for weight in window.weights_of(owner)}
+            chosen = [weight for weight in weights if weight.engine is owner and weight not in spared]
+            owner.clear_gradients(chosen, set_to_none)
+            state_of(owner).cleared({weight.index for weight in chosen}, set_to_none)
+        return bool(waiting)
+
+
+def state_of(engine: Engine) -> GradientState:
+    return cast(GradientState, engine.gradient_state)
+
+
+def _zeroed(gradient: torch.Tensor, where: bool | torch.Tensor) -> torch.Tensor:
+    """Zeros in place of the gradient of a loss of weight 0. Multiplying by that weight would keep a NaN."""
+    if gradient.is_sparse:
+        values = _zeroed(gradient._values(), where)
+        return torch.sparse_coo_tensor(gradient._indices(), values, gradient.shape, check_invariants=False)
+    if isinstance(where, torch.Tensor):
+        return gradient.masked_fill(where.to(gradient.device), 0)
+    return torch.zeros_like(gradient)

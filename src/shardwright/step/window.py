@@ -1,0 +1,241 @@
+"""An optimizer's accumulation window: when its step is real, and what its gradients are divided by.
+
+A *micro-step* is one call of `opt.step()`. All but a window's last are *deferred*, and the last is *real*.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+import torch.distributed as dist
+
+from shardwright.engines.base import Engine
+from shardwright.engines.weights import Weight
+from shardwright.errors import ShardwrightError
+from shardwright.options import Options
+from shardwright.runtime.world import World
+from shardwright.step import backward, norms
+from shardwright.step.backward import BackwardPass
+from shardwright.step.cursors import EpochEnd
+from shardwright.step.edits import EditDetector
+from shardwright.step.gradients import state_of
+from shardwright.step.scaler import shared_scaler
+from shardwright.step.usage import Usage
+
+
+class Window:
+    def __init__(self, options: Options, here: World, loaders: Sequence[object] = ()) -> None:
+        self.options, self.here, self.size = options, here, options.accumulate
+        self.scaler = shared_scaler() if options.precision == "fp16" else None
+        self.epoch_end, self.edits = EpochEnd(loaders), EditDetector()
+        self.weights: list[Weight] = []
+        self.members: dict[Engine, Usage] = {}
+        # Under `Accelerator`, which decides when a step is due and has divided the loss itself.
+        self.is_due: Callable[[], bool] | None = None
+
+        self.calls = 0  # of `step()`
+        self.steps = 0  # those that changed the weights
+        self.stepped = False  # the last call did
+        self.waiting = False  # the last call was deferred, or skipped for an overflow
+        self.grad_norm: torch.Tensor | None = None  # the last that was measured, before clipping
+        self.passes = 0  # the models' backward passes up to the last real step
+        self.latest: BackwardPass | None = None  # the last pass that `backward_ended` has counted
+        self.reset()
+
+    def reset(self) -> None:
+        self.micro_step = 0  # deferred steps so far
+        self.unstepped: BackwardPass | None = None  # a pass that has come since the last call of `step()`
+        self.kinds: set[str] = set()  # of backward pass: "plain", "scaled" or "weighted"
+        self.loss_weight: float | torch.Tensor = 0.0  # this rank's sum
+        self.total_weight: float | None = None  # all ranks', once it has been exchanged
+        self.loss_scale = 1.0
+        self.overflow: torch.Tensor | None = None  # inf if this rank saw a gradient that was not finite, or else 0
+        self.unscaled = False  # and looked at for an overflow, with no backward pass since
+        self.clipped = False
+        self.edits.forget()
+
+    def hold(self, weights: list[Weight], listen: bool = True) -> None:
+        """Takes on the optimizer's weights. Without `listen`, backward passes go on as if it did not exist."""
+        self.weights = weights
+        by_engine: dict[Engine, list[Weight]] = {}
+        for weight in weights:
+            by_engine.setdefault(weight.engine, []).append(weight)
+        for engine in by_engine:
+            if listen and self not in state_of(engine).windows:
+                state_of(engine).add_window(self)
+            if self.size > 1 or self.scaler:
+                state_of(engine).watch()
+        self.members = {engine: Usage(engine, members) for engine, members in by_engine.items()}
+
+    def weights_of(self, engine: Engine) -> list[Weight]:
+        return self.members[engine].weights if engine in self.members else []
+
+    @property
+    def will_step(self) -> bool:
+        if self.is_due:
+            return self.is_due()
+        return self.micro_step + 1 >= self.size or self.epoch_end.is_here()
+
+    # What the models report
+
+    def forward_began(self, inputs: object) -> None:
+        if self.size > 1:
+            self.epoch_end.note_inputs(inputs)
+
+    def backward_began(self, began: BackwardPass) -> None:
+        if self.size > 1:
+            self.edits.check(self.weights)
+
+    def backward_ended(self, finished: BackwardPass) -> None:
+        if finished is self.latest:  # it reached several of the optimizer's models
+            return
+        self.latest, scaling = finished, finished.scaling
+        states = [(state, usage) for engine, usage in self.members.items() if (state := state_of(engine)).running]
+        weight = scaling.weight if scaling else None
+        if any(len(state.windows) == 1 or not state.arrived.isdisjoint(usage.indexes) for state, usage in states):
+            self.unstepped = finished
+            self.kinds.add("plain" if scaling is None else "scaled" if weight is None else "weighted")
+            if weight is not None:
+                self.loss_weight = self.loss_weight + weight
+        if weight is not None:
+            self.total_weight = None
+        self.loss_scale, self.unscaled = scaling.scale if scaling else 1.0, False
+        if not self.will_step:
+            if self.size > 1:
+                self.edits.remember(self.weights, by_value=self.calls < self.size)
+        elif all(state.sync for state, _ in states):
+            # Already now, so that the script's own clipping and logging see the gradients that the step will use.
+            self.average(weight is not None)
+
+    def backward_failed(self, failed: BackwardPass) -> None:
+        self.unstepped = failed
+        self.edits.forget()
+
+    # What the optimizer asks
+
+    def allows_zero_grad(self) -> bool:
+        """Whether `zero_grad` clears the gradients now. If it does, the window starts afresh."""
+        if self.micro_step and self.unstepped is None:
+            return False  # it stands first or last in the loop
+        if self.micro_step and self.unstepped is not None and self.unstepped.stepped:
+            raise ShardwrightError(
+                "zero_grad() was called inside an accumulation window, to drop gradients from another optimizer's "
+                "backward pass. They cannot be told from the window's own any more.",
+                "Freeze these weights with requires_grad_(False) during the forward and backward of that pass.",
+            )
+        if self.kinds or self.micro_step or self.unstepped:
+            self.reset()
+        return True
+
+    def cleared(self, set_to_none: bool) -> None:
+        for engine, usage in self.members.items():
+            if (state := state_of(engine)).nodes:
+                state.cleared(usage.indexes, set_to_none)
+
+    def average(self, weighted: bool = False) -> None:
+        """Unscales the gradients, and divides them by the window's length or weight."""
+        divisor = 1.0 if self.is_due else self.micro_step + 1.0
+        if weighted or "weighted" in self.kinds:
+            if self.total_weight is None:
+                total = torch.tensor(float(self.loss_weight), dtype=torch.float64, device="cpu")
+                if self.here.size > 1:
+                    dist.all_reduce(total, group=self.here.peers.group)
+                self.total_weight = float(total)
+            divisor = self.total_weight / self.here.size or 1.0
+        for engine, usage in self.members.items():
+            state_of(engine).rescale(usage.weights, 1 / divisor)
+        if self.scaler and not self.unscaled:  # before the script can clamp an inf away
+            found = norms.overflow(self.weights, self.here.device)
+            self.overflow = found if self.overflow is None else self.overflow + found
+        self.unscaled = True
+
+    def finish_gradients(self) -> None:
+        """Makes the gradients those of the step: reduced, unscaled and averaged. It may be called again."""
+        backward.recover()
+        if self.scaler and "plain" in self.kinds:
+            raise ShardwrightError(
+                "precision='fp16' needs a scaled loss, but loss.backward() was called directly.",
+                "Call sw.backward(loss) instead, with no GradScaler.",
+            )
+        if "weighted" in self.kinds and len(self.kinds) > 1:
+            raise ShardwrightError(
+                "some of this step's backward passes had a weight and some had none.",
+                "Pass weight= to every sw.backward() of the step, or to none.",
+            )
+        for engine, usage in self.members.items():
+            state_of(engine).finish(usage.weights)
+        if self.kinds or self.micro_step:
+            self.average()
+
+    def clipped_at(self, norm: torch.Tensor) -> None:
+        self.grad_norm, self.clipped = norm, True
+
+    @torch.no_grad()
+    def ready_for_step(self) -> bool:
+        """Finishes and clips the gradients. False if they overflowed, on any rank."""
+        backward.recover()
+        if self.size > 1:
+            self.edits.check(self.weights)
+        self.require_backward_on_all_ranks_or_none()
+        self.finish_gradients()
+        for usage in self.members.values():
+            usage.drop_unused()
+        limit = self.options.max_grad_norm
+        if limit is None and not self.scaler:
+            return True
+        norm = norms.global_norm(self.weights, self.here.device, overflow=self.overflow)
+        if not self.clipped:
+            self.grad_norm = norm
+        if self.scaler:
+            overflowed = not bool(norm.isfinite())
+            self.scaler.update(self.loss_scale, overflowed)
+            if overflowed:
+                return False
+        if limit is not None:
+            norms.clip(self.weights, norm, limit)
+        return True
+
+    def count_passes(self) -> int:
+        return sum(state_of(engine).passes for engine in self.members)
+
+    def require_backward_on_all_ranks_or_none(self) -> None:
+        if self.here.size > 1 and self.count_passes() == self.passes:
+            self.here.peers.meet(
+                "an optimizer.step() that no backward pass came before",
+                hint=f"On rank {self.here.rank} no gradient reached the model, as with a constant loss. Compute the "
+                "loss from the model on every rank; sw.backward(loss, weight=0) makes a batch count for nothing.",
+            )
+
+    # Each call of `step()` ends in one of these
+
+    def defer(self) -> None:
+        self.count_call(stepped=False, short=False)
+        if not self.is_due:
+            self.micro_step += 1
+
+    def close(self, stepped: bool, short: bool = False) -> None:
+        """Ends the window after a real step, or one skipped for an overflow. It is `short` if its epoch ended it."""
+        self.count_call(stepped, short)
+        self.passes = self.count_passes()
+        for engine, usage in self.members.items():
+            state_of(engine).stepped(usage.indexes)
+        self.reset()
+
+    def close_unwatched(self) -> None:
+        """`close`, for a window of one micro-batch that no backward pass has reported to."""
+        self.calls += 1
+        self.steps += 1
+        self.stepped, self.waiting = True, False
+
+    def count_call(self, stepped: bool, short: bool) -> None:
+        if self.size > 1:
+            self.epoch_end.note_step(ends_short_window=short)
+        if self.unstepped is not None:
+            self.unstepped.stepped, self.unstepped = True, None
+        self.calls += 1
+        self.steps += stepped
+        self.stepped, self.waiting = stepped, not stepped
+
+    def resume(self, steps: int) -> None:
+        """Goes on from a checkpoint, without what the window had gathered."""
+        self.steps, self.stepped, self.waiting = steps, False, False
+        self.reset()

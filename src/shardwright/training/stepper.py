@@ -1,0 +1,173 @@
+"""One call of a prepared optimizer's `step`, which means the same on every engine."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from shardwright.engines.autograd import in_backward
+from shardwright.engines.base import Engine
+from shardwright.engines.weights import weight_of
+from shardwright.errors import ShardwrightError
+from shardwright.step import backward
+from shardwright.step.window import Window
+from shardwright.training import audit, operands
+from shardwright.training.closures import Closure
+
+
+class _Overflow(Exception):
+    """Leaves the optimizer's own `step`, from inside its closure."""
+
+
+class Stepper:
+    active = False  # some prepared optimizer's own `step` is running
+
+    def __init__(self, optimizer: Optimizer, window: Window, bind: Callable[[Optimizer], None]) -> None:
+        self.optimizer, self.window, self.bind = optimizer, window, bind
+        self.outside: list[Engine] = []  # for the tensors that belong to no model
+        patch = vars(optimizer).pop("step", None)  # a scheduler's would go round our step; anyone else's is kept
+        self.patch = None if hasattr(patch, "_wrapped_by_lr_sched") else patch
+        if window.size > 1:  # a GradScaler then shows itself to `step`, instead of unscaling a partial sum
+            vars(optimizer)["_step_supports_amp_scaling"] = True
+
+    def params(self) -> list[torch.Tensor]:
+        return [param for group in self.optimizer.param_groups for param in group["params"]]
+
+    def refresh(self) -> None:
+        """Reads the optimizer's groups, whose tensors `bind` has made prepared ones."""
+        window, params = self.window, self.params()
+        weights = [weight for param in params if (weight := weight_of(param))]
+        self.ids, self.swaps = list(map(id, params)), operands.needs_swap(weights)
+        window.hold(weights)
+        alone = all(engine.traits.one_process for engine in window.members)
+        self.plain = alone and window.options.max_grad_norm is None and not window.scaler
+        audit.enrol(self.optimizer, window)
+        operands.conform(self.optimizer)
+
+    def step(self, inner: Callable[..., Any], closure: Callable[[], Any] | None, args: Any, kwargs: Any) -> Any:
+        window = self.window
+        if list(map(id, self.params())) != self.ids:
+            self.bind(self.optimizer)
+        if self.plain and closure is None and window.size == 1 and not (window.kinds or window.is_due):
+            window.close_unwatched()
+            Stepper.active = True
+            try:
+                return inner(*args, **kwargs)
+            finally:
+                Stepper.active = False
+
+        self.refuse_misuse()
+        backward.recover()
+        for engine in window.members:
+            engine.follow_changes()
+        if not window.will_step:
+            deferred = None if closure is None else Closure(closure, window, lambda: None)
+            if deferred:
+                deferred.evaluate()
+            window.defer()
+            return deferred.own_loss if deferred else None
+        short = window.micro_step + 1 < window.size
+        stepped, result = self.real_step(inner, closure, args, kwargs)
+        window.close(stepped, short)
+        after_step(window)
+        return result
+
+    def refuse_misuse(self) -> None:
+        window = self.window
+        if not self.plain or window.size > 1 or "weighted" in window.kinds or backward.is_scaled():
+            refuse_step_inside_backward()
+        scaled = "found_inf" in vars(self.optimizer)  # which a GradScaler sets where it leaves unscaling to `step`
+        if scaled and (window.size > 1 or window.options.max_grad_norm is not None):
+            option = "accumulate=" if window.size > 1 else "max_grad_norm= and a fused optimizer"
+            raise ShardwrightError(
+                f"the script's own GradScaler cannot be used with {option}: it would unscale at the wrong time.",
+                "Remove the scaler, pass precision='fp16' to prepare(), and call sw.backward(loss).",
+            )
+
+    def real_step(
+        self, inner: Callable[..., Any], closure: Callable[[], Any] | None, args: Any, kwargs: Any
+    ) -> tuple[bool, Any]:
+        """Whether the weights were updated, and what `step` returns."""
+        window = self.window
+        if (closure is None or window.unstepped is not None) and not window.ready_for_step():
+            return False, None
+        with ExitStack() as stack:
+            if closure is None:
+                self.expose_operands(stack)
+                return True, inner(*args, **kwargs)
+
+            def in_the_models_view() -> Any:
+                stack.close()
+                loss = wrapped()
+                self.expose_operands(stack)
+                return loss
+
+            def finish_gradients() -> None:
+                if not window.ready_for_step():
+                    raise _Overflow
+
+            wrapped = Closure(closure, window, finish_gradients)
+            self.expose_operands(stack)
+            try:
+                return True, wrapped.result_for_script(inner(in_the_models_view, *args, **kwargs))
+            except _Overflow:
+                return False, wrapped.own_loss
+
+    def expose_operands(self, stack: ExitStack) -> None:
+        """Until the stack closes, the optimizer holds what this rank owns. Then the model gets the new weights."""
+        for engine in self.window.members:
+            engine.restore_views()
+            stack.enter_context(engine.stepping())
+        if self.swaps:
+            stack.enter_context(operands.swapped(self.optimizer))
+        stack.callback(setattr, Stepper, "active", Stepper.active)
+        Stepper.active = True
+
+    def zero_grad(self, set_to_none: bool) -> bool:
+        """Whether the optimizer's own `zero_grad` must run too."""
+        window = self.window
+        if backward.running is not None:
+            backward.recover()
+        if not window.allows_zero_grad():
+            return False
+        if self.swaps:
+            for engine, usage in window.members.items():
+                engine.clear_gradients(usage.weights, set_to_none)
+        window.cleared(set_to_none)
+        return not self.swaps
+
+    def resume(self, steps: int, loss_scale: dict[str, Any] | None) -> None:
+        window = self.window
+        window.resume(steps)
+        self.optimizer.zero_grad()
+        vars(self.optimizer)["_opt_called"] = steps > 0
+        if window.scaler and loss_scale:
+            window.scaler.scale, window.scaler.good_steps = loss_scale["scale"], loss_scale["good_steps"]
+
+    @property
+    def layout(self) -> str | None:
+        """Whose part `state_dict()` holds, if it is not the whole."""
+        labels = {engine.traits.label for engine in self.window.members if engine.traits.operands != "all"}
+        here = self.window.here
+        return f"rank {here.rank} of {here.size} under {' and '.join(sorted(labels))}" if labels else None
+
+
+def refuse_step_inside_backward() -> None:
+    if in_backward():
+        raise ShardwrightError(
+            "optimizer.step() was called inside the backward pass, before the gradients are reduced and averaged.",
+            "Remove the hook, and call step() after backward(). To save memory, use engine='fsdp' or offload=.",
+        )
+
+
+def after_step(window: Window) -> None:
+    """Keeps the ranks alike after a real step."""
+    if window.here.size == 1:
+        return
+    due = window.stepped and audit.is_due(window.steps)
+    if due:
+        audit.audit(list(window.members), f"of step {window.steps}")
+    for engine in window.members:
+        engine.buffers.follow_main(due and engine.options.audit)
