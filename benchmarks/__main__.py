@@ -15,10 +15,12 @@ import torch
 from benchmarks import report
 
 ROOT = Path(__file__).parents[1]
+GROUPS = ("import", "explain", "overhead", "step", "prepare", "host", "checkpoint", "counts")
 
 
 def measure(ranks, name, *arguments):
-    print(time.strftime("%X"), f"{name} {' '.join(map(str, arguments))} on {ranks}", file=sys.stderr, flush=True)
+    print(time.strftime("%X"), name, *arguments, f"on {ranks}:", end=" ", file=sys.stderr, flush=True)
+    start = time.monotonic()
     env = {**os.environ, "OMP_NUM_THREADS": "1", "SIMGPU_DEVICES": str(ranks)}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "tests"), env.get("PYTHONPATH")]))
     launch = ["-m", "shardwright", "launch", "--nproc", str(ranks)] * (ranks > 1 or "single" not in arguments)
@@ -26,37 +28,66 @@ def measure(ranks, name, *arguments):
         out = Path(folder, "result.json")
         command = [sys.executable, *launch, "-m", "benchmarks.scenarios", out, name, *map(str, arguments)]
         subprocess.run(command, env=env, check=True, timeout=1200, stdout=subprocess.DEVNULL)
+        print(f"{time.monotonic() - start:.0f} s", file=sys.stderr, flush=True)
         return json.loads(out.read_text())
 
 
-def measure_all(tiny):
+def measure_group(group, ranks, tiny):
     devices = torch.accelerator.device_count()
-    ranks, engines = min(devices or 2, 8), ["single", "ddp", "fsdp"]
-    engines += ["zero1", "zero2", "zero3"] * bool(importlib.util.find_spec("deepspeed"))
-    engines += ["fairscale"] * bool(importlib.util.find_spec("fairscale"))
     shapes, small, few, many = (["tiny"], "tiny", 1, 2) if tiny else (["11M", "35M", "110M"], "small", 7, 50)
-    engines = ["fsdp"] if tiny else engines
-    placed = "prepare" if devices else "simulated prepare"  # between CPU ranks there is nothing to place
-    prepares = {shape: measure(ranks, placed, shape, few) for shape in shapes}
-    for shape in () if devices else dict.fromkeys((shapes[0], shapes[-1])):
-        prepares[f"{shape} on CPU ranks"] = measure(ranks, "prepare", shape, min(few, 3))
-    names = list(prepares.values())[-1]["prepare"]
-    return {
-        "machine": report.machine(),
-        "ranks": ranks,
-        "import": measure(1, "imports", few),
-        "explain": measure(1, "explain", few),
-        "overhead": measure(1, "step", "single", "trifle", 3 * many),
-        "step": {name: measure(1 if name == "single" else ranks, "step", name, small, many) for name in engines},
-        "prepare": prepares,
-        "host": {name: measure(ranks, "host", shapes[-1], name) for name in (list(names)[:2] if tiny else names)},
-        "checkpoint": {
-            shape: measure(ranks, "checkpoint", shape, min(few, 3)) for shape in dict.fromkeys((shapes[0], shapes[-1]))
-        },
-        "counts": {
-            str(n): measure(n, "simulated counts", shapes[0]) for n in ([] if devices else [2] if tiny else [2, 4, 8])
-        },
-    }
+    ends = dict.fromkeys((shapes[0], shapes[-1]))
+    if group == "import":
+        return measure(1, "imports", few)
+    if group == "explain":
+        return measure(1, "explain", few)
+    if group == "overhead":
+        return measure(1, "step", "single", "trifle", 3 * many)
+    if group == "step":
+        names = engines(ranks, tiny)
+        return {name: measure(1 if name == "single" else ranks, "step", name, small, many) for name in names}
+    if ranks == 1:  # the other groups are about sharding
+        return {}
+    if group == "prepare":
+        if devices:
+            return {shape: measure(ranks, "prepare", shape, few) for shape in shapes}
+        placed = {shape: measure(ranks, "simulated prepare", shape, few) for shape in shapes}
+        return placed | {f"{shape} on CPU ranks": measure(ranks, "prepare", shape, min(few, 3)) for shape in ends}
+    if group == "host":
+        names = ["shardwright", "hand-written", "accelerate"]
+        if not tiny and importlib.util.find_spec("lightning_fabric"):
+            names.append("Fabric")
+        return {name: measure(ranks, "host", shapes[-1], name) for name in names}
+    if group == "checkpoint":
+        return {shape: measure(ranks, "checkpoint", shape, min(few, 3)) for shape in ends}
+    if devices:  # the counts are the simulator's
+        return {}
+    return {str(n): measure(n, "simulated counts", shapes[0]) for n in ([2] if tiny else [2, 4, 8])}
+
+
+def engines(ranks, tiny):
+    if ranks == 1:
+        return ["single"]
+    if tiny:
+        return ["fsdp"]
+    names = ["single", "ddp", "fsdp"]
+    if importlib.util.find_spec("deepspeed"):
+        names += ["zero1", "zero2", "zero3"]
+    if importlib.util.find_spec("fairscale"):
+        names.append("fairscale")
+    return names
+
+
+def measure_into(file, only, tiny):
+    """Writes the file after each group, so that `--only` can finish a run that stopped."""
+    ranks = min(torch.accelerator.device_count() or 2, 8)
+    results = setting = {"machine": report.machine(), "ranks": ranks, "tiny": tiny}
+    if only and file.exists():
+        results = json.loads(file.read_text())
+        if changed := [key for key in setting if results.get(key) != setting[key]]:
+            sys.exit(f"{file} was measured with another {changed[0]!r}. Leave out --only, or name another --out.")
+    for group in only or GROUPS:
+        results[group] = measure_group(group, ranks, tiny)
+        file.write_text(json.dumps(results, indent=1))
 
 
 def main():
@@ -64,11 +95,15 @@ def main():
     parser.add_argument("--out", type=Path, default=ROOT / "build/benchmarks")
     parser.add_argument("--tiny", action="store_true", help="only see that the code runs")
     parser.add_argument("--publish", action="store_true", help="put the last run's figures into docs/performance.md")
+    parser.add_argument("--only", nargs="+", choices=GROUPS, help="measure these again, and keep the other results")
     flags = parser.parse_args()
     flags.out.mkdir(parents=True, exist_ok=True)
-    if not flags.publish:
-        (flags.out / "results.json").write_text(json.dumps(measure_all(flags.tiny), indent=1))
+    if flags.only or not flags.publish:
+        measure_into(flags.out / "results.json", flags.only, flags.tiny)
     results = json.loads((flags.out / "results.json").read_text())
+    if missing := [group for group in GROUPS if group not in results]:
+        print(f"The tables also need --only {' '.join(missing)}", file=sys.stderr)
+        sys.exit(1 if flags.publish else 0)
     text = report.tables(results)
     (flags.out / "results.md").write_text(text)
     report.plot(results, (ROOT / "docs" if flags.publish else flags.out) / "performance.png")

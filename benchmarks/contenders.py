@@ -39,9 +39,10 @@ def ours(model, engine):
 
 
 def shard(model, mesh):
-    for module in (*model.layers, model):
+    for module in (model.embedding, *model.layers):
         fully_shard(module, mesh=mesh)
-    return model
+    fully_shard([model.norm, model.head], mesh=mesh, reshard_after_forward=False)  # backward needs them at once
+    return fully_shard(model, mesh=mesh)
 
 
 @functools.cache
@@ -80,18 +81,20 @@ def deepspeed_by_hand(model, stage):
         engine.step()
         return loss
 
+    step.model = engine
     return step
 
 
 @functools.cache
 def accelerator(engine):
-    from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin
+    from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
 
     device = sw.world().device
     os.environ["ACCELERATE_TORCH_DEVICE"] = str(device)
     made = Accelerator(cpu=device.type != "cuda")
     if engine == "fsdp":  # it would not choose FSDP on CPU ranks or on simulated devices
-        made.state.distributed_type = DistributedType.FSDP
+        # Each prepared optimizer calls AcceleratorState(), which copies PartialState over the accelerator's state.
+        made.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
         made.state.fsdp_plugin = FullyShardedDataParallelPlugin(
             2,
             reshard_after_forward=True,

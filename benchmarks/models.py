@@ -41,6 +41,13 @@ class Llama(nn.Module):
         self.layers = nn.ModuleList(Layer(width, inner, shared) for _ in range(layers or depth))
         self.norm, self.head = nn.RMSNorm(width), nn.Linear(width, vocabulary, bias=False)
 
+    def get_input_embeddings(self):
+        """accelerate gives the embedding and the head units of their own if it finds them as in transformers."""
+        return self.embedding
+
+    def get_output_embeddings(self):
+        return self.head
+
     def forward(self, tokens):
         x = self.embedding(tokens)
         for layer in self.layers:

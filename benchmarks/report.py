@@ -65,7 +65,8 @@ def tables(results):
     for shape, found in results["prepare"].items():
         rows += [timed_row(f"FSDP `prepare`, {shape}", found["prepare"], 0.7 if shape == "110M" else None)]
         rows += [timed_row("… until the end of the first step", found["first step"])] if found["first step"] else []
-    rows += [share_row("FSDP `prepare`: peak host memory added, in models", results["host"])]
+    if results["host"]:
+        rows += [share_row("FSDP `prepare`: peak host memory added, in models", results["host"])]
     for shape, found in results["checkpoint"].items():
         rows += [timed_row(f"FSDP {what}, {shape} with AdamW", found[what]) for what in ("save", "load")]
     for n, found in counts.items():
@@ -94,7 +95,7 @@ def tables(results):
     prepares = results["prepare"]
     stages = [
         (stage, *(duration(v["stages"][stage]) for v in prepares.values()))
-        for stage in next(iter(prepares.values()))["stages"]
+        for stage in next((found["stages"] for found in prepares.values()), ())
     ]
     keys = ("prepare exchanges", "save exchanges", "written", "manifest")
     growth = [(n, *(round(found["shardwright"][key], 3) for key in keys)) for n, found in counts.items()]

@@ -22,12 +22,14 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 import shardwright as sw
 from benchmarks.contenders import contenders, ours
+from benchmarks.engines import require_engine
 from benchmarks.models import Llama, Trifle, bytes_of, seeded
 from benchmarks.timing import against, host_peak, in_turns, seconds, spread
 
 GLOBAL_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks  # ours, for which the others must not pay
 STAGES = {"make_plan": "plan", "agree": "agree", "stage": "compare, cast and copy", "apply_plan": "register and place"}
 STAGES |= {"wrap": "wrap", "rebind_all": "rebind"}
+COUNTED_STEP = 6  # a steady one: ranks are audited on steps 1, 2, 4, 8 and so on
 
 
 def tokens(rows=4, length=32):
@@ -63,6 +65,8 @@ def step(engine, shape, rounds):
         name: setup(seeded(Trifle) if tiny else seeded(Llama, shape), engine)
         for name, setup in contenders(engine).items()
     }
+    for name, one in steps.items():
+        require_engine(name, one, engine)
     losses = {name: [one(batch).item() for _ in range(5)][-1] for name, one in steps.items()}
     assert all(math.isclose(loss, losses["hand-written"], rel_tol=1e-3) for loss in losses.values()), losses
 
@@ -106,6 +110,7 @@ def prepare(shape, rounds):
             first, loss = seconds(lambda: one(batch), here.barrier)
             first_steps[name].append(duration + first)
             losses[name] = loss.item()
+        require_engine(name, one, "fsdp")
         return duration
 
     setups = contenders("fsdp")
@@ -122,10 +127,12 @@ def prepare(shape, rounds):
 def host(shape, name):
     """In fresh processes, since the allocator keeps what earlier work has freed."""
     setup = contenders("fsdp")[name]
-    setup(seeded(Llama, "tiny"), "fsdp")
+    require_engine(name, setup(seeded(Llama, "tiny"), "fsdp"), "fsdp")
     model = seeded(Llama, shape)
     size = bytes_of(model)
-    return host_peak(lambda: setup(model, "fsdp"))[0] / size
+    peak, one = host_peak(lambda: setup(model, "fsdp"))
+    require_engine(name, one, "fsdp")
+    return peak / size
 
 
 def checkpoint(shape, rounds):
@@ -134,7 +141,8 @@ def checkpoint(shape, rounds):
 
     here, folder = sw.world(), Path(sys.argv[1]).parent
     steps = {name: setup(seeded(Llama, shape), "fsdp") for name, setup in list(contenders("fsdp").items())[:2]}
-    for one in steps.values():
+    for name, one in steps.items():
+        require_engine(name, one, "fsdp")
         one(tokens(1, 16))
     mine, theirs = ((one.model, one.opt) for one in steps.values())
 
@@ -182,7 +190,8 @@ def counts(shape):
             "peak": (torch.accelerator.max_memory_allocated() - held) / size,
         }
         found[name]["prepare exchanges"] = here.peers.meetings - meetings
-        for _ in range(3):
+        require_engine(name, one, "fsdp")
+        for _ in range(COUNTED_STEP):
             before = [getattr(books, key) for key in names]
             one(batch)
         found[name]["step"] = {key: getattr(books, key) - was for key, was in zip(names, before, strict=True)}
