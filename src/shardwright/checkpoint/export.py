@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwright.checkpoint import folder, tensorfile
+from shardwright.checkpoint import drafts, folder, tensorfile
 from shardwright.checkpoint.layout import Layout, items_of, layout_of
 from shardwright.checkpoint.load import well_formed
 from shardwright.checkpoint.reader import Checkpoint
@@ -112,32 +112,42 @@ class _Export:
         return [self.layout.keys[name] for shard in self.shards for name in tensorfile.in_file_order(shard)]
 
     def write(self, tensors: Iterator[torch.Tensor]) -> None:
-        """Under temporary names first, so that a failure leaves an earlier export whole."""
-        count, stem = len(self.shards), self.stem
+        """Writes drafts of its own first, so that neither a failure nor a second job spoils an export."""
+        count, stem, owner = len(self.shards), self.stem, drafts.new_owner()
         files = [f"{stem}-{i + 1:05d}-of-{count:05d}.safetensors" for i in range(count)]
         files = files if count > 1 else [f"{stem}.safetensors"]
         texts = {} if self.one_file else self.texts(files)
-        drafts = {name: self.folder / f".{name}.draft" for name in (*files, *texts)}
+        mine = {name: self.folder / drafts.name_for(name, owner) for name in (*files, *texts)}
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
+            mine[files[0]].touch()
+            drafts.remove_abandoned(self.folder, now=mine[files[0]].stat().st_mtime)
             with progress("exporting", sum(self.sizes.values()), True) as advance:
                 for name, shard in zip(files, self.shards, strict=True):
-                    tensorfile.write_tensors(drafts[name], shard, _some(tensors, shard, advance), checksums=False)
+                    tensorfile.write_tensors(mine[name], shard, _some(tensors, shard, advance), checksums=False)
             for name, text in texts.items():
-                drafts[name].write_text(text)
-            for name, draft in drafts.items():
-                draft.replace(self.folder / name)
-            # An earlier export in another number of shards would be read in place of this one.
-            earlier = re.compile(rf"{re.escape(stem)}(-\d{{5}}-of-\d{{5}})?\.safetensors(\.index\.json)?")
-            for file in [] if self.one_file else list(self.folder.iterdir()):
-                if earlier.fullmatch(file.name) and file.name not in drafts:
-                    file.unlink()
+                mine[name].write_text(text)
+            with drafts.turn(self.folder, owner):
+                self.replace_earlier(mine)
             folder.sync(self.folder)
         except OSError as error:
             raise ShardwrightError(f"export() cannot write to {self.folder} ({error}).", "Name another.") from error
         finally:
-            for draft in filter(os.path.exists, drafts.values()):
+            for draft in filter(os.path.exists, mine.values()):
                 draft.unlink()
+
+    def replace_earlier(self, mine: dict[str, Path]) -> None:
+        if not all(draft.exists() for draft in mine.values()):
+            raise FileNotFoundError("another job took this export for dead, and cleared it")
+        for name, draft in mine.items():
+            draft.replace(self.folder / name)
+        if self.one_file:
+            return
+        # An earlier export in another number of shards would be read in place of this one.
+        earlier = re.compile(rf"{re.escape(self.stem)}(-\d{{5}}-of-\d{{5}})?\.safetensors(\.index\.json)?")
+        for file in list(self.folder.iterdir()):
+            if earlier.fullmatch(file.name) and file.name not in mine:
+                file.unlink()
 
     def texts(self, files: list[str]) -> dict[str, str]:
         configs = {name: json.loads(text) for name, text in self.layout.configs.items()}

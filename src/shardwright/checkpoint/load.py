@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from shardwright.checkpoint import background, folder, restore
+from shardwright.checkpoint import background, folder, restore, series
 from shardwright.checkpoint.codec import package_of
 from shardwright.checkpoint.reader import Checkpoint
 from shardwright.checkpoint.save import require_same_call
@@ -64,6 +64,7 @@ def load_kinds(path: str | os.PathLike[str], kinds: dict[str, list[Any]], missin
     if checkpoint.content["ranks"] == here.size:
         rng.restore(random, here.device)
     if here.is_main:
+        series.note_resumed(kinds["model"], found, checkpoint.content)
         logger.info("shardwright: loaded %s", found)
     return extras
 

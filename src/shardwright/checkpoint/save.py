@@ -2,7 +2,7 @@
 
 import os
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 from torch.distributed.checkpoint import CheckpointException
 
 from shardwright.checkpoint import background as later
-from shardwright.checkpoint import folder, writer
+from shardwright.checkpoint import folder, series, writer
 from shardwright.checkpoint.collect import Collector, states_in_rows
 from shardwright.checkpoint.slots import by_kind
 from shardwright.engines.boundary import engine_of
@@ -52,16 +52,21 @@ def save(
     share, content = _collect(kinds, extras, trainable_only, here)
 
     content["data"] = here.peers.broadcast(folder.new_data_folder())
-    with here.peers.together("save()"):
-        if here.is_main:
-            _make_folder(target / content["data"])
-        if background:
-            later.detach(share)
+    run = series.run_of(kinds["model"])
+    with ExitStack() as undo:
+        with here.peers.together("save()"):
+            if here.is_main:
+                undo.callback(folder.withdraw, target / content["data"])
+                _make_folder(target / content["data"])
+                content["lineage"] = run.lineage_for(target)
+            if background:
+                later.detach(share)
+        peers = later.line_beside(here.peers) if background else here.peers
+        undo.pop_all()
     if not background:
-        _write(share, target, content, keep, here.peers)
+        _write(share, target, content, keep, run, peers)
         return None
-    line = later.line_beside(here.peers)
-    return later.start(lambda: _write(share, target, content, keep, line))
+    return later.start(lambda: _write(share, target, content, keep, run, peers))
 
 
 def require_same_call(call: str, facts: dict[str, str], kinds: dict[str, list[Any]], peers: Peers) -> None:
@@ -109,35 +114,35 @@ def _collect(kinds: dict[str, list[Any]], extras: Any, trainable_only: bool, her
 
 
 def _make_folder(data: Path) -> None:
+    """Also clears what killed saves have left, whose room on the disk this one may need."""
     try:
-        data.mkdir(parents=True)
+        now = folder.claim(data)
     except OSError as error:
         raise ShardwrightError(f"save() cannot make the folder {data.parent} ({error}).", "Name another.") from error
+    for path in (data.parent, *series.siblings(data.parent)):
+        folder.remove_abandoned(path, now)
 
 
-def _write(share: writer.Share, path: Path, content: dict[str, Any], keep: int | None, peers: Peers) -> None:
+def _write(
+    share: writer.Share, path: Path, content: dict[str, Any], keep: int | None, run: series.Run, peers: Peers
+) -> None:
     try:
         writer.write(share, path, content, peers)
-    except CheckpointException as error:
+    except BaseException as error:
+        if peers.rank == 0:
+            folder.withdraw(path / content["data"])
+        if not isinstance(error, CheckpointException):
+            raise
         rank, (cause, _) = min(error.failures.items())
         if isinstance(cause, KeyboardInterrupt):
             raise cause from None
-        if peers.rank == 0 and _current_data(path) != content["data"]:
-            folder.remove_data(path, only=content["data"])
-            with suppress(OSError):
-                path.rmdir()
         raise ShardwrightError(
             f"rank {rank} could not write {path} ({type(cause).__name__}: {cause}).",
             "Earlier checkpoints are untouched. Check that the disk has room and that every rank can reach it.",
         ) from cause
     with peers.together("the end of save()"):
         if peers.rank == 0:
-            folder.remove_data(path, but=content["data"])
+            run.add(path, content["lineage"])
+            folder.remove_unused(path)
             if keep:
-                folder.prune(path, keep)
-
-
-def _current_data(path: Path) -> str | None:
-    with suppress(ShardwrightError):
-        return folder.read_manifest(path)["data"]
-    return None
+                series.prune(path, keep, content["lineage"])
