@@ -40,9 +40,10 @@ class WithConstants(Wide):
         self.register_buffer("table", torch.ones(100))
 
 
-def steady_step(job, model, opt, accumulate=1):
+def steady_step(job, model, opt, accumulate=1, steps=3):
+    """The counts of the last of these steps, which must not be an audited one."""
     batch = {name: value.to(job.device) for name, value in job.batch(WithConstants()).items()}
-    for _ in range(4):
+    for _ in range(steps):
         with job.counting() as counts:
             for _ in range(accumulate):
                 model(**batch).backward()
@@ -54,7 +55,7 @@ def steady_step(job, model, opt, accumulate=1):
 @on_ranks(2, ["single", "ddp", "fsdp"])
 def test_a_steady_step_adds_nothing_to_the_hand_written_one(job):
     model, opt = job.start(WithConstants)
-    steady_step(job, model, opt)
+    steady_step(job, model, opt, steps=4)
     meetings = sw.world().peers.meetings
     ours = steady_step(job, model, opt)
     assert sw.world().peers.meetings == meetings
@@ -65,6 +66,13 @@ def test_a_steady_step_adds_nothing_to_the_hand_written_one(job):
         for module in (*model.blocks, model):
             fully_shard(module)
     assert ours == steady_step(job, model, sgd(model))
+
+
+@on_ranks(2, ["ddp"])
+def test_with_the_audit_off_no_step_after_the_first_pays_for_it(job):
+    model, opt = job.start(WithConstants, audit=False)
+    third, meetings = steady_step(job, model, opt), sw.world().peers.meetings
+    assert steady_step(job, model, opt, steps=1) == third and sw.world().peers.meetings == meetings
 
 
 @on_ranks(2, ["zero1", "zero2", "zero3"])

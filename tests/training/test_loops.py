@@ -98,6 +98,10 @@ def test_trying_again_without_zero_grad_is_refused(job):
     job.assert_weights(model, train_alone(Hungry, job.size))
 
 
+def adafactor(model):
+    return torch.optim.Adafactor(model.parameters())
+
+
 def fused(model):
     return torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, fused=True)
 
@@ -105,6 +109,8 @@ def fused(model):
 @on_ranks(2, ["single", "ddp", "fsdp", "zero2"], ["cpu"], case=["plain", "clipped", "accumulated", "fused and clipped"])
 def test_the_scripts_own_grad_scaler(job, case):
     options = {"accumulate": 2} if case == "accumulated" else {"max_grad_norm": 0.05} if "clipped" in case else {}
+    if job.engine == "fsdp" and "fused" in case:
+        pytest.skip("fused SGD is refused there")
     optimizer = fused if "fused" in case else sgd
     (model, opt), scaler = job.start(Net, optimizer, **options), torch.amp.GradScaler("cpu")
 
@@ -122,6 +128,13 @@ def test_the_scripts_own_grad_scaler(job, case):
     else:
         train()
         job.assert_weights(model, train_alone(Net, job.size, **options))
+
+
+@on_ranks(2, ["fsdp"], ["cpu"], prepared=[False, True], optimizer=[fused, adafactor])
+def test_an_optimizer_that_fsdp_cannot_run_is_refused_prepared_or_not(job, prepared, optimizer):
+    model = job.prepare(job.build(Net))
+    with refusal("cannot run this", "Leave out fused=True" if optimizer is fused else "engine='fairscale'"):
+        job.run(model, job.prepare(optimizer(model)) if prepared else optimizer(model))
 
 
 class LooksTwice(torch.optim.SGD):

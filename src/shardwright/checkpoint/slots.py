@@ -112,7 +112,7 @@ def first_slots_of(model: nn.Module) -> list[Slot]:
 
 def empty_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
     """The buffers that are registered as None, by key."""
-    found = {}
+    found: dict[str, tuple[nn.Module, str]] = {}
     for path, module in unwrap(model).named_modules():
         found |= {join(path, name): (module, name) for name, value in module._buffers.items() if value is None}
     return found

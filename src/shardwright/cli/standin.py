@@ -62,6 +62,6 @@ def _stand_in_under_accelerate(ranks: int) -> None:
     def length(inner: Any, loader: Any) -> int:
         return -(-inner(loader) // ranks)
 
-    Window.is_due = property(lambda _: None, lambda *_: None)
+    Window.is_due = property(lambda _: None, lambda *_: None)  # type: ignore[assignment]
     around(AcceleratedScheduler, "step", step)
     around(DataLoaderShard, "__len__", length)

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import replace
 from typing import Any, Protocol
 
 import torch
@@ -44,7 +45,7 @@ class Engine:
 
     def __init__(self, model: ModelPlan, plan: Plan, here: World) -> None:
         self.module, self.options, self.traits, self.here = model.survey.root, plan.options, plan.traits, here
-        self.shards = plan.shards
+        self.shards, self.plan = plan.shards, replace(plan, models=[])
         self.norm_group: Any = None  # the ranks among which a split gradient is divided
         self.weights: list[Weight] = []
         self.borrowed: list[Weight] = []  # run by another engine: shared with an earlier model, or added later

@@ -29,7 +29,7 @@ _touched: set[int] = set()  # ids of the buffers whose `.data` was used
 class _Watched(torch.Tensor):
     """A buffer that has been constant so far. An edit through `.data` counts no version, so this notes its use."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch._C._disabled_torch_function_impl
 
     @property
     def data(self) -> torch.Tensor:  # type: ignore[override]

@@ -60,7 +60,10 @@ def alike(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def trial(
-    optimizer: Optimizer, group: dict[str, Any], split: Callable[[torch.Tensor], list[torch.Tensor]]
+    optimizer: Optimizer,
+    group: dict[str, Any],
+    split: Callable[[torch.Tensor], list[torch.Tensor]],
+    fused: bool = False,
 ) -> tuple[list[torch.Tensor], Optimizer]:
     """The parts of one fixed matrix after three steps of a copy of the optimizer, and that copy."""
     samples = _samples()
@@ -69,6 +72,8 @@ def trial(
         torch.default_generator.manual_seed(0)
         params = [nn.Parameter(part.clone()) for part in split(next(samples))]
         twin = _twin(optimizer, group, params)
+        if fused:
+            twin.param_groups[0]["fused"] = True
         step: Any = type(twin).step
         while getattr(step, "hooked", False) and hasattr(step, "__wrapped__"):  # no hook of the user's may run
             step = step.__wrapped__

@@ -108,10 +108,14 @@ class GradientState:
     def before_forward(self, inputs: object) -> None:
         if backward.running is not None:
             backward.recover()
-        if (self.nodes or not self.engine.traits.one_process) and torch.is_grad_enabled() and not in_backward():
+        if not torch.is_grad_enabled() or (backward.running is not None and in_backward()):
+            return
+        if self.nodes or not self.engine.traits.one_process:
             self.engine.follow_changes()
             for window in self.windows:
                 window.forward_began(inputs)
+        elif self.engine.contents.have_changed():  # with no hooks to renew, only new modules matter
+            self.engine.follow_changes()
 
     def after_forward(self, output: object) -> None:
         """Hooks the outputs, which the outer backward pass reaches before any inner one."""

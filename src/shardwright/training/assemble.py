@@ -28,7 +28,7 @@ def check_engine(plan: Plan, given: Arguments, here: World) -> None:
             kind = engine_class(plan.traits)
         kind.check(plan, given.optimizers, here)
     for optimizer in given.optimizers:
-        check_optimizer(optimizer, plan, here)
+        check_optimizer(optimizer, here)
 
 
 def wrap(plan: Plan, staged: list[Staged], here: World) -> None:

@@ -94,8 +94,13 @@ class Changes:
             self.place_new_buffers()
             engine.contents.refresh()
 
+    def is_on_own_device(self) -> bool:
+        """In one process the script may have moved the model, or spread it by a device map. It then places the rest."""
+        engine = self.engine
+        return not engine.traits.one_process or all(w.param.device == engine.here.device for w in engine.weights)
+
     def place_new_buffers(self) -> None:
-        if not self.engine.traits.one_process:
+        if self.is_on_own_device():
             for module in set(self.engine.module.modules()) - set(self.engine.contents.modules.values()):
                 for name, buffer in module.named_buffers(recurse=False):
                     setattr(module, name, buffer.to(self.engine.here.device))
@@ -110,7 +115,7 @@ class Changes:
                 if engine.traits.one_process:
                     self.whole[weight] = _layout(weight.param)
                     state_of(engine).reattach(weight)
-        known = {weight: each for each in found if (weight := weight_of(each.tensor)) is not None}
+        known = {record: each for each in found if (record := weight_of(each.tensor)) is not None}
         for weight, each in known.items():
             if weight.engine is engine:
                 continue
@@ -125,8 +130,8 @@ class Changes:
 
     def adopt(self, new: list[Found]) -> None:
         engine, here = self.engine, self.engine.here
-        if engine.traits.one_process:
-            new = [each for each in new if each.tensor.requires_grad]  # a device map may have placed the others
+        if not self.is_on_own_device():
+            return
         if here.size > 1 and (late := [shown(each.path) for each in new if each.tensor.grad is not None]):
             raise ShardwrightError(
                 f"{listing(late)}: added after prepare(), and given gradients before the ranks had agreed on values.",

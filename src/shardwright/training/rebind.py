@@ -14,7 +14,6 @@ from shardwright.normalization.fingerprint import fingerprint
 from shardwright.options import Options
 from shardwright.paths import shown
 from shardwright.planning.optimizers import needs_of
-from shardwright.planning.plan import Plan
 from shardwright.planning.survey import MARK
 from shardwright.runtime.peers import digest
 from shardwright.runtime.world import World
@@ -38,7 +37,7 @@ def models_of(optimizer: Optimizer) -> list[Engine]:
     return engines or [engine for engine in others if not held.isdisjoint(map(id, engine.module.parameters()))]
 
 
-def check_optimizer(optimizer: Optimizer, plan: Plan, here: World) -> None:
+def check_optimizer(optimizer: Optimizer, here: World) -> None:
     """For weights that were prepared earlier, what the plan checks for those of this call."""
     for engine in engines_of(optimizer):
         traits = engine.traits
@@ -54,7 +53,7 @@ def check_optimizer(optimizer: Optimizer, plan: Plan, here: World) -> None:
                     "on shards than on the whole model.",
                     "These can: " + "engine='fairscale', " * needs.separable + "engine='ddp'.",
                 )
-        type(engine).check(replace(plan, options=engine.options, models=[]), [optimizer], here)
+        type(engine).check(engine.plan, [optimizer], here)
 
 
 def rebind(optimizer: Optimizer, options: Options, given: set[str], here: World, loaders: list[Any]) -> None:

@@ -17,6 +17,7 @@ from shardwright.step.loss import multiplied_outside
 from shardwright.step.window import Window
 from shardwright.training import audit
 from shardwright.training.closures import Closure
+from shardwright.training.rebind import check_optimizer
 from shardwright.training.stepper import Stepper, after_step, refuse_step_inside_backward
 
 _WINDOW = "_shardwright_window"
@@ -34,16 +35,17 @@ def _before_any_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[s
         return None
     params = [param for group in optimizer.param_groups for param in group["params"]]
     weights = [weight for param in params if (weight := _checked(optimizer, param))]
-    if not weights:
-        return None
-    window: Window | None = vars(optimizer).get(_WINDOW)
-    if window is None or window.weights != weights:
-        window = vars(optimizer)[_WINDOW] = window or Window(Options(), weights[0].engine.here)
-        window.hold(weights, listen=False)
-        audit.enrol(optimizer, window)
-    if all(engine.traits.one_process for engine in window.members):
+    if all(weight.engine.traits.one_process for weight in weights):
         return None
     refuse_step_inside_backward()
+    window: Window | None = vars(optimizer).get(_WINDOW)
+    if window is None or window.weights != weights:
+        here = weights[0].engine.here
+        vars(optimizer).pop(_WINDOW, None)  # or the copy that the check steps would carry it
+        check_optimizer(optimizer, here)
+        window = vars(optimizer)[_WINDOW] = window or Window(Options(), here)
+        window.hold(weights, listen=False)
+        audit.enrol(optimizer, window)
     for engine in window.members:
         engine.follow_changes()
 

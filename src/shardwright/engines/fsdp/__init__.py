@@ -27,6 +27,7 @@ from shardwright.planning.plan import ModelPlan, Plan
 from shardwright.runtime.groups import set_timeout
 from shardwright.runtime.world import World
 
+_NO_KERNEL = "raises NotImplementedError"
 _meshes: dict[tuple[Any, str, int], DeviceMesh] = {}
 
 
@@ -54,6 +55,12 @@ class Fsdp(Engine):
                     raise ShardwrightError(
                         f"engine='fsdp' cannot run this: on sharded rows, {needs.name} {why}.",
                         "These can: engine='fairscale', which shards whole tensors, and engine='ddp'.",
+                    )
+                on_rows = group.get("fused") and plan.options.offload != "optimizer"
+                if on_rows and _fails_on_rows(optimizer, group, here, plan.shards, fused=True) == _NO_KERNEL:
+                    raise ShardwrightError(
+                        f"engine='fsdp' cannot run this: torch has no fused {needs.name} for sharded rows.",
+                        "Leave out fused=True.",
                     )
 
     def wrap(self, model: ModelPlan, staged: Staged) -> None:
@@ -189,7 +196,7 @@ def _without_views(_module: nn.Module, _args: Any, output: Any) -> Any:
     return map_tensors(output, lambda tensor: tensor.clone() if tensor.requires_grad and tensor._is_view() else tensor)
 
 
-def _fails_on_rows(optimizer: Optimizer, group: dict[str, Any], here: World, shards: int) -> str:
+def _fails_on_rows(optimizer: Optimizer, group: dict[str, Any], here: World, shards: int, fused: bool = False) -> str:
     mesh = _mesh(here, shards)
     placements = [*[Replicate()] * (mesh.ndim - 1), Shard(0)]
 
@@ -199,7 +206,7 @@ def _fails_on_rows(optimizer: Optimizer, group: dict[str, Any], here: World, sha
     try:
         (whole,), _ = trial(optimizer, group, lambda tensor: [tensor.to(here.device)])
         with implicit_replication():
-            (rows,), _ = trial(optimizer, group, split)
+            (rows,), _ = trial(optimizer, group, split, fused)
         why = "" if alike(rows.full_tensor(), whole) else "gives other numbers"  # type: ignore[attr-defined]
     except Exception as error:
         why = f"raises {type(error).__name__}"
