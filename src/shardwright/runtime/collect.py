@@ -39,7 +39,8 @@ def gather(value: Any, loader: Any = None) -> Any:
 
     Tensors are joined along their first dimension and lists end to end, inside any nesting. Any other
     object becomes a list with one entry a rank. With `loader`, the value has one row for each sample of
-    the current batch, and the rows that are padding are left out.
+    the current batch, and the rows that are padding are left out. A rank whose collator dropped every
+    sample passes `None`, or a value with no rows.
     """
     here = world()
     leaves: dict[str, Any] = {}
@@ -47,9 +48,26 @@ def gather(value: Any, loader: Any = None) -> Any:
         if loader is not None and not hasattr(loader, "_without_padding"):
             raise ShardwrightError("gather(loader=) was given a loader that is not prepared.", "Pass it to prepare().")
         _rebuild(value, "value", loader is not None, leaves.setdefault)
+        batch_number = 0
         if loader is not None:
-            leaves = {path: loader._without_padding(leaf, path) for path, leaf in leaves.items()}
-    notes = here.peers.gather("gather()", {path: _note(leaf) for path, leaf in leaves.items()})
+            leaves, batch_number = loader._without_padding(leaves), loader._batch_number()
+    absent = loader is not None and not leaves
+    mine = None if absent else {path: _note(leaf) for path, leaf in leaves.items()}
+    reports = here.peers.gather("gather()", (batch_number, mine))
+    for rank, (number, _) in enumerate(reports):
+        if number != reports[0][0]:
+            raise ShardwrightError(
+                f"gather(loader=) was called for batch {reports[0][0]} on rank 0 and batch {number} on rank {rank}.",
+                "Call it for every batch on every rank. Where the collator left a batch empty, pass None.",
+            )
+    present = {rank: theirs for rank, (_, theirs) in enumerate(reports) if theirs is not None}
+    if not present:
+        return value
+    if len(present) < here.size:  # the ranks that passed None need the structure that the others will return
+        blank = here.peers.broadcast(None if absent else _rebuild(value, "value", True, _blank), min(present))
+        if absent:
+            value, leaves = blank, dict.fromkeys(present[min(present)])
+    notes = [present.get(rank, {path: [] for path in present[min(present)]}) for rank in range(here.size)]
     for rank, theirs in enumerate(notes):
         if theirs.keys() != notes[0].keys():
             raise ShardwrightError(
@@ -72,6 +90,10 @@ def _note(leaf: Any) -> Any:
     return _Layout(len(leaf) if leaf.dim() else 1, (tuple(leaf.shape[1:]), leaf.dtype, leaf.device.type))
 
 
+def _blank(path: str, leaf: Any) -> Any:
+    return torch.empty(0, device="cpu") if isinstance(leaf, torch.Tensor) else []
+
+
 def _rebuild(value: Any, path: str, by_sample: bool, leaf: Any) -> Any:
     if isinstance(value, Mapping) and (by_sample or tensors_in(value)):
         return rebuild_mapping(value, {k: _rebuild(v, f"{path}[{k!r}]", by_sample, leaf) for k, v in value.items()})
@@ -88,6 +110,13 @@ def _rebuild(value: Any, path: str, by_sample: bool, leaf: Any) -> Any:
 def _join(path: str, mine: Any, notes: list[Any], here: World) -> Any:
     if not any(isinstance(note, _Layout) for note in notes):
         return [item for note in notes for item in note] if all(isinstance(n, list) for n in notes) else notes
+    # A rank with no rows cannot know their shape, so it takes the others'.
+    fullest = max((note for note in notes if isinstance(note, _Layout)), key=lambda note: note.rows)
+    empty = [note.rows == 0 if isinstance(note, _Layout) else isinstance(note, list) and not note for note in notes]
+    notes = [_Layout(0, fullest.row) if is_empty else note for note, is_empty in zip(notes, empty, strict=True)]
+    if empty[here.rank] and here.size > 1:
+        shape, dtype, device = fullest.row
+        mine = torch.empty(0, *shape, dtype=dtype, device="cpu" if device == "cpu" else here.device)
     rows = [getattr(note, "row", "not a tensor") for note in notes]
     for rank, row in enumerate(rows):
         if row != rows[0]:

@@ -1,8 +1,9 @@
 """The prepared loader: a copy of the user's that yields this rank's share, on its device, and knows its position."""
 
 import copy
+import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import torch
@@ -13,13 +14,18 @@ from shardwright.nested import to_device
 from shardwright.runtime import rng
 from shardwright.runtime.peers import digest
 from shardwright.runtime.world import World
-from shardwright.step import cursors
-from shardwright.training.loader.deal import Hand
-from shardwright.training.loader.randomness import capture_own, restore_own, shufflers
-from shardwright.training.loader.sources import Start, source_for
+from shardwright.training import cursors
+from shardwright.training.loader import hf_streams
+from shardwright.training.loader.loops import is_for_loop
+from shardwright.training.loader.padding import is_sized, without_padding
+from shardwright.training.loader.passes import Pass
+from shardwright.training.loader.progress import Progress
+from shardwright.training.loader.randomness import capture_own, restore_own
+from shardwright.training.loader.sources import source_for
 from shardwright.training.optimizer import prepared_class
 
 _feeds: "weakref.WeakSet[Feed]" = weakref.WeakSet()
+_SHUFFLE = "stream's seed (as a digest)"
 
 
 class Feed:
@@ -28,7 +34,7 @@ class Feed:
     So ranks agree without an exchange, and the order depends neither on dropout nor on the rank count.
     """
 
-    def __init__(self, loader: DataLoader[Any], here: World, shard: bool) -> None:
+    def __init__(self, loader: DataLoader[Any], here: World, shard: bool, trains: bool) -> None:
         self.loader, self.here, self.source = loader, here, source_for(loader, here, shard)
         random, own = rng.capture(), capture_own(loader)
         if self.source.shared:
@@ -37,73 +43,58 @@ class Feed:
         self.origin = digest(random["torch"].tolist())
         twins = sum(feed.origin == self.origin and not feed.sequential for feed in _feeds)
         self.sequential: bool = isinstance(loader.sampler, SequentialSampler) and loader.batch_size is not None
-        self.streams = rng.Streams(digest((self.origin, twins, 0 if self.source.shared else here.rank)))
+        streams = rng.Streams(digest((self.origin, twins, 0 if self.source.shared else here.rank)))
         if self.source.shared and not twins:  # two loaders must not shuffle alike
-            self.streams.state = random
+            streams.state = random
         _feeds.add(self)
-        self.epoch = 0
-        self.opened: dict[str, Any] | None = None  # the random state with which the unfinished epoch began
-        self.position, self.snapshot = 0, None
-        self.resuming = False
-        self.peek: tuple[int, dict[str, Any]] | None = None
-        self.hand: Hand | None = None
-        self.told = self.sampler_epochs()
+        self.progress = Progress(loader, streams, trains)
+        self.shown: Pass | None = None  # the pass that gave the latest batch
+        self.cursors: dict[Pass, cursors.Cursor] = {}
 
-    def sampler_epochs(self) -> list[Any]:
-        return [getattr(part, "epoch", None) for part in shufflers(self.loader) if hasattr(part, "set_epoch")]
-
-    def begin(self) -> Start:
-        if self.peek and self.peek[0] == 0:  # a look at one batch, with no step, is not an epoch
-            self.load(self.peek[1])
-        elif self.opened and not self.resuming:
-            self.finish()
-        before = self.state()
-        if self.opened:
-            self.streams.state = self.opened["random"]
-            restore_own(self.loader, self.opened["own"])
-        else:
-            if self.sampler_epochs() == self.told:  # or the user has set it
-                for part in shufflers(self.loader):
-                    getattr(part, "set_epoch", lambda _: None)(self.epoch)
-            self.opened = {"random": self.streams.state, "own": capture_own(self.loader)}
-        self.told, self.resuming, self.peek = self.sampler_epochs(), False, (0, before)
-        with self.streams.drawing():  # the draw that a DataLoader makes first
-            seed = torch.empty((), dtype=torch.int64, device="cpu").random_(generator=self.loader.generator)
-        return Start(self.streams, self.position, self.snapshot, int(seed))
-
-    def finish(self) -> None:
-        self.epoch, self.opened, self.position, self.snapshot, self.peek = self.epoch + 1, None, 0, None, None
-
-    def run(self, owner: Any) -> Iterator[Any]:
-        cursor = cursors.Cursor(owner)
+    def run(self, owner: Any, current: Pass) -> Generator[Any, None, None]:
+        cursor = self.cursors[current] = cursors.Cursor(owner)
+        batches = self.source.batches(current)
         try:
-            for number, (batch, hand) in enumerate(self.source.batches(self.begin())):
-                self.hand, self.position, self.snapshot = hand, hand.position, hand.snapshot
-                self.peek = None if number else self.peek
-                batch = to_device(batch, self.here.device)
-                cursor.advance(batch, hand.last)
-                yield batch
-            self.finish()
+            for batch, hand in batches:
+                self.progress.advance(current, hand)
+                self.shown, current.batch = current, batch
+                on_device = to_device(batch, self.here.device)
+                cursor.advance(hand.last)
+                yield on_device
+            current.ended = current.exhausted = True
+            current.spent = not current.given
         finally:
+            batches.close()
+            self.note_step_calls()
+            del self.cursors[current]
             cursor.close()
+            self.progress.close(current)
+
+    def note_step_calls(self) -> None:
+        """A step that is deferred, or skipped for an overflow, reaches no optimizer hook, but is training too."""
+        for current, cursor in self.cursors.items():
+            if not current.trained and not current.aside and getattr(cursor, "step_calls", 0):
+                self.progress.train(current)
+
+    def current_passes(self) -> list[Pass]:
+        """The passes whose batch the script may be working on. After an inner pass, that is the outer one's."""
+        shown = self.shown
+        if shown is None:
+            raise ShardwrightError("gather(loader=) was called before the loader gave a batch.", "Call it in the loop.")
+        outer = [other for other in self.progress.open if other.given and (other.looped or other.trained)]
+        if not shown.closed or not shown.aside or not outer:
+            return [shown]
+        return [outer[-1]] if shown.exhausted or shown.looped else [shown, outer[-1]]
 
     def state(self) -> dict[str, Any]:
-        random = self.opened or {"random": self.streams.state, "own": capture_own(self.loader)}
-        return {
-            **random,
-            "seed": self.streams.value,
-            "epoch": self.epoch,
-            "begun": self.opened is not None,
-            "position": self.position,
-            "snapshot": self.snapshot,
-            "layout": self.layout(),
-        }
+        self.note_step_calls()
+        return {**self.progress.state(), "layout": self.layout()}
 
     def layout(self) -> dict[str, Any]:
         """What a position inside an epoch depends on."""
         loader, source = self.loader, self.source
         dataset: Any = loader.dataset
-        layout = {"unit of position": source.unit, "dataset length": len(dataset) if _is_sized(dataset) else None}
+        layout = {"unit of position": source.unit, "dataset length": len(dataset) if is_sized(dataset) else None}
         if not source.shared:
             layout["number of ranks that shard their own data"] = self.here.size
         streamed = isinstance(dataset, torch.utils.data.IterableDataset)
@@ -111,11 +102,17 @@ class Feed:
             layout["num_workers"] = max(loader.num_workers, 1)
         if not source.shared or source.unit == "batches" or (streamed and loader.num_workers > 1):
             layout["batch_size"] = loader.batch_size
+        if (shuffle := hf_streams.shuffle_digest(dataset)) is not None:
+            layout[_SHUFFLE] = shuffle
         return layout
 
     def check(self, state: dict[str, Any]) -> None:
         then, now = state["layout"], self.layout()
-        for name in {**then, **now} if state["begun"] else ():
+        if "trained" not in state:  # an older checkpoint, which does not record it
+            now.pop(_SHUFFLE, None)
+        if not state["begun"]:
+            return
+        for name in {**then, **now}:
             if then.get(name) != now.get(name):
                 raise ShardwrightError(
                     f"the loader's position cannot carry over: its {name} was {then.get(name)} and is {now.get(name)}.",
@@ -124,25 +121,95 @@ class Feed:
 
     def load(self, state: dict[str, Any]) -> None:
         self.check(state)
-        self.epoch, self.position, self.snapshot = state["epoch"], state["position"], state["snapshot"]
-        self.streams.value, self.streams.state = state["seed"], state["random"]
-        restore_own(self.loader, state["own"])
-        self.opened = {"random": state["random"], "own": state["own"]} if state["begun"] else None
-        self.resuming, self.peek, self.told = state["begun"], None, self.sampler_epochs()
+        self.progress.load(state)
 
 
-def _is_sized(dataset: Any) -> bool:
-    try:
-        return len(dataset) >= 0
-    except TypeError:
-        return False
+class Batches:
+    """The iterator of a prepared loader. Its pass begins at the first `next`.
+
+    Iterators that are made with no batch between them, as `zip` makes them, are a group. When one runs out and the
+    others are dropped, the epoch is over for all, however long their loaders are.
+    """
+
+    forming: "weakref.WeakSet[Batches] | None" = None
+
+    def __init__(self, feed: Feed, owner: Any) -> None:
+        self.feed, self.owner = feed, owner
+        self.current: Pass | None = None
+        self.batches: Generator[Any, None, None] | None = None
+        self.done = self.outlasted = False
+        if Batches.forming is None:
+            Batches.forming = weakref.WeakSet()
+        self.group = Batches.forming
+        self.group.add(self)
+
+    def __iter__(self) -> "Batches":
+        return self
+
+    def __next__(self) -> Any:
+        if self.done:
+            raise StopIteration
+        Batches.forming, self.outlasted = None, False
+        try:
+            if self.batches is None:
+                looped = is_for_loop(sys._getframe().f_back)
+                if looped and self.feed.progress.leave_loop():
+                    raise StopIteration
+                self.begin(looped)
+            assert self.batches is not None and self.current is not None
+            batch = next(self.batches)
+        except StopIteration:
+            self.run_out()
+            raise
+        if self.current.ended:
+            self.current.looped = is_for_loop(sys._getframe().f_back)
+        return batch
+
+    @property
+    def given(self) -> int:
+        return self.current.given if self.current else 0
+
+    def begin(self, looped: bool) -> None:
+        self.feed.note_step_calls()
+        self.current = self.feed.progress.begin(looped)
+        self.batches = self.feed.run(self.owner, self.current)
+
+    def run_out(self) -> None:
+        self.done = True
+        if self.current is not None and not self.current.exhausted:  # it has raised
+            return
+        for other in self.group:
+            kept_pace = self.given <= other.given <= self.given + 1
+            if other.done or not kept_pace:
+                continue
+            other.outlasted = True
+            if other.current is not None:
+                other.current.spent = not self.given
+                if other.current.ended:
+                    other.close()
+
+    def close(self) -> None:
+        """Ends the pass, as dropping the iterator does."""
+        if self.done:
+            return
+        self.done = True
+        if self.outlasted and self.current is None:
+            self.feed.progress.skip_rest_of_epoch(self.feed.source.fast_forward)
+        elif self.outlasted and self.current is not None:
+            self.current.ended = self.current.exhausted = True
+        if self.batches is not None:
+            self.batches.close()
+
+    def __del__(self) -> None:
+        if not sys.is_finalizing():
+            self.close()
 
 
 class PreparedLoader:
     _feed: Feed
 
     def __iter__(self) -> Iterator[Any]:
-        return self._feed.run(self)
+        return Batches(self._feed, self)
 
     def __len__(self) -> int:
         return self._feed.source.length()
@@ -150,7 +217,8 @@ class PreparedLoader:
     @property
     def epoch(self) -> int:
         """The number of the epoch that is running or comes next, from 0."""
-        return self._feed.epoch
+        self._feed.note_step_calls()
+        return self._feed.progress.epoch
 
     def state_dict(self) -> dict[str, Any]:
         return self._feed.state()
@@ -158,31 +226,28 @@ class PreparedLoader:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._feed.load(state)
 
-    def _without_padding(self, rows: Any, path: str) -> Any:
-        hand, by_sample = self._feed.hand, self._feed.source.unit == "samples"
-        if hand is None:
-            raise ShardwrightError("gather(loader=) was called before the loader gave a batch.", "Call it in the loop.")
-        count = len(rows) if _is_sized(rows) else None
-        if count is None or (by_sample and count != len(hand.items)):
-            raise ShardwrightError(
-                f"gather(loader=): {path} has {count or 'no'} rows, not one for each sample of the current batch.",
-                "Gather per-sample values (reduction='none') batch by batch, or use sw.mean().",
-            )
-        return rows[: hand.real] if by_sample or not hand.real else rows
+    def _batch_number(self) -> int:
+        return self._feed.current_passes()[0].given
+
+    def _without_padding(self, leaves: dict[str, Any]) -> dict[str, Any]:
+        return without_padding(leaves, self._feed.current_passes(), self._feed.source)
 
 
-def prepare_loader(loader: DataLoader[Any], here: World, shard: bool) -> Any:
+def prepare_loader(loader: DataLoader[Any], here: World, shard: bool, trains: bool = False) -> Any:
+    """`trains` says that an optimizer comes with the loader, so that an evaluation before any step is no epoch."""
     if isinstance(loader, PreparedLoader):
         return loader
     prepared: Any = copy.copy(loader)
     kind: Any = type(loader)
-    vars(prepared)["_feed"] = Feed(loader, here, shard)
+    vars(prepared)["_feed"] = Feed(loader, here, shard, trains)
     prepared.__class__ = prepared_class(PreparedLoader, kind)
     return prepared
 
 
 def loader_facts(loader: DataLoader[Any], shard: bool) -> str:
     """What must be the same on all ranks."""
-    if not shard or isinstance(loader.dataset, torch.utils.data.IterableDataset) or not _is_sized(loader.dataset):
+    if shard and (shuffle := hf_streams.shuffle_digest(loader.dataset)) is not None:
+        return f"a loader of a stream in order {shuffle} (shuffle or interleave it with the same seed= on every rank)"
+    if not shard or isinstance(loader.dataset, torch.utils.data.IterableDataset) or not is_sized(loader.dataset):
         return "a loader"
     return f"a loader of {len(loader.dataset)} samples with batch_size={loader.batch_size}"  # type: ignore[arg-type]

@@ -14,7 +14,9 @@ from shardwright.runtime.rng import seed_host
 def shufflers(loader: DataLoader[Any]) -> list[Any]:
     """The objects that may shuffle: the samplers, however nested, and a stream."""
     found: list[Any] = []
-    pending = [loader.batch_sampler, loader.sampler, *[loader.dataset] * isinstance(loader.dataset, IterableDataset)]
+    pending: list[Any] = [loader.batch_sampler, loader.sampler]
+    if isinstance(loader.dataset, IterableDataset):
+        pending.append(loader.dataset)
     while pending:
         thing = pending.pop(0)
         if hasattr(thing, "__dict__") and not any(thing is seen for seen in found):
@@ -44,10 +46,33 @@ def capture_own(loader: DataLoader[Any]) -> dict[str, Any]:
             state[key] = value.get_state()
         elif isinstance(value, int) and name.strip("_").endswith(("seed", "epoch")):
             state[key] = value
+    for key, part in _epoch_properties(loader):
+        state[key] = part.epoch
     return state
 
 
+def _epoch_properties(loader: DataLoader[Any]) -> Iterator[tuple[str, Any]]:
+    """The parts whose epoch is no plain attribute. A `datasets` stream keeps it in memory shared with the workers."""
+    for number, part in enumerate(shufflers(loader)):
+        if hasattr(part, "set_epoch") and "epoch" not in vars(part) and isinstance(getattr(part, "epoch", None), int):
+            yield f"{number}.set_epoch", part
+
+
+def reseed_own(loader: DataLoader[Any], seed: int) -> None:
+    for _, owner, name in _slots(loader):
+        value = owner[name]
+        if isinstance(value, torch.Generator):
+            value.manual_seed(seed)
+        elif isinstance(value, (random.Random, numpy.random.RandomState)):
+            value.seed(seed % 2**32)
+        elif isinstance(value, numpy.random.Generator):
+            value.bit_generator.state = type(value.bit_generator)(seed).state
+
+
 def restore_own(loader: DataLoader[Any], state: dict[str, Any]) -> None:
+    for key, part in _epoch_properties(loader):
+        if key in state and part.epoch != state[key]:
+            part.set_epoch(state[key])
     for key, owner, name in list(_slots(loader)):
         if key not in state:
             continue

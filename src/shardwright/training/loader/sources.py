@@ -6,9 +6,8 @@ attributes of `DataLoader` that we use are here.
 
 import copy
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import chain, count, islice
+from collections.abc import Generator, Iterator
+from itertools import chain, count, islice, repeat
 from typing import Any
 
 import torch
@@ -16,21 +15,11 @@ from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, Itera
 
 from shardwright.errors import ShardwrightError
 from shardwright.runtime.peers import digest
-from shardwright.runtime.rng import Streams
 from shardwright.runtime.world import World
+from shardwright.training.loader import hf_streams
 from shardwright.training.loader.deal import Dealer, Hand, marking_last
+from shardwright.training.loader.passes import Pass
 from shardwright.training.loader.randomness import Reseeding, Ticket, shufflers
-
-
-@dataclass
-class Start:
-    """Where an epoch begins or resumes."""
-
-    streams: Streams
-    position: int = 0
-    snapshot: Any = None
-    seed: int = 0
-    opening: list[Any] = field(default_factory=list)
 
 
 def _is_stateful(loader: Any) -> bool:
@@ -43,10 +32,10 @@ def _copy(loader: DataLoader[Any], **changes: Any) -> Any:
     return twin
 
 
-def _drawing(streams: Streams, items: Iterator[Any], chunk: int) -> Iterator[Any]:
-    """Pulls the items under the shared random streams, several at a time, since swapping streams is slow."""
-    while True:
-        with streams.drawing():
+def _drawing(start: Pass, items: Iterator[Any], chunks: Iterator[int]) -> Iterator[Any]:
+    """Pulls the items under the pass's random streams, several at a time, since swapping streams is slow."""
+    for chunk in chunks:
+        with start.drawing():
             pulled = list(islice(items, chunk))
         yield from pulled
         if len(pulled) < chunk:
@@ -72,8 +61,28 @@ class Source:
         self.loader, self.here = loader, here
         parts = shufflers(loader)
         self.shared = shard and not any(vars(part).get("num_replicas", 1) > 1 for part in parts)
+        self.idle: list[Any] = []  # copies of the loader, which keep their persistent workers between passes
 
-    def batches(self, start: Start) -> Iterator[tuple[Any, Hand]]:
+    def batches(self, start: Pass) -> Generator[tuple[Any, Hand], None, None]:
+        inner = self.idle.pop() if self.idle else self.new_inner()  # passes that overlap cannot share one
+        try:
+            yield from self.read(inner, start)
+        finally:
+            self.idle.append(inner)
+
+    def new_inner(self) -> Any:
+        raise NotImplementedError
+
+    def read(self, inner: Any, start: Pass) -> Iterator[tuple[Any, Hand]]:
+        raise NotImplementedError
+
+    def fast_forward(self, start: Pass) -> None:
+        """Leaves the random state as it is at the pass's position, without loading a batch."""
+        if start.snapshot is not None:
+            start.streams.state = start.snapshot["random"]
+
+    def collate(self, items: list[Any], start: Pass) -> Any:
+        """Makes a batch of some of the items in the pass's current hand."""
         raise NotImplementedError
 
     def length(self) -> int:
@@ -83,19 +92,19 @@ class Source:
         rank, ranks = (self.here.rank, self.here.size) if self.shared else (0, 1)
         self.dealer = Dealer(rank, ranks, size, drop_last, interleave)
 
-    def hands(self, hands: Iterator[Hand]) -> Iterator[Hand]:
-        return marking_last(hands if self.shared or self.here.size == 1 else self.until_all_end(hands))
+    def hands(self, hands: Iterator[Hand], first: Hand | None = None) -> Iterator[Hand]:
+        return marking_last(hands if self.shared or self.here.size == 1 else self.until_all_end(hands, first))
 
-    def until_all_end(self, hands: Iterator[Hand]) -> Iterator[Hand]:
+    def until_all_end(self, hands: Iterator[Hand], first: Hand | None) -> Iterator[Hand]:
         """Each rank has data of its own. One that runs out repeats its first batch until the others do too."""
-        first, position = None, 0
+        latest = first
         for step in count():
             hand = next(hands, None)
-            first, position = first or hand, hand.position if hand else position
+            first, latest = first or hand, hand or latest
             if not self.goes_on(step, hand is not None, first is not None):
                 return
-            assert first is not None
-            yield hand or Hand(first.items, 0, position)
+            assert first is not None and latest is not None
+            yield hand or Hand(first.items, 0, latest.position, snapshot=latest.snapshot)
 
     def goes_on(self, step: int, has_batch: bool, had_batch: bool) -> bool:
         low, high = self.here.peers.meet("the next batch of a loader", has_batch + had_batch)
@@ -114,17 +123,20 @@ class MapSource(Source):
         self.shared |= self.standard
         self.unit = "samples" if regular else "batches"
         self.deal_to(batcher.batch_size if regular else 1, bool(getattr(batcher, "drop_last", False)), self.standard)
-        self.tickets = _Tickets()
-        slot = "sampler" if batcher is None else "batch_sampler"
-        dataset = Reseeding(loader.dataset) if loader.num_workers else loader.dataset
-        self.inner = _copy(loader, dataset=dataset, **{slot: self.tickets}, in_order=True)
-        if _is_stateful(loader) and type(loader).__iter__.__qualname__.startswith("StatefulDataLoader"):
-            self.inner.__class__ = DataLoader  # the position is ours to keep
+        self.slot = "sampler" if batcher is None else "batch_sampler"
         self.longest: int | None = None
         if not self.shared and hasattr(self.order, "__len__"):
             shortest, self.longest = here.peers.meet("prepare()", self.dealer.steps(len(self.whole_order())))
             if self.longest and not shortest:
                 raise _one_is_empty()
+
+    def new_inner(self) -> Any:
+        loader = self.loader
+        dataset = Reseeding(loader.dataset) if loader.num_workers else loader.dataset
+        inner = _copy(loader, dataset=dataset, **{self.slot: _Tickets()}, in_order=True)
+        if _is_stateful(loader) and type(loader).__iter__.__qualname__.startswith("StatefulDataLoader"):
+            inner.__class__ = DataLoader  # the position is ours to keep
+        return inner
 
     def whole_order(self) -> Any:
         if not self.standard:
@@ -138,8 +150,17 @@ class MapSource(Source):
     def length(self) -> int:
         return self.dealer.steps(len(self.whole_order())) if self.longest is None else self.longest
 
-    def batches(self, start: Start) -> Iterator[tuple[Any, Hand]]:
-        order = _drawing(start.streams, _lazily(self.whole_order()), 4096 if self.unit == "samples" else 64)
+    def drawn_order(self, start: Pass) -> Iterator[Any]:
+        # A sampler may draw once more as it ends, which a peek must not make it do.
+        chunks = chain([2 * self.dealer.size * self.dealer.ranks], repeat(4096 if self.unit == "samples" else 64))
+        return _drawing(start, _lazily(self.whole_order()), chunks)
+
+    def fast_forward(self, start: Pass) -> None:
+        used = start.position if self.shared else start.position * self.dealer.size
+        deque(islice(self.drawn_order(start), used + self.dealer.size * self.dealer.ranks), maxlen=0)
+
+    def read(self, inner: Any, start: Pass) -> Iterator[tuple[Any, Hand]]:
+        order = self.drawn_order(start)
         if self.shared:
             start.opening += islice(order, min(start.position, self.dealer.ranks))
             rest = islice(order, start.position - len(start.opening), None)
@@ -152,19 +173,29 @@ class MapSource(Source):
             for number, hand in enumerate(hands, start.position + 1):
                 hand.position = hand.position if self.shared else number
                 dealt.append(hand)
-                plain = hand.items if self.unit == "samples" else hand.items[0]
-                if self.loader.num_workers:
-                    plain = Ticket(hand.items if self.loader.batch_sampler is None else plain)
-                    plain.seed = digest((start.seed, hand.position, self.here.rank))
-                yield plain
+                yield self.ticket(hand.items, start.seed, hand.position)
 
-        self.tickets.source = tickets()
-        self.inner.generator.manual_seed(digest((start.seed, self.here.rank)))
+        getattr(inner, self.slot).source = tickets()
+        inner.generator.manual_seed(digest((start.seed, self.here.rank)))
         hand = None
-        for batch in self.inner:
+        for batch in inner:
             hand = dealt.popleft() if dealt else hand
             assert hand is not None
             yield batch, hand
+
+    def ticket(self, items: list[Any], seed: int, position: int) -> Any:
+        indexes = items if self.unit == "samples" else items[0]
+        if not self.loader.num_workers:
+            return indexes
+        ticket = Ticket(items if self.loader.batch_sampler is None else indexes)
+        ticket.seed = digest((seed, position, self.here.rank))
+        return ticket
+
+    def collate(self, items: list[Any], start: Pass) -> Any:
+        inner = self.new_inner()
+        vars(inner).update(num_workers=min(inner.num_workers, 1), persistent_workers=False)
+        getattr(inner, self.slot).source = iter([self.ticket(items, start.seed, start.position)])
+        return next(iter(inner), None)
 
     def goes_on(self, step: int, has_batch: bool, had_batch: bool) -> bool:
         if self.longest is None:
@@ -180,46 +211,74 @@ class _Tickets:
 
 
 class StreamSource(Source):
-    """Every rank reads the whole stream, in the same order, and keeps its share."""
+    """Every rank reads the whole stream, in the same order, and keeps its share, unless the stream shards itself."""
 
     def __init__(self, loader: DataLoader[Any], here: World, shard: bool) -> None:
         super().__init__(loader, here, shard)
+        if self.shared and hf_streams.is_split_among_ranks(loader.dataset, here):
+            self.shared = False
         own_loop = not type(loader).__iter__.__qualname__.startswith(("DataLoader.", "StatefulDataLoader."))
         self.unit = "batches" if own_loop or loader.batch_size is None or not self.shared else "samples"
-        if self.unit == "samples":  # each rank collates only what it keeps
-            self.inner = _copy(loader, collate_fn=list, drop_last=False, pin_memory=False, in_order=True)
+        if self.unit == "samples":
             self.deal_to(loader.batch_size or 1, loader.drop_last)
         else:
-            self.inner = _copy(loader, in_order=True)
             self.deal_to(1, loader.drop_last and self.shared)
-        self.keeper: Any = self.inner if _is_stateful(loader) else None
-        if self.keeper is None and not loader.num_workers and hasattr(loader.dataset, "load_state_dict"):
-            self.keeper = loader.dataset
+        self.loses_samples_in_state = hf_streams.has_shuffle_buffer(loader.dataset)
 
     def length(self) -> int:
         dataset: Any = self.loader.dataset
         return self.dealer.steps(len(dataset if self.unit == "samples" else self.loader))
 
-    def batches(self, start: Start) -> Iterator[tuple[Any, Hand]]:
-        self.inner.generator.manual_seed(start.seed if self.shared else digest((start.seed, self.here.rank)))
-        if start.snapshot is not None:
-            self.keeper.load_state_dict(start.snapshot["stream"])
-            start.streams.state, start.opening[:] = start.snapshot["random"], start.snapshot["opening"]
-        pulled = _drawing(start.streams, _lazily(self.inner), 1)
+    def new_inner(self) -> Any:
+        if self.unit == "samples":  # each rank collates only what it keeps
+            return _copy(self.loader, collate_fn=list, drop_last=False, pin_memory=False, in_order=True)
+        return _copy(self.loader, in_order=True)
+
+    def keeper(self, inner: Any) -> Any:
+        """The object whose `state_dict` holds the exact position, if there is one."""
+        if self.loses_samples_in_state:
+            return None
+        if _is_stateful(inner):
+            return inner
+        return inner.dataset if not inner.num_workers and hasattr(inner.dataset, "load_state_dict") else None
+
+    def read(self, inner: Any, start: Pass) -> Iterator[tuple[Any, Hand]]:
+        if not inner.num_workers:
+            vars(inner)["dataset"] = hf_streams.with_own_position(self.loader.dataset)
+        keeper, position = self.keeper(inner), start.position
+        snapshot = None if keeper is None else start.snapshot
+        seed = start.seed if self.shared else digest((start.seed, self.here.rank))
+        inner.generator.manual_seed(seed)
+        if snapshot is not None:
+            start.opening[:] = snapshot["opening"]
+            if not self.shared and self.here.size > 1:  # its first batch is the padding, should this rank end early
+                with start.drawing():
+                    start.opening[:] = islice(inner, 1)
+                inner.generator.manual_seed(seed)
+            keeper.load_state_dict(copy.deepcopy(snapshot["stream"]))
+            start.streams.state = snapshot["random"]
+        pulled = _drawing(start, _lazily(inner), repeat(1))
         items = chain.from_iterable(pulled) if self.unit == "samples" else pulled
-        if start.snapshot is None:  # it cannot resume by itself, so what was used is read again and dropped
-            start.opening += islice(items, min(start.position, self.dealer.ranks))
-            items = islice(items, start.position - len(start.opening), None)
+        if snapshot is None:  # it cannot resume by itself, so what was used is read again and dropped
+            start.opening += islice(items, min(position, self.dealer.ranks))
+            items = islice(items, position - len(start.opening), None)
 
         def noting(hands: Iterator[Hand]) -> Iterator[Hand]:
             for hand in hands:  # before the next is read ahead
-                if self.keeper is not None:
-                    stream, opening = copy.deepcopy(self.keeper.state_dict()), start.opening * (self.dealer.ranks > 1)
-                    hand.snapshot = {"stream": stream, "random": start.streams.state, "opening": opening}
+                if keeper is not None:
+                    hand.snapshot = {
+                        "stream": copy.deepcopy(keeper.state_dict()),
+                        "random": start.streams.state,
+                        "opening": list(start.opening) if self.dealer.ranks > 1 else [],
+                    }
                 yield hand
 
-        for hand in self.hands(noting(self.dealer.deal(items, start.position, start.opening))):
+        first = Hand(start.opening[:1], 0, position, snapshot=snapshot) if start.opening else None
+        for hand in self.hands(noting(self.dealer.deal(items, position, start.opening)), first):
             yield self.loader.collate_fn(hand.items) if self.unit == "samples" else hand.items[0], hand
+
+    def collate(self, items: list[Any], start: Pass) -> Any:
+        return self.loader.collate_fn(items)
 
 
 def source_for(loader: DataLoader[Any], here: World, shard: bool) -> Source:
