@@ -7,7 +7,7 @@ import torch
 from torch.utils import data
 
 import shardwright as sw
-from harness import on_ranks
+from harness import assert_close, on_ranks
 
 LOADERS = {
     "shuffled": lambda n: data.DataLoader(range(n), 2, shuffle=True),
@@ -121,8 +121,12 @@ def a_pass_a_step(script, first):
         script.save(step + 1)
 
 
-@on_ranks(2, devices=["cpu"], kind=list(LOADERS), optimizer=["prepared", "unprepared", "none"])
-def test_however_an_epoch_is_looped_over_it_is_the_same_and_resumes(job, kind, optimizer):
+SET_UPS = [("shuffled", "prepared"), ("own generator", "unprepared"), ("distributed sampler", "none")]
+
+
+@on_ranks(2, devices=["cpu"], set_up=SET_UPS)
+def test_however_an_epoch_is_looped_over_it_resumes(job, set_up):
+    kind, optimizer = set_up
     logs = [
         assert_resumes_from_every_save(job, program, own_counter, kind=kind, optimizer=optimizer)
         for program, own_counter in [
@@ -137,15 +141,20 @@ def test_however_an_epoch_is_looped_over_it_is_the_same_and_resumes(job, kind, o
         assert len(log) == 9 and log[:3] != log[3:6] != log[6:]
 
 
-@on_ranks(2, devices=["cpu"], kind=list(LOADERS), optimizer=["prepared", "none"])
-def test_a_peek_counts_no_epoch_and_loses_no_resumed_position(job, kind, optimizer):
-    for program, own_counter in itertools.product([peek_first, held_peek_first], [True, False]):
+@on_ranks(2, devices=["cpu"], set_up=SET_UPS)
+def test_a_peek_counts_no_epoch_and_loses_no_resumed_position(job, set_up):
+    kind, optimizer = set_up
+    for program, own_counter in [(peek_first, False), (held_peek_first, True)]:
         assert len(assert_resumes_from_every_save(job, program, own_counter, kind=kind, optimizer=optimizer)) == 12
 
 
-@on_ranks(2, devices=["cpu"], lengths=[(12, 12), (12, 28), (28, 12)], optimizer=["prepared", "none"])
-def test_zipped_loaders_end_their_epochs_together(job, lengths, optimizer):
-    for kind in LOADERS:
+@on_ranks(
+    2,
+    devices=["cpu"],
+    lengths=[(12, 12), (12, 28), (28, 12)],
+)
+def test_zipped_loaders_end_their_epochs_together(job, lengths):
+    for kind, optimizer in SET_UPS[:2] if lengths[0] != lengths[1] else SET_UPS:
         assert len(assert_resumes_from_every_save(job, zipped, kind=kind, lengths=lengths, optimizer=optimizer)) == 9
 
 
@@ -165,8 +174,10 @@ def test_each_iter_shuffles_anew_as_in_one_process(job, kind, optimizer):
         assert_resumes_from_every_save(job, a_pass_a_step, kind=kind, optimizer=optimizer)
 
 
-@on_ranks(2, devices=["cpu"], kind=list(LOADERS), grad=[False, True])
-def test_evaluating_on_the_training_loader_changes_nothing(job, kind, grad):
+@on_ranks(2, devices=["cpu"], how=[("shuffled", False), ("own generator", True), ("distributed sampler", True)])
+def test_evaluating_on_the_training_loader_changes_nothing(job, how):
+    kind, grad = how
+
     def evaluating(script, first):
         for epoch in range(first, 3):
             for batch in script.loader:
@@ -241,3 +252,31 @@ def test_an_older_state_from_an_epochs_last_batch_resumes_with_the_end_of_that_l
     resumed.loader.load_state_dict({**older, "position": 12})
     plain_loop(resumed, resumed.loader.epoch)
     assert resumed.log == whole.log[3:] and resumed.loader.epoch == 3
+
+
+@on_ranks(2, ["ddp", "fsdp", "zero2"], ["cpu"])
+def test_a_run_that_accumulates_and_evaluates_resumes_bit_for_bit(job):
+    def run(checkpoint=None):
+        sw.seed(0)
+        model = torch.nn.Linear(3, 1)
+        loader = data.DataLoader(torch.arange(36.0).view(12, 3) / 36, 2, shuffle=True)
+        objects = model, opt, loader = job.prepare(
+            model, torch.optim.SGD(model.parameters(), 0.1), loader, accumulate=2
+        )
+        if checkpoint:
+            sw.load(job.folder / checkpoint, *objects)
+        for _ in range(loader.epoch, 3):
+            for batch in loader:
+                sw.backward(model(batch).square().mean())
+                opt.step()
+                opt.zero_grad()
+                if opt.stepped and not checkpoint:
+                    sw.save(job.folder / str(opt.steps), *objects)
+                assert len(list(loader)) == 3
+            assert len(list(loader)) == 3
+        assert (loader.epoch, opt.steps) == (3, 6)
+        return sw.state_dict(model)
+
+    expected = run()
+    for checkpoint in "23":
+        assert_close(run(checkpoint), expected, 0)

@@ -73,7 +73,8 @@ class Feed:
     def note_step_calls(self) -> None:
         """A step that is deferred, or skipped for an overflow, reaches no optimizer hook, but is training too."""
         for current, cursor in self.cursors.items():
-            if not current.trained and not current.aside and getattr(cursor, "step_calls", 0):
+            step_calls: int = getattr(cursor, "step_calls", 0)
+            if step_calls and not current.trained and not current.aside:
                 self.progress.train(current)
 
     def current_passes(self) -> list[Pass]:
