@@ -23,6 +23,7 @@ class Habit:
     needs: tuple[str, ...] = ()
     excludes: tuple[str, ...] = ()  # habits or groups
     engines: Collection[str] = ALL
+    excludes_on_fsdp: tuple[str, ...] = ()
     chance: float = 0.12
     may_refuse: Callable[[dict, str], bool] = lambda habits, engine: False
 
@@ -140,7 +141,12 @@ HABITS = {
     "freeze": Habit("freezes a block after step {}, for two steps", (0, 1, 2)),
     "edit": Habit("edits a weight in place after each step", engines=set(ALL) - {"zero3"}, chance=0.08),
     "edit_data": Habit("assigns to .data after each step", engines=set(ALL) - {"fsdp", "zero3"}, chance=0.08),
-    "new_head": Habit("replaces the head after step {}", (0, 1, 2), may_refuse=on("zero3")),
+    "new_head": Habit(
+        "replaces the head after step {}",
+        (0, 1, 2),
+        may_refuse=on("zero3"),
+        excludes_on_fsdp=("torch_clip", "grad_scaler"),  # torch raises on its plain gradients beside sharded ones
+    ),
     "add_param_group": Habit("adds the head to the old optimizer", needs=("new_head",), chance=0.06),
     # The checkpoint
     "background": Habit("saves in the background", chance=0.2),

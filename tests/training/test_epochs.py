@@ -2,7 +2,6 @@
 
 import itertools
 
-import pytest
 import torch
 from torch.utils import data
 
@@ -211,7 +210,6 @@ def test_an_evaluation_before_training_is_taken_off_the_count(job):
     assert script.loader.epoch == 3 and script.log[:3] != script.log[3:6]
 
 
-@pytest.mark.xfail(strict=True, reason="prepare() does not pass trains= to prepare_loader()")
 @on_ranks(2, devices=["cpu"])
 def test_with_a_prepared_optimizer_it_is_never_counted(job):
     script = Script(job)

@@ -27,6 +27,7 @@ class Cursor:
         self.thread = threading.get_ident()
         self.open = True
         self.given = 0  # batches so far
+        self.step_calls = 0  # micro-steps on it, by optimizers that may defer or skip theirs
         self.moved = 0  # when it gave the newest
         self.last = False  # the newest is the epoch's last
         self.newest: list[weakref.ref[torch.Tensor]] = []
@@ -143,6 +144,8 @@ class EpochEnd:
             self.calls += 1
         elif cursor is not None:
             self.ahead, self.repeats, self.calls = self.ahead_at_first_step(cursor), 1, 1
+        if cursor is not None:
+            cursor.step_calls += 1
         self.cursor, self.given = cursor, cursor.given if cursor else 0
         self.since, self.fed, self.closed_short = next(_clock), {}, ends_short_window
 

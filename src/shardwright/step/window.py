@@ -227,7 +227,7 @@ class Window:
         self.stepped, self.waiting = True, False
 
     def count_call(self, stepped: bool, short: bool) -> None:
-        if self.size > 1:
+        if self.size > 1 or self.scaler:
             self.epoch_end.note_step(ends_short_window=short)
         if self.unstepped is not None:
             self.unstepped.stepped, self.unstepped = True, None

@@ -43,7 +43,8 @@ def wrap(plan: Plan, staged: list[Staged], here: World) -> None:
 
 def rebind_all(given: Arguments, plan: Plan, named: Collection[str], here: World) -> None:
     for loader in given.loaders:
-        given.results[id(loader)] = prepare_loader(loader, here, plan.options.shard_data)
+        trains = bool(given.optimizers) and loader is given.loaders[0]
+        given.results[id(loader)] = prepare_loader(loader, here, plan.options.shard_data, trains)
     loaders = [given.results[id(loader)] for loader in given.loaders]
     for optimizer in given.optimizers:
         rebind(optimizer, plan.options, set(named), here, loaders)

@@ -14,7 +14,7 @@ from shardwright.nested import to_device
 from shardwright.runtime import rng
 from shardwright.runtime.peers import digest
 from shardwright.runtime.world import World
-from shardwright.training import cursors
+from shardwright.step import cursors
 from shardwright.training.loader import hf_streams
 from shardwright.training.loader.loops import is_for_loop
 from shardwright.training.loader.padding import is_sized, without_padding
@@ -59,7 +59,7 @@ class Feed:
                 self.progress.advance(current, hand)
                 self.shown, current.batch = current, batch
                 on_device = to_device(batch, self.here.device)
-                cursor.advance(hand.last)
+                cursor.advance(on_device, hand.last)
                 yield on_device
             current.ended = current.exhausted = True
             current.spent = not current.given
@@ -73,8 +73,7 @@ class Feed:
     def note_step_calls(self) -> None:
         """A step that is deferred, or skipped for an overflow, reaches no optimizer hook, but is training too."""
         for current, cursor in self.cursors.items():
-            step_calls: int = getattr(cursor, "step_calls", 0)
-            if step_calls and not current.trained and not current.aside:
+            if cursor.step_calls and not current.trained and not current.aside:
                 self.progress.train(current)
 
     def current_passes(self) -> list[Pass]:
