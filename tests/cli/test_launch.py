@@ -47,6 +47,18 @@ def test_when_a_rank_dies_the_job_ends_soon_with_that_ranks_error(tmp_path, faul
     assert not any(map(is_running, pids))
 
 
+@pytest.mark.parametrize(
+    ("fault", "last"), [("stall", "in the script for"), ("stop", "no heartbeat"), ("leave", "end of its script")]
+)
+def test_the_job_ends_with_the_rank_that_held_it_up_and_not_the_one_that_waited(tmp_path, fault, last):
+    done = run(*LAUNCH, TRAIN, tmp_path, "--fault", fault, check=False, timeout=60)
+    headline, waiting, culprit = done.stderr.splitlines()[-3:]
+    assert done.returncode and headline == "shardwright: rank 1 held up the job.", done.stderr
+    assert "rank 0: waiting in a backward pass" in waiting
+    assert "rank 1: " in culprit and last in culprit
+    assert fault == "stop" or "2 optimizer steps" in culprit  # a stopped rank's record is a heartbeat old
+
+
 def test_a_restart_after_a_kill_ends_with_the_unbroken_runs_weights(tmp_path):
     run(*LAUNCH, "--max-restarts", 1, TRAIN, tmp_path, "--fault", "kill once")
     assert all(report["resumed"] for report in assert_trained(tmp_path))

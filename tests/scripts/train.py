@@ -17,7 +17,8 @@ from zoo.plain import Net, samples
 
 parser = argparse.ArgumentParser(allow_abbrev=False)
 parser.add_argument("folder", type=Path)
-parser.add_argument("--fault", choices=["raise", "kill", "kill once", "slow"])
+parser.add_argument("--fault", choices=["raise", "kill", "kill once", "slow", "stall", "stop", "leave"])
+parser.add_argument("--culprit", type=int, default=1)
 
 
 def main(arguments):
@@ -37,7 +38,15 @@ def main(arguments):
             break
         if flags.fault == "slow" and not resumed:
             time.sleep(2)
-        if here.rank == 1 and opt.steps == 2:
+        if opt.steps == 2 and flags.fault in ("stall", "stop"):
+            sw.world(timeout=3)
+        if here.rank == flags.culprit and opt.steps == 2:
+            if flags.fault == "stall":
+                time.sleep(60)
+            if flags.fault == "stop":
+                os.kill(os.getpid(), signal.SIGSTOP)
+            if flags.fault == "leave":
+                return
             if flags.fault == "raise":
                 raise ValueError("the data is bad")
             if flags.fault == "kill" or (flags.fault == "kill once" and not resumed):

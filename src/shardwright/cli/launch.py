@@ -10,6 +10,7 @@ import signal
 import socket
 import sys
 import tempfile
+import time
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +24,8 @@ from shardwright.runtime.groups import open_store
 
 _GRACE = 3  # seconds between SIGTERM and SIGKILL for the ranks that are left
 _ECHO = re.compile(
-    r"Connection (closed|reset)|Broken pipe|did not arrive at|a rank left|rank \d+ (failed in|left)|NCCL"
+    r"Connection (closed|reset)|Broken pipe|Timed out waiting \d+ms|NCCL"
+    r"|did not arrive at|a rank left|rank \d+ (failed in|left)"
 )
 
 
@@ -103,7 +105,13 @@ def _run_agent(shape: Shape, restarts: int, folder: Path) -> int:
     # Ranks that listen for `should_stop` outlast SIGTERM, and the agent would wait half a minute for them.
     context: Any = api.PContext
     close = context.close
-    context.close = lambda self, death_sig=None, timeout=None: close(self, death_sig, _GRACE)
+    closed_at: dict[object, float] = {}  # for each attempt, when the agent began to end its ranks
+
+    def close_soon(self: object, death_sig: signal.Signals | None = None, timeout: int | None = None) -> None:
+        closed_at.setdefault(self, time.time())
+        close(self, death_sig, _GRACE)
+
+    context.close = close_soon
     meeting, _store = _rendezvous(shape)
     flags = [f"--nproc-per-node={shape.nproc}", f"--nnodes={shape.nnodes}", f"--max-restarts={restarts}", *meeting]
     flags += ["--signals-to-handle=SIGINT,SIGHUP,SIGQUIT", f"--log-dir={folder / 'logs'}"]
@@ -112,7 +120,8 @@ def _run_agent(shape: Shape, restarts: int, folder: Path) -> int:
     except api.SignalException as error:
         return 128 + error.sigval
     except errors.ChildFailedError as error:
-        status, account = _first_failure({r: f.exitcode for r, f in error.failures.items()}, folder, restarts)
+        statuses = {rank: failure.exitcode for rank, failure in error.failures.items()}
+        status, account = _first_failure(statuses, folder, restarts, max(closed_at.values(), default=time.time()))
         print(f"\nshardwright: {account}", file=sys.stderr)
         return status
     except (RuntimeError, OSError) as error:
@@ -123,10 +132,18 @@ def _run_agent(shape: Shape, restarts: int, folder: Path) -> int:
     return 0
 
 
-def _first_failure(statuses: dict[int, int], folder: Path, attempt: int) -> tuple[int, str]:
-    """The others' errors are echoes: a broken connection, or a rank that did not arrive."""
-    notes = sorted((json.loads(f.read_text()) for f in folder.glob(f"failure-{attempt}-*")), key=lambda n: n["time"])
-    own = [note for note in notes if not _ECHO.search(note["text"].strip().rpartition("\n  File ")[2])]
+def _notes(folder: Path, pattern: str) -> list[dict[str, Any]]:
+    return sorted((json.loads(file.read_text()) for file in folder.glob(pattern)), key=lambda note: note["time"])
+
+
+def _first_failure(statuses: dict[int, int], folder: Path, attempt: int, closed_at: float) -> tuple[int, str]:
+    """Returns the exit status and the cause. Most errors are echoes: a broken connection, or a wait that ran out."""
+    notes = _notes(folder, f"failure-{attempt}-*")
+    own = [n for n in notes if not n["stall"] and not _ECHO.search(n["text"].strip().rpartition("\n  File ")[2])]
+    # A later account only describes the agent's own signals, or a death that it has seen itself.
+    stalls = [n for n in (*notes, *_notes(folder, f"stall-{attempt}-*")) if n["stall"] and n["time"] < closed_at]
+    if stalls and not any(note["time"] < closed_at for note in own):
+        return 1, stalls[0]["stall"]
     silent = {rank: status for rank, status in statuses.items() if all(note["rank"] != rank for note in notes)}
     rank = next((rank for rank, status in silent.items() if status != -signal.SIGTERM), None)
     if own or (notes and rank is None):

@@ -1,11 +1,12 @@
 """What `shardwright launch` starts for each rank: the user's script, with a note left if it fails.
 
-It runs as a file and imports nothing else, so the script is the first to import torch.
+It runs as a file and imports only the standard library, so the script is the first to import torch.
 """
 
 import contextlib
 import ctypes
 import json
+import logging
 import os
 import runpy
 import signal
@@ -31,6 +32,25 @@ def _run(script: str, as_module: bool) -> None:
     exec(compile(Path(script).read_bytes(), module.__file__, "exec", dont_inherit=True), vars(module))
 
 
+def _leave_note(file: Path, rank: str, text: str, **more: str) -> None:
+    draft = file.with_name(f"draft-{file.name}")
+    with contextlib.suppress(OSError):
+        draft.write_text(json.dumps({"rank": int(rank), "time": time.time(), "text": text, **more}))
+        draft.replace(file)
+
+
+class _StallNotes(logging.Handler):
+    """Notes which rank this one waits for, since the backend may abort it. An empty note says that the wait is over."""
+
+    def __init__(self, file: Path, rank: str) -> None:
+        super().__init__()
+        self.file, self.rank = file, rank
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if (stall := getattr(record, "stall", None)) is not None:
+            _leave_note(self.file, self.rank, "", stall=stall)
+
+
 def main(folder: Path) -> None:
     rank, attempt = os.environ["RANK"], os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
     with contextlib.suppress(AttributeError, OSError):  # ends with the launcher, even if that is killed
@@ -40,6 +60,7 @@ def main(folder: Path) -> None:
         sys.exit(128 + signal.SIGTERM)
     job = json.loads((folder / "job.json").read_text())
     sys.argv = job["argv"]
+    logging.getLogger("shardwright").addHandler(_StallNotes(folder / f"stall-{attempt}-{rank}", rank))
     try:
         _run(sys.argv[0], job["module"])
     except BaseException as error:
@@ -49,15 +70,14 @@ def main(folder: Path) -> None:
         while frames and frames.tb_frame.f_code.co_filename == __file__:
             frames = frames.tb_next
         error = error.with_traceback(frames)
-        note = {"rank": int(rank), "time": time.time(), "text": "".join(traceback.format_exception(error))}
-        with contextlib.suppress(OSError):
-            (folder / f"draft-{rank}").write_text(json.dumps(note))
-            (folder / f"draft-{rank}").replace(folder / f"failure-{attempt}-{rank}")
+        text = "".join(traceback.format_exception(error))
+        _leave_note(folder / f"failure-{attempt}-{rank}", rank, text, stall=str(getattr(error, "stall", "")))
         timer = threading.Timer(_GRACE, os._exit, [1])
         timer.daemon = True
         timer.start()
         if isinstance(error, SystemExit):
             raise
+        sys.last_value = error  # as for any uncaught exception; exit handlers read it
         sys.excepthook(type(error), error, frames)
         sys.exit(1)
 

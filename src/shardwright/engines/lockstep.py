@@ -3,8 +3,8 @@
 from collections.abc import Callable
 
 from shardwright.runtime.peers import Peers
+from shardwright.runtime.progress import tracker
 
-_PATIENCE = 20.0  # seconds; in a steady loop, collectives keep the ranks close together
 _HINT = (
     "Some ranks use a module or parameter that others skip. Pass find_unused=True; with FSDP, also leave modules "
     "that may be skipped out of blocks=."
@@ -12,21 +12,22 @@ _HINT = (
 
 
 class Lockstep:
-    """The ranks meet at each turn that they take for the first time, so a steady step exchanges nothing."""
+    """The ranks meet at each turn that they take for the first time, so a steady step exchanges nothing.
+
+    A rank that takes a known turn instead does not come to the meeting. Its count of turns shows that to the others.
+    """
 
     def __init__(self, peers: Peers) -> None:
         self.peers = peers
         self.known: set[tuple[int | None, int]] = set()
         self.last: int | None = None
-        self.repeating = False  # a known turn was taken, so the slow first pass is over
 
     def restart(self) -> None:
         self.last = None
 
     def visit(self, token: int, describe: Callable[[], str]) -> None:
         turn, self.last = (self.last, token), token
-        if turn in self.known:
-            self.repeating = True
-        else:
-            self.peers.meet(describe(), hint=_HINT, patience=_PATIENCE if self.repeating else 0)
+        if turn not in self.known:
+            self.peers.meet(describe(), hint=_HINT)
             self.known.add(turn)
+        tracker.take_turn()

@@ -2,8 +2,11 @@
 
 import atexit
 import os
+import signal
 import socket
+import sys
 import time
+import weakref
 from datetime import timedelta
 from typing import Any
 
@@ -11,10 +14,15 @@ import torch
 import torch.distributed as dist
 
 from shardwright.errors import ShardwrightError
+from shardwright.runtime import board
 from shardwright.runtime.launcher import Launch
+from shardwright.runtime.monitor import Monitor
 from shardwright.runtime.peers import Peers, never_arrived
+from shardwright.runtime.stalls import Record
 
 _LOOPBACK = ("127.0.0.1", "localhost")
+_EXIT_GRACE = 60  # seconds that a rank may take to exit after an uncaught exception
+_timed: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()  # the groups that follow `timeout`
 
 
 def start_group(launch: Launch, timeout: float, device_type: str | None) -> None:
@@ -30,8 +38,15 @@ def start_group(launch: Launch, timeout: float, device_type: str | None) -> None
 
 
 def _end_group(owner: int) -> None:
-    if os.getpid() == owner and dist.is_initialized():
+    if os.getpid() != owner or not dist.is_initialized():
+        return
+    if dist.get_world_size() == 1 or getattr(sys, "last_value", None) is None:
         dist.destroy_process_group()
+    elif hasattr(signal, "alarm"):
+        # NCCL's shutdown waits for the other ranks, which wait for this one, so the launcher would see no failure.
+        # The alarm also ends a destructor that waits, when no Python thread can run any more.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_EXIT_GRACE)
 
 
 def _let_workers_finish() -> None:
@@ -88,8 +103,11 @@ def _roll_call(store: Any, launch: Launch, timeout: float, value: str) -> list[b
         raise never_arrived(absent, "the start of the job (the first prepare() or world())", timeout) from error
 
 
-def connect_peers(timeout: float) -> Peers:
-    """A new, separate line of host exchanges among all ranks of the default group."""
+def connect_peers(timeout: float, monitored: bool = False) -> Peers:
+    """A new, separate line of host exchanges among all ranks of the default group.
+
+    The training thread's line is `monitored`: it starts the thread that names a stalled rank.
+    """
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return Peers(timeout=timeout)
     rank, size = dist.get_rank(), dist.get_world_size()
@@ -98,8 +116,13 @@ def connect_peers(timeout: float) -> Peers:
     store = dist.distributed_c10d._get_default_store()
     number = store.add(f"shardwright/lines/{rank}", 1)
     store = dist.PrefixStore(f"shardwright/{number}", store)
+    if monitored:
+        store.set(board.key_of(rank), board.encode(Record()))  # reading a key that is not there would block
     _roll_call(store, Launch(rank=rank, size=size), timeout, "")
-    return Peers(rank, size, dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)), store, timeout)
+    peers = Peers(rank, size, dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)), store, timeout)
+    if monitored:
+        peers.monitor = Monitor(store, rank, size, timeout, _timeout_of(dist.group.WORLD) or timeout)
+    return peers
 
 
 def backends() -> dict[str, str]:
@@ -107,7 +130,20 @@ def backends() -> dict[str, str]:
     return dict(pair.split(":") for pair in dist.get_backend_config().split(","))
 
 
+def _timeout_of(group: Any) -> float | None:
+    """The shortest timeout of the group's backends. A group that the script started has its own."""
+    options = [getattr(group._get_backend(torch.device(device)), "options", None) for device in group._device_types]
+    return min((each._timeout.total_seconds() for each in options if each is not None), default=None)
+
+
+def change_timeouts(timeout: float) -> None:
+    """Gives a new timeout to the default group, and to every group that `set_timeout` was given."""
+    for group in {dist.group.WORLD, *_timed}:
+        set_timeout(group, timeout)
+
+
 def set_timeout(group: Any, timeout: float) -> None:
+    _timed.add(group)
     for device in group._device_types:
         backend = group._get_backend(torch.device(device))
         if change := getattr(backend, "_set_default_timeout", None):

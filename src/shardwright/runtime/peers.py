@@ -4,6 +4,7 @@ Each begins with a meeting of fixed size. It shows that all ranks are at the sam
 failure from one rank to all, and names the ranks that do not come.
 """
 
+import ctypes
 import hashlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,18 +15,19 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from shardwright.errors import ShardwrightError, listing
+from shardwright.errors import ShardwrightError
+from shardwright.runtime.monitor import Monitor
+from shardwright.runtime.progress import tracker
+from shardwright.runtime.stalls import Account, ranks_text
 
 T = TypeVar("T")
+_SLICE = timedelta(seconds=0.25)  # of a wait, between looks at what the monitor has found
+_EVERY_RANK = "Every rank must make this call. Look for an `if` on the rank, or for an error in that rank's log."
 
 
 def digest(data: object) -> int:
     """62 bits that stand for the data's text."""
     return int.from_bytes(hashlib.blake2b(repr(data).encode(), digest_size=8).digest(), "little") >> 2
-
-
-def ranks_text(ranks: list[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {listing(ranks)}"
 
 
 @dataclass(eq=False)
@@ -36,28 +38,29 @@ class Peers:
     store: Any = None
     timeout: float = 0
     meetings: int = 0
+    monitor: Monitor | None = None  # on the training thread's line alone
+    deadlock: ShardwrightError | None = None  # an abandoned meeting still occupies the group, so no other can follow
 
-    def meet(
-        self, place: str, value: int = 0, failure: BaseException | None = None, hint: str = "", patience: float = 0
-    ) -> tuple[int, int]:
-        """Waits for all ranks, and returns the least and the greatest of their values.
-
-        `patience` shortens the timeout, for a place that ranks reach together or not at all.
-        """
+    def meet(self, place: str, value: int = 0, failure: BaseException | None = None, hint: str = "") -> tuple[int, int]:
+        """Waits for all ranks, and returns the least and the greatest of their values."""
         if self.size == 1:
             if failure:
                 raise failure
             return value, value
+        if self.deadlock:
+            raise failure or self.deadlock
         self.meetings += 1
-        where, wait = digest(place), min(patience or self.timeout, self.timeout)
+        where = digest(place)
         message = torch.tensor([where, -where, value, -value, self.size - self.rank if failure else 0], device="cpu")
         try:
-            self.store.set(f"meetings/{self.rank}", str(self.meetings))
-            options: Any = dist.AllreduceOptions()
-            options.reduceOp, options.timeout = dist.ReduceOp.MAX, timedelta(seconds=wait)
-            self.group.allreduce([message], options).wait()
-        except RuntimeError as error:
-            raise failure or self._absence(place, hint, error, wait) from error
+            if self.monitor:
+                self._exchange_watched(self.monitor, message, place, hint)
+            else:
+                self._exchange(message, place, hint)
+        except ShardwrightError as error:
+            if failure:
+                raise failure from error
+            raise
         high_place, low_place, high, low, failed = message.tolist()
         if high_place != -low_place:
             places = self._gather(place)
@@ -70,21 +73,54 @@ class Peers:
             self._raise_everywhere(place, self.size - failed, failure)
         return -low, high
 
+    def _start(self, message: torch.Tensor) -> dist.Work:
+        options: Any = dist.AllreduceOptions()
+        options.reduceOp, options.timeout = dist.ReduceOp.MAX, timedelta(seconds=self.timeout)
+        return self.group.allreduce([message], options)
+
+    def _exchange(self, message: torch.Tensor, place: str, hint: str) -> None:
+        try:
+            self.store.set(f"meetings/{self.rank}", str(self.meetings))
+            self._start(message).wait()
+        except RuntimeError as error:
+            try:
+                absent = [rank for rank in range(self.size) if self.store.add(f"meetings/{rank}", 0) < self.meetings]
+            except RuntimeError:
+                absent = [0]  # it keeps the store
+            raise (never_arrived(absent, place, self.timeout, hint) if absent else _left(place, error)) from error
+
+    def _exchange_watched(self, monitor: Monitor, message: torch.Tensor, place: str, hint: str) -> None:
+        """As `_exchange`, but it tells where the absent ranks are, and stops waiting for one that cannot come."""
+        work, completed = None, False
+        tracker.enter_meeting(place)
+        try:
+            work = self._start(message)
+            while not _completes(work):
+                if monitor.deadlock and monitor.deadlock[0] == tracker.arrivals:
+                    account = monitor.deadlock[1]
+                    monitor.freeze()
+                    headline = f"{ranks_text(account.ranks)} did not arrive at {place}, and never will."
+                    self.deadlock = account.attach(ShardwrightError(headline, *account.lines, hint or _EVERY_RANK))
+                    raise self.deadlock
+            completed = True
+        except ShardwrightError:
+            raise
+        except RuntimeError as error:
+            if found := monitor.give_up():
+                raise found.attach(never_arrived(found.ranks, place, self.timeout, hint, found)) from error
+            raise _left(place, error) from error
+        finally:
+            tracker.leave_meeting(completed)
+            if work is not None and not work.is_completed():
+                # gloo cannot cancel it, and freeing the group would hold up the exit until the timeout.
+                ctypes.pythonapi.Py_IncRef(ctypes.py_object((self.group, work, message)))
+
     def _raise_everywhere(self, place: str, first: int, failure: BaseException | None) -> None:
         text = str(failure) if isinstance(failure, ShardwrightError) else f"{type(failure).__name__}: {failure}"
         text = self.broadcast(text, first)
         if isinstance(failure, ShardwrightError):
             raise failure
         raise ShardwrightError(f"rank {first} failed in {place}:", text) from failure
-
-    def _absence(self, place: str, hint: str, error: Exception, wait: float) -> ShardwrightError:
-        try:
-            absent = [rank for rank in range(self.size) if self.store.add(f"meetings/{rank}", 0) < self.meetings]
-        except RuntimeError:
-            absent = [0]  # it keeps the store
-        if not absent:
-            return ShardwrightError(f"a rank left {place} before the others had finished ({error}).", "See its log.")
-        return never_arrived(absent, place, wait, hint)
 
     @contextmanager
     def together(self, place: str) -> Iterator[None]:
@@ -136,9 +172,27 @@ class Peers:
         return other, f"entry {index}", ours, its
 
 
-def never_arrived(ranks: list[int], place: str, timeout: float, hint: str = "") -> ShardwrightError:
+def _completes(work: dist.Work) -> bool:
+    """Waits a moment for a collective, and raises its error if it has failed."""
+    try:
+        work.wait(_SLICE)
+    except RuntimeError:
+        if not work.is_completed():
+            return False
+        work.wait()
+    return True
+
+
+def _left(place: str, error: Exception) -> ShardwrightError:
+    return ShardwrightError(f"a rank left {place} before the others had finished ({error}).", "See its log.")
+
+
+def never_arrived(
+    ranks: list[int], place: str, timeout: float, hint: str = "", account: Account | None = None
+) -> ShardwrightError:
     return ShardwrightError(
         f"{ranks_text(ranks)} did not arrive at {place} (timeout={timeout:g} s).",
-        hint or "Every rank must make this call. Look for an `if` on the rank, or for an error in that rank's log.",
+        *(account.lines if account else []),
+        hint or _EVERY_RANK,
         "If the rank is only slow, raise `timeout`.",
     )

@@ -69,6 +69,7 @@ class World:
             if self.device.type not in groups.backends():
                 wait = timedelta(seconds=self.peers.timeout or DEFAULT_TIMEOUT)
                 self._group = dist.new_group(backend=groups.backend_for(self.device.type), timeout=wait)
+                groups.set_timeout(self._group, wait.total_seconds())
         return self._group
 
 
@@ -123,17 +124,24 @@ def world_on(wanted: str, timeout: float | None) -> World:
     if timeout is not None and (isinstance(timeout, bool) or not isinstance(timeout, (int, float)) or not timeout > 0):
         raise ShardwrightError(f"timeout={timeout!r} is not valid.", "Use a number of seconds above 0.")
     if _job is None or _job.key != _key():
+        if _job and _job.peers.monitor:
+            _job.peers.monitor.close()
         _job = _join(wanted, timeout or DEFAULT_TIMEOUT)
-    if timeout and timeout != _job.peers.timeout:
-        _job.peers.timeout = timeout
-        if _job.peers.size > 1:
-            for group in (_job.peers.group, dist.group.WORLD):
-                groups.set_timeout(group, timeout)
+    if timeout:
+        _set_timeout(_job, timeout)
     wanted = _job.pinned if wanted == "auto" else wanted
     if wanted not in _job.worlds:
         _job.worlds[wanted] = _settle(_job, wanted)
     _job.latest = wanted
     return _job.worlds[wanted]
+
+
+def _set_timeout(job: _Job, timeout: float) -> None:
+    job.peers.timeout, monitor = timeout, job.peers.monitor
+    if monitor and not timeout == monitor.timeout == monitor.backend_timeout:
+        monitor.set_timeout(timeout)
+        groups.set_timeout(job.peers.group, timeout)
+        groups.change_timeouts(timeout)
 
 
 def world_alone(wanted: str, size: int | None = None) -> World:
@@ -176,7 +184,7 @@ def _join(wanted: str, timeout: float) -> _Job:
         with suppress(ShardwrightError):  # `_settle` raises it again, when the other ranks can hear
             device_type = choose_device(wanted, launch.local_rank or 0).device.type
         groups.start_group(launch, timeout, device_type)
-    peers = groups.connect_peers(timeout)
+    peers = groups.connect_peers(timeout, monitored=True)
     hosts = peers.gather("the start of the job", socket.gethostname())
     neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[peers.rank]]
     local_rank = neighbours.index(peers.rank) if launch.local_rank is None else launch.local_rank
