@@ -71,7 +71,12 @@ HABITS = {
     "sim": Habit("runs on simulated devices", excludes=("fused", "grad_scaler")),
     # Optimizers and schedulers. Without these it is SGD with momentum, at a constant rate.
     "adamw": Habit("uses AdamW", chance=0.3),
-    "fused": Habit("uses a fused optimizer", chance=0.06, may_refuse=fused_may_be_refused),
+    "fused": Habit(
+        "uses a fused optimizer",
+        excludes=("freeze", "branch"),  # torch's fused SGD fails on a weight whose first gradient comes late
+        chance=0.06,
+        may_refuse=fused_may_be_refused,
+    ),
     "unprepared": Habit(
         "never prepares its optimizer", excludes=("plateau",), chance=0.06, may_refuse=unprepared_may_be_refused
     ),

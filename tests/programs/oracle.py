@@ -31,6 +31,7 @@ class Oracle:
     def run(self):
         program, samples = self.program, plain.samples(self.program)
         for epoch in range(program.epochs):
+            self.stepped_in_epoch = self.end_unseen = False
             for index in range(program.batches):
                 if not program.happens("skip", index):
                     self.train_on(samples[index * plain.GLOBAL_BATCH :][: plain.GLOBAL_BATCH], epoch, index)
@@ -51,7 +52,10 @@ class Oracle:
                 replica(batch["x"], batch["rows"], epoch)
         parts = list(zip(*(plain.micro_batches(self.program, batch) for batch in batches), strict=True))
         for part, shares in enumerate(parts):
-            last = index == self.program.batches - 1 and part == len(parts) - 1
+            # A loader that is used up before the first step() looks like an evaluation's, and closes no window.
+            seen = self.stepped_in_epoch or index < self.program.batches - self.habits.get("prefetch", 0)
+            self.end_unseen |= not seen
+            last = index == self.program.batches - 1 and part == len(parts) - 1 and not self.end_unseen
             self.micro_step(shares, epoch, plain.mishaps(self.program, epoch, index, part), last)
 
     def micro_step(self, shares, epoch, mishaps, last):
@@ -64,6 +68,7 @@ class Oracle:
                     return
         self.add_gradients(shares, epoch)
         self.overflowed |= "overflow" in mishaps
+        self.stepped_in_epoch |= "nan" not in mishaps
         if "nan" in mishaps:
             self.empty_window()
         elif self.length == self.habits.get("accumulate", 1) or last:
@@ -131,7 +136,8 @@ class Oracle:
     def maybe_resume(self, batches_done):
         """The one save comes between windows. It holds no gradients, and rank 0's buffers."""
         due = self.program.save_after is not None and batches_done >= self.program.save_after
-        if due and self.saved_at is None and self.length == 0:
+        # A pass that is left before any step() is a peek, and a resume would run its skipped batches again.
+        if due and self.saved_at is None and self.length == 0 and self.stepped_in_epoch:
             self.saved_at, self.ranks = batches_done, self.program.ranks[1]
             self.model.zero_grad()
             self.follow_rank_0()

@@ -23,7 +23,7 @@ def prefetched(loader, ahead):
 
 class Script:
     def __init__(self, job, program, seed):
-        self.job, self.program, self.habits, self.seed = job, program, program.habits, seed
+        self.job, self.program, self.habits, self.head_seed = job, program, program.habits, seed
         self.steps = 0
         options = {name: value for name, value in self.habits.items() if HABITS[name].option}
         if {"find_unused", "activation_checkpointing"} <= options.keys():
@@ -161,7 +161,7 @@ class Script:
         model = sw.unwrap(self.model)
         if self.habits.get("new_head") == self.steps:
             self.opt.zero_grad()
-            model.head = plain.new_head(self.program, self.seed).to(self.job.device)
+            model.head = plain.new_head(self.program, self.head_seed).to(self.job.device)
             if "add_param_group" in self.habits:
                 self.opt.add_param_group({"params": list(model.head.parameters())})
             else:
@@ -191,6 +191,7 @@ class Script:
             self.steps += 1
             self.edit_model()
         sw.load(path, *self.saved_objects)
+        self.head_seed = self.job.rank  # a head that comes later is not in the checkpoint
 
     def weights(self):
         return {key: value.tolist() for key, value in self.job.weights(self.model).items()}

@@ -245,3 +245,24 @@ def test_one_process_goes_on_accumulating_after_a_cast_or_a_resize(change):
         return sw.state_dict(model)
 
     torch.testing.assert_close(train(True), train(False))
+
+
+@on_ranks(2, FEW, ["cpu"], second=["the same weights", "other weights"])
+def test_an_optimizer_that_was_put_aside_has_no_say_in_the_next_ones_windows(job, second):
+    def story(model, prepare, run):
+        first = prepare(torch.optim.SGD((model if second == "the same weights" else model.head).parameters(), 0.1))
+        run(model, first, [0])
+        model.zero_grad()
+        model.head.requires_grad_(second == "the same weights")
+        run(model, prepare(sgd(model)), [1, 2])
+        return model, first
+
+    def clipped(loss):
+        loss.backward()
+        sw.clip_grad_norm_(model, 0.05)
+
+    model = job.prepare(job.build(Net), accumulate=2)
+    model, _first = story(model, job.prepare, lambda *args: job.run(*args, accumulate=2, backward=clipped))
+    alone = job.build_alone(Net)
+    story(alone, lambda opt: opt, lambda *args: job.run_alone(*args, accumulate=2, max_grad_norm=0.05))
+    job.assert_weights(model, alone)

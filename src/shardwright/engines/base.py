@@ -117,9 +117,9 @@ class Engine:
     def after_backward(self) -> None:
         """After the autograd callbacks that `end_backward` queued."""
 
-    def has_communicated(self, sync: bool, arrived: set[int]) -> bool:
-        """Whether a backward pass that raised may have started a collective."""
-        return False
+    def count_sent(self, arrived: set[int]) -> int:
+        """How far a backward pass that raised had got with its collectives; 0 if it had started none."""
+        return 0
 
     def abandon_backward(self, arrived: set[int]) -> None:
         """After a backward pass that raised. Weights that it reached must be left with some `.grad`."""

@@ -23,6 +23,7 @@ from shardwright.normalization.islands import Override
 from shardwright.normalization.wrappers import unwrap
 from shardwright.planning.dtypes import HALVES, Compute
 from shardwright.planning.survey import MARK
+from shardwright.runtime.progress import FORWARD, tracker
 
 # Methods that take tensors to store them, not to compute with them.
 _HOUSEKEEPING = re.compile(r"_|(save|load|push|set|register|resize|init|tie|add|from|reset)(_|$)|.*state_dict")
@@ -72,27 +73,27 @@ class Boundary:
             if engine.traits.weights:
                 self.before_gathering(engine, name, method, kwargs)
         self.inside = True
+        gathers = engine is not None and bool(engine.traits.weights) and engine.shards > 1
+        tracker.enter(FORWARD, gathers and name in ("_call_impl", "forward", "generate"))
         try:
             if not self.autocast_now:
                 output = engine.call(name, method, args, kwargs) if engine else method(*args, **kwargs)
             else:
                 with torch.autocast(self.device.type, compute.dtype):
                     output = engine.call(name, method, args, kwargs) if engine else method(*args, **kwargs)
-        except Exception as error:
-            if engine and not in_backward():
-                self.after_error(engine, error)
+        except BaseException as error:
+            tracker.fail(FORWARD, error)
+            if engine and not (isinstance(error, ShardwrightError) or in_backward()):  # or the ranks may have parted
+                engine.abandon_forward()
             raise
         finally:
             self.inside = False
+        tracker.leave(FORWARD)
         if compute.upcast:
             output = map_tensors(output, lambda t: t.float() if t.dtype in HALVES else t)
         if engine:
             engine.gradient_state.after_forward(output)
         return output
-
-    def after_error(self, engine: Engine, error: Exception) -> None:
-        if not isinstance(error, ShardwrightError):  # after which the ranks may have parted
-            engine.abandon_forward()
 
     def before_gathering(self, engine: Engine, name: str, method: Callable[..., Any], kwargs: Any) -> None:
         if name == "generate" and engine.here.size > 1 and _takes_synced_gpus(engine.module):

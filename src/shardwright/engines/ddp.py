@@ -100,11 +100,11 @@ class Ddp(Engine):
             assert weight.param.grad is not None
             weight.param.grad.add_(late[weight])
 
-    def has_communicated(self, sync: bool, arrived: set[int]) -> bool:
-        return self.sync and sync and any(bucket <= arrived for bucket in self.buckets)
+    def count_sent(self, arrived: set[int]) -> int:
+        return sum(bucket <= arrived for bucket in self.buckets) if self.sync else 0
 
     def abandon_backward(self, arrived: set[int]) -> None:
-        if self.has_communicated(True, arrived):  # a bucket on its way would overwrite the next gradients
+        if self.count_sent(arrived):  # a bucket on its way would overwrite the next gradients
             dist.barrier(self.here.group)
         self.unmarked, self.late = {}, {}
 

@@ -92,8 +92,8 @@ class Partitioned(Engine):
         """Completes the reduction, and collects this rank's parts."""
         raise NotImplementedError
 
-    def has_communicated(self, sync: bool, arrived: set[int]) -> bool:
-        return self.in_order and bool(arrived)
+    def count_sent(self, arrived: set[int]) -> int:
+        return len(arrived) if self.in_order else 0
 
     def abandon_backward(self, arrived: set[int]) -> None:
         if self.in_order and arrived:  # which empties the engine's buckets

@@ -79,7 +79,8 @@ def write(weight: Weight, whole: torch.Tensor) -> None:
 def load_whole(engine: Engine, state: Any, strict: bool = True, assign: bool = False) -> Any:
     """`load_state_dict` for a model whose weights are split: each rank takes its part of the whole tensors."""
     state, taken = dict(state), []
-    weights = {key: weight for weight in engine.weights for key in weight.keys}
+    found = [(each, weight_of(each.tensor)) for each in survey_prepared(engine.module)]
+    weights = {key: weight for each, weight in found if weight and weight.engine is engine for key in each.saved}
     for key, weight in weights.items():
         value = state.get(key)
         if isinstance(value, torch.Tensor) and local(value).shape == value.shape == weight.shape:

@@ -13,6 +13,7 @@ from typing import Protocol
 import torch
 
 from shardwright.engines.autograd import in_backward, queue_callback
+from shardwright.runtime.progress import BACKWARD, tracker
 
 
 @dataclass(frozen=True)
@@ -83,6 +84,7 @@ def _end() -> None:
         member.reduced()
     for member in members:
         member.ended(finished)
+    tracker.leave(BACKWARD)
 
 
 def has_failed() -> bool:
@@ -95,6 +97,7 @@ def recover() -> None:
     global running
     if running is not None and (has_failed() or not in_backward()):
         failed, running = running, None
+        tracker.leave(BACKWARD, finished=False)
         members, failed.members = failed.members, []
         for member in members:
             member.abandon(failed)

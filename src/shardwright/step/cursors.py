@@ -16,6 +16,7 @@ from shardwright.nested import tensors_in
 
 _clock = itertools.count(1)
 _latest: "weakref.WeakKeyDictionary[object, list[Cursor]]" = weakref.WeakKeyDictionary()  # by loader
+forwards = [0, 0]  # calls of prepared models: to evaluate, and in training mode with gradients
 _lock = threading.Lock()  # a prefetching thread may be the one that iterates
 
 
@@ -30,6 +31,7 @@ class Cursor:
         self.step_calls = 0  # micro-steps on it, by optimizers that may defer or skip theirs
         self.moved = 0  # when it gave the newest
         self.last = False  # the newest is the epoch's last
+        self.forwards_before = tuple(forwards)
         self.newest: list[weakref.ref[torch.Tensor]] = []
         with _lock:
             _latest[loader] = [*(cursor for cursor in _latest.get(loader, ()) if cursor.open), self]
@@ -42,6 +44,10 @@ class Cursor:
 
     def close(self) -> None:
         self.open = False
+
+    def was_evaluation(self) -> bool:
+        """Whether models have been evaluated during the pass, and none has been called to train."""
+        return forwards[False] > self.forwards_before[False] and forwards[True] == self.forwards_before[True]
 
 
 def _cursors() -> list[Cursor]:
@@ -65,6 +71,7 @@ class EpochEnd:
         self.given = 0  # its count of batches at the last of them
         self.repeats = 0  # micro-steps since that count changed
         self.ahead = 0  # batches that the script fetches ahead
+        self.was_open = False
         self.closed_short = False
 
     def training_cursor(self) -> Cursor | None:
@@ -89,6 +96,9 @@ class EpochEnd:
 
     def is_inside_epoch(self) -> bool:
         return self.cursor is not None and self.cursor.open and not self.cursor.last
+
+    def has_ended_since_step(self) -> bool:
+        return self.cursor is not None and self.was_open and not self.cursor.open
 
     def is_threaded(self, cursor: Cursor) -> bool:
         return cursor.thread != self.thread
@@ -115,8 +125,11 @@ class EpochEnd:
         if cursor is None or not cursor.last:
             return False
         rows = self.fed.get(cursor, "all")
-        if rows != "all" and self.splits_so_far(cursor) != 1:
+        splits = self.splits_so_far(cursor)
+        if rows != "all" and splits != 1:
             return rows == "the last"
+        if cursor in self.fed and splits <= 1:
+            return True
         return self.remaining(cursor) == 1
 
     def note_inputs(self, inputs: object) -> None:
@@ -147,6 +160,7 @@ class EpochEnd:
         if cursor is not None:
             cursor.step_calls += 1
         self.cursor, self.given = cursor, cursor.given if cursor else 0
+        self.was_open = cursor is not None and cursor.open and not self.is_threaded(cursor)
         self.since, self.fed, self.closed_short = next(_clock), {}, ends_short_window
 
 

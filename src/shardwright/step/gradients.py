@@ -11,14 +11,16 @@ from typing import Protocol, cast
 
 import torch
 
-from shardwright.engines.autograd import accumulator_of, in_backward, pass_id
+from shardwright.engines.autograd import accumulator_of, pass_id
 from shardwright.engines.base import Engine
 from shardwright.engines.weights import Weight
 from shardwright.errors import ShardwrightError, listing
 from shardwright.nested import tensors_in
 from shardwright.paths import shown
+from shardwright.runtime.progress import BACKWARD, tracker
 from shardwright.step import backward
 from shardwright.step.backward import BackwardPass
+from shardwright.step.cursors import forwards
 
 PRECISION = "shardwright precision"  # in the metadata of a prepared weight's autograd node
 
@@ -26,7 +28,7 @@ PRECISION = "shardwright precision"  # in the metadata of a prepared weight's au
 class Listener(Protocol):
     """An optimizer's accumulation window."""
 
-    size: int
+    def is_superseded(self) -> bool: ...
 
     @property
     def will_step(self) -> bool: ...
@@ -43,12 +45,14 @@ class Listener(Protocol):
 
     def allows_zero_grad(self) -> bool: ...
 
+    def forget_if_superseded(self) -> None: ...
+
 
 class GradientState:
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.nodes: dict[int, torch.autograd.graph.Node] = {}
-        self.references: list[weakref.ref[Listener]] = []
+        self.all_windows: list[Listener] = []  # held strongly, since ranks do not collect garbage at the same time
         self.in_no_sync = False
 
         # The current or latest backward pass.
@@ -70,10 +74,12 @@ class GradientState:
 
     @property
     def windows(self) -> list[Listener]:
-        return [window for reference in self.references if (window := reference()) is not None]
+        """Those whose optimizers are in use."""
+        return [window for window in self.all_windows if not window.is_superseded()]
 
     def add_window(self, window: Listener) -> None:
-        self.references = [weakref.ref(each) for each in (*self.windows, window)]
+        if window not in self.all_windows:
+            self.all_windows = [*self.windows, window]
 
     # Hooks
 
@@ -108,7 +114,12 @@ class GradientState:
     def before_forward(self, inputs: object) -> None:
         if backward.running is not None:
             backward.recover()
-        if not torch.is_grad_enabled() or (backward.running is not None and in_backward()):
+        if backward.running is not None:  # a recomputation
+            return
+        with_grad = torch.is_grad_enabled()
+        if not torch.compiler.is_compiling():  # a traced counter would recompile the model at every step
+            forwards[with_grad and self.engine.module.training] += 1
+        if not with_grad:
             return
         if self.nodes or not self.engine.traits.one_process:
             self.engine.follow_changes()
@@ -165,11 +176,12 @@ class GradientState:
         return self.engine.on_gradient(self.engine.weights[index], gradient, repeated)
 
     def begin(self, current: BackwardPass) -> None:
+        for window in self.all_windows:
+            window.backward_began(current)
         engine, windows = self.engine, self.windows
         self.passes, self.running, self.arrived = self.passes + 1, True, set()
         self.sync = not self.in_no_sync and (not windows or any(window.will_step for window in windows))
-        for window in windows:
-            window.backward_began(current)
+        tracker.enter(BACKWARD, self.sync or engine.traits.shards_gradients)
         self.live, self.partial = self.still_held(self.live), self.still_held(self.partial)
         engine.begin_backward(self.sync)
         self.rescale(engine.weights, current.scaling.scale if current.scaling else 1.0)
@@ -192,13 +204,12 @@ class GradientState:
         if not self.running:  # as after `autograd.grad`, which adds to no `.grad`
             return
         try:
-            windows = self.windows
-            for window in windows:
+            for window in self.all_windows:
                 window.backward_ended(finished)
             if finished.scaling and finished.scaling.weight is not None:
                 self.weighted |= self.arrived
             if finished.scaling and finished.scaling.scale != 1:  # no window will unscale these
-                held = {weight for window in windows for weight in window.weights_of(self.engine)}
+                held = {weight for window in self.windows for weight in window.weights_of(self.engine)}
                 self.rescale([weight for weight in self.engine.weights if weight not in held], 1.0)
         finally:
             self.running = False
@@ -207,23 +218,23 @@ class GradientState:
         engine = self.engine
         if not self.running:
             self.arrived = set()
-        sync, self.running = self.running and self.sync, False
+        self.running = False
         for window in self.windows:
             window.backward_failed(failed)
         if not engine.traits.one_process:  # where a partial gradient is what plain PyTorch has too
             self.partial |= self.arrived
-        if engine.has_communicated(sync, self.arrived):
-            self.require_failure_on_all_ranks()
+        if sent := engine.count_sent(self.arrived):
+            self.require_failure_on_all_ranks(sent)
         engine.abandon_backward(self.arrived)
 
-    def require_failure_on_all_ranks(self) -> None:
+    def require_failure_on_all_ranks(self, sent: int) -> None:
         hint = (
             f"A backward pass raised on rank {self.engine.here.rank} after it had begun to communicate. It can be "
             "skipped or tried again only if it raises on all ranks at the same point; otherwise use smaller "
             "micro-batches, and resume from a checkpoint."
         )
         peers = self.engine.here.peers
-        low, high = peers.meet("the recovery from a failed backward pass", len(self.arrived), hint=hint)
+        low, high = peers.meet("the recovery from a failed backward pass", sent, hint=hint)
         if low != high:
             raise ShardwrightError("a backward pass raised at different points on different ranks.", hint)
 
@@ -281,6 +292,8 @@ class GradientState:
 
     def cleared(self, indexes: set[int], set_to_none: bool) -> None:
         """After the gradients were zeroed or dropped."""
+        for window in self.all_windows:
+            window.forget_if_superseded()
         for index in self.grad_scales.keys() & indexes:
             del self.grad_scales[index]
         self.used -= indexes

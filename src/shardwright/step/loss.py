@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwright.engines.base import live
 from shardwright.errors import ShardwrightError
+from shardwright.runtime.progress import BACKWARD, tracker
 from shardwright.step import backward as passes
 from shardwright.step.backward import LossScaling
 from shardwright.step.gradients import PRECISION, state_of
@@ -52,8 +53,12 @@ def run_backward(loss: torch.Tensor, weight: Any, arguments: dict[str, Any]) -> 
         if scale != 1 or weight is not None:
             multiplied_outside.update(dict.fromkeys(reach.outside, True))
             loss = loss.float() * scale * (1.0 if weight is None else weight)
-    with passes.scaled(LossScaling(scale, weight, weightless)):
-        loss.backward(**arguments)
+    try:
+        with passes.scaled(LossScaling(scale, weight, weightless)):
+            loss.backward(**arguments)
+    except BaseException as error:
+        tracker.fail(BACKWARD, error)
+        raise
 
 
 @dataclass

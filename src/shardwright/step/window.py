@@ -4,6 +4,7 @@ A *micro-step* is one call of `opt.step()`. All but a window's last are *deferre
 """
 
 from collections.abc import Callable, Sequence
+from typing import cast
 
 import torch
 import torch.distributed as dist
@@ -39,6 +40,7 @@ class Window:
         self.grad_norm: torch.Tensor | None = None  # the last that was measured, before clipping
         self.passes = 0  # the models' backward passes up to the last real step
         self.latest: BackwardPass | None = None  # the last pass that `backward_ended` has counted
+        self.idle = False  # the script seems to have put this optimizer aside
         self.reset()
 
     def reset(self) -> None:
@@ -60,11 +62,35 @@ class Window:
         for weight in weights:
             by_engine.setdefault(weight.engine, []).append(weight)
         for engine in by_engine:
-            if listen and self not in state_of(engine).windows:
-                state_of(engine).add_window(self)
             if self.size > 1 or self.scaler:
                 state_of(engine).watch()
         self.members = {engine: Usage(engine, members) for engine, members in by_engine.items()}
+        if listen:
+            for other in self.overlapping():
+                other.idle = other.idle or (other.calls > 0 and not self.calls)
+            self.wake()
+
+    def overlapping(self) -> list["Window"]:
+        """The windows of other optimizers that hold some of the same weights."""
+        found = []
+        for engine, usage in self.members.items():
+            for other in cast(list[Window], state_of(engine).all_windows):
+                if other is not self and engine in other.members and usage.indexes & other.members[engine].indexes:
+                    found.append(other)
+        return found
+
+    def is_superseded(self) -> bool:
+        """Whether another optimizer has taken over. This window then has no say until its next `step()`."""
+        return self.idle and any(not other.idle for other in self.overlapping())
+
+    def forget_if_superseded(self) -> None:
+        if self.is_superseded():
+            self.reset()
+
+    def wake(self) -> None:
+        self.idle = False
+        for engine in self.members:
+            state_of(engine).add_window(self)
 
     def weights_of(self, engine: Engine) -> list[Weight]:
         return self.members[engine].weights if engine in self.members else []
@@ -82,7 +108,9 @@ class Window:
             self.epoch_end.note_inputs(inputs)
 
     def backward_began(self, began: BackwardPass) -> None:
-        if self.size > 1:
+        if self.unstepped is not None and self.unstepped.stepped:
+            self.idle = True
+        if self.size > 1 and not self.idle:
             self.edits.check(self.weights)
 
     def backward_ended(self, finished: BackwardPass) -> None:
@@ -99,8 +127,10 @@ class Window:
         if weight is not None:
             self.total_weight = None
         self.loss_scale, self.unscaled = scaling.scale if scaling else 1.0, False
+        if self.is_superseded():
+            return
         if not self.will_step:
-            if self.size > 1:
+            if self.size > 1 and not self.idle:
                 self.edits.remember(self.weights, by_value=self.calls < self.size)
         elif all(state.sync for state, _ in states):
             # Already now, so that the script's own clipping and logging see the gradients that the step will use.
@@ -165,6 +195,11 @@ class Window:
             state_of(engine).finish(usage.weights)
         if self.kinds or self.micro_step:
             self.average()
+
+    @property
+    def is_gathering(self) -> bool:
+        """Whether it has gradients that a step of its optimizer is coming for."""
+        return not self.idle and (self.micro_step > 0 or self.unstepped is not None)
 
     def clipped_at(self, norm: torch.Tensor) -> None:
         self.grad_norm, self.clipped = norm, True

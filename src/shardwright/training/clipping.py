@@ -44,6 +44,7 @@ def settled(weights: list[Weight]) -> list[Any] | None:
     windows: dict[Any, None] = {}
     for engine in engines:
         windows |= {each: None for each in state_of(engine).windows if chosen.intersection(each.weights_of(engine))}
+    windows = dict.fromkeys(window for window in windows if window.is_gathering) or windows
     if not all(window.will_step for window in windows):
         return None
     for window in windows:

@@ -44,6 +44,7 @@ class EMA:
         self._require_own_weights("update()")
         self._require_same_model()
         windows: list[Any] = state_of(self._engine).windows
+        windows = [window for window in windows if not window.idle] or windows
         if windows and all(window.waiting for window in windows):
             return
         for weight, average in self._averages.items():

@@ -56,7 +56,7 @@ def _stepper(scheduler: Any) -> Stepper | None:
 def _waits(scheduler: object, window: Window) -> bool:
     """A scheduler that is called once a batch waits for real steps. One that is called once an epoch never waits."""
     last = _last_calls.get(scheduler) or _LastCall()
-    if not window.waiting or window.is_due:
+    if not window.waiting or window.is_due or window.epoch_end.has_ended_since_step():
         waits = False
     elif window.calls == last.calls:
         waits = last.waited

@@ -11,6 +11,7 @@ from shardwright.engines.autograd import in_backward
 from shardwright.engines.base import Engine
 from shardwright.engines.weights import weight_of
 from shardwright.errors import ShardwrightError
+from shardwright.runtime.progress import STEP, tracker
 from shardwright.step import backward
 from shardwright.step.window import Window
 from shardwright.training import audit, operands
@@ -50,6 +51,8 @@ class Stepper:
         window = self.window
         if list(map(id, self.params())) != self.ids:
             self.bind(self.optimizer)
+        if window.idle:
+            window.wake()
         if self.plain and closure is None and window.size == 1 and not (window.kinds or window.is_due):
             window.close_unwatched()
             Stepper.active = True
@@ -60,6 +63,18 @@ class Stepper:
 
         self.refuse_misuse()
         backward.recover()
+        sharded = any(engine.traits.operands != "all" for engine in window.members)
+        tracker.enter(STEP, sharded and window.will_step)
+        try:
+            result = self.micro_step(inner, closure, args, kwargs)
+        except BaseException as error:
+            tracker.fail(STEP, error)
+            raise
+        tracker.leave(STEP)
+        return result
+
+    def micro_step(self, inner: Callable[..., Any], closure: Callable[[], Any] | None, args: Any, kwargs: Any) -> Any:
+        window = self.window
         for engine in window.members:
             engine.follow_changes()
         if not window.will_step:

@@ -186,8 +186,8 @@ class Zero3(Zero):
                 operand.grad_dtype = None  # with weights of several dtypes, gradients are summed in fp32
                 operand.grad = gradient
 
-    def has_communicated(self, sync: bool, arrived: set[int]) -> bool:
-        return True
+    def count_sent(self, arrived: set[int]) -> int:
+        return 1 + len(arrived)  # it gathers before any gradient comes
 
     def abandon_backward(self, arrived: set[int]) -> None:
         super().abandon_backward(arrived)

@@ -145,8 +145,8 @@ class Fsdp(Engine):
             else:
                 local(weight.param.grad).add_(gradient)
 
-    def has_communicated(self, sync: bool, arrived: set[int]) -> bool:
-        return True
+    def count_sent(self, arrived: set[int]) -> int:
+        return self.units.count_turns()
 
     def abandon_forward(self) -> None:
         self.units.reset()

@@ -120,6 +120,11 @@ class Units:
         if any(_has_gradient(group) for group in self.groups):
             self.state._root_post_backward_final_callback()
 
+    def count_turns(self) -> int:
+        """One for each group that the backward pass has gathered, and another once it has reduced it."""
+        turns = {TrainingState.PRE_BACKWARD: 1, TrainingState.POST_BACKWARD: 2}
+        return sum(turns.get(group._training_state, 0) for group in self.groups)
+
     def reset(self) -> None:
         """After a pass that raised: drops the gradients that were not reduced, and lets FSDP end the iteration."""
         for group in self.groups:

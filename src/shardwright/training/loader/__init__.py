@@ -62,7 +62,8 @@ class Feed:
                 cursor.advance(on_device, hand.last)
                 yield on_device
             current.ended = current.exhausted = True
-            current.spent = not current.given
+            # The rest of a resumed epoch is used up also if the script skipped every batch of it.
+            current.spent = not current.given or (current.grad and not cursor.was_evaluation())
         finally:
             batches.close()
             self.note_step_calls()
