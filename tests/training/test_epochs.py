@@ -19,6 +19,7 @@ class Script:
     """Notes each batch that it trains on, and saves its loaders' states wherever a script might."""
 
     def __init__(self, job, kind="shuffled", lengths=(12,), optimizer="prepared"):
+        sw.world(job.device_type)
         sw.seed(0)
         self.model = torch.nn.Linear(1, 1)
         self.opt = torch.optim.SGD(self.model.parameters(), 0.01)
@@ -38,8 +39,13 @@ class Script:
         self.saved.append((len(self.log), epoch, [loader.state_dict() for loader in self.loaders]))
 
     def evaluate(self, grad):
+        rows = []
         with torch.set_grad_enabled(grad):
-            return sorted(row for batch in self.loader for row in sw.gather(batch, loader=self.loader).tolist())
+            for batch in self.loader:
+                self.model.eval()(batch[:, None].float())
+                rows += sw.gather(batch, loader=self.loader).tolist()
+        self.model.train()
+        return sorted(rows)
 
 
 def assert_resumes_from_every_save(job, program, own_counter=True, **how):
@@ -200,6 +206,16 @@ def test_an_evaluation_after_load_keeps_the_position(job, grad):
     assert len(resumed.evaluate(grad)) == (8 if grad else 12)
     plain_loop(resumed, resumed.loader.epoch)
     assert resumed.log == whole.log[1:]
+
+
+@on_ranks(2, devices=["cpu"])
+def test_the_rest_of_a_resumed_epoch_is_used_up_also_if_it_is_all_skipped(job):
+    whole, resumed = Script(job), Script(job)
+    plain_loop(whole, 0)
+    resumed.loader.load_state_dict(whole.saved[0][2][0])
+    assert sum(1 for _ in resumed.loader) == 2
+    plain_loop(resumed, resumed.loader.epoch)
+    assert resumed.log == whole.log[4:]
 
 
 @on_ranks(2, devices=["cpu"])

@@ -45,9 +45,11 @@ class Boundary:
         self.welcome = {compute.dtype, torch.int64, torch.bool}  # inputs that `admit` would never cast
         self.inside = self.autocast_now = False
         self.evaluating = False
+        self.has_peers = engine.here.size > 1
+        self.gathers = bool(engine.traits.weights) and engine.shards > 1
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "engine": None, "inside": False}
+        return {**vars(self), "engine": None, "inside": False, "has_peers": False}
 
     def admit(self, tensor: torch.Tensor) -> torch.Tensor:
         dtype = tensor.dtype
@@ -73,8 +75,8 @@ class Boundary:
             if engine.traits.weights:
                 self.before_gathering(engine, name, method, kwargs)
         self.inside = True
-        gathers = engine is not None and bool(engine.traits.weights) and engine.shards > 1
-        tracker.enter(FORWARD, gathers and name in ("_call_impl", "forward", "generate"))
+        if self.has_peers:
+            tracker.enter(FORWARD, self.gathers and name in ("_call_impl", "forward", "generate"))
         try:
             if not self.autocast_now:
                 output = engine.call(name, method, args, kwargs) if engine else method(*args, **kwargs)
@@ -88,7 +90,8 @@ class Boundary:
             raise
         finally:
             self.inside = False
-        tracker.leave(FORWARD)
+        if self.has_peers:
+            tracker.leave(FORWARD)
         if compute.upcast:
             output = map_tensors(output, lambda t: t.float() if t.dtype in HALVES else t)
         if engine:

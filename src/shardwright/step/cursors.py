@@ -16,14 +16,14 @@ from shardwright.nested import tensors_in
 
 _clock = itertools.count(1)
 _latest: "weakref.WeakKeyDictionary[object, list[Cursor]]" = weakref.WeakKeyDictionary()  # by loader
-forwards = [0, 0]  # calls of prepared models: to evaluate, and in training mode with gradients
+observing: list["Cursor"] = []  # those that are told of every forward pass
 _lock = threading.Lock()  # a prefetching thread may be the one that iterates
 
 
 class Cursor:
     """One pass over a prepared loader."""
 
-    def __init__(self, loader: object) -> None:
+    def __init__(self, loader: object, observe: bool = False) -> None:
         self.loader = weakref.ref(loader)
         self.thread = threading.get_ident()
         self.open = True
@@ -31,7 +31,9 @@ class Cursor:
         self.step_calls = 0  # micro-steps on it, by optimizers that may defer or skip theirs
         self.moved = 0  # when it gave the newest
         self.last = False  # the newest is the epoch's last
-        self.forwards_before = tuple(forwards)
+        self.forwards: set[bool] = set()  # whether each was for training
+        if observe:
+            observing.append(self)
         self.newest: list[weakref.ref[torch.Tensor]] = []
         with _lock:
             _latest[loader] = [*(cursor for cursor in _latest.get(loader, ()) if cursor.open), self]
@@ -44,10 +46,15 @@ class Cursor:
 
     def close(self) -> None:
         self.open = False
+        if self in observing:
+            observing.remove(self)
+
+    def note_forward(self, training: bool) -> None:
+        self.forwards.add(training)
 
     def was_evaluation(self) -> bool:
         """Whether models have been evaluated during the pass, and none has been called to train."""
-        return forwards[False] > self.forwards_before[False] and forwards[True] == self.forwards_before[True]
+        return self.forwards == {False}
 
 
 def _cursors() -> list[Cursor]:

@@ -20,7 +20,7 @@ from shardwright.paths import shown
 from shardwright.runtime.progress import BACKWARD, tracker
 from shardwright.step import backward
 from shardwright.step.backward import BackwardPass
-from shardwright.step.cursors import forwards
+from shardwright.step.cursors import observing
 
 PRECISION = "shardwright precision"  # in the metadata of a prepared weight's autograd node
 
@@ -54,6 +54,8 @@ class GradientState:
         self.nodes: dict[int, torch.autograd.graph.Node] = {}
         self.all_windows: list[Listener] = []  # held strongly, since ranks do not collect garbage at the same time
         self.in_no_sync = False
+        # One process on a CPU has nothing to place or synchronize, until it has hooks.
+        self.follows_forwards = not engine.traits.one_process or engine.here.device.type != "cpu"
 
         # The current or latest backward pass.
         self.passes = 0
@@ -77,6 +79,11 @@ class GradientState:
         """Those whose optimizers are in use."""
         return [window for window in self.all_windows if not window.is_superseded()]
 
+    def without_window(self) -> list[Weight]:
+        """The weights that get gradients, and are in no prepared optimizer."""
+        held = {weight for window in self.windows for weight in window.weights_of(self.engine)}
+        return [weight for weight in self.engine.trained if weight not in held]
+
     def add_window(self, window: Listener) -> None:
         if window not in self.all_windows:
             self.all_windows = [*self.windows, window]
@@ -99,6 +106,7 @@ class GradientState:
             gradient = state.arrive(index, gradients[0])
             return None if gradient is gradients[0] else (gradient,)
 
+        self.follows_forwards = True
         node = self.nodes[index] = accumulator_of(leaf)
         node.metadata[PRECISION] = self.engine.options.precision  # type: ignore[index]
         node.register_prehook(arrive)
@@ -114,19 +122,15 @@ class GradientState:
     def before_forward(self, inputs: object) -> None:
         if backward.running is not None:
             backward.recover()
-        if backward.running is not None:  # a recomputation
-            return
-        with_grad = torch.is_grad_enabled()
-        if not torch.compiler.is_compiling():  # a traced counter would recompile the model at every step
-            forwards[with_grad and self.engine.module.training] += 1
-        if not with_grad:
-            return
-        if self.nodes or not self.engine.traits.one_process:
-            self.engine.follow_changes()
+            if backward.running is not None:  # a recomputation
+                return
+        engine = self.engine
+        for cursor in observing:
+            cursor.note_forward(training=torch.is_grad_enabled() and engine.module.training)
+        if self.follows_forwards and torch.is_grad_enabled() and not torch.compiler.is_compiling():
+            engine.follow_changes()
             for window in self.windows:
                 window.forward_began(inputs)
-        elif self.engine.contents.have_changed():  # with no hooks to renew, only new modules matter
-            self.engine.follow_changes()
 
     def after_forward(self, output: object) -> None:
         """Hooks the outputs, which the outer backward pass reaches before any inner one."""
@@ -204,13 +208,12 @@ class GradientState:
         if not self.running:  # as after `autograd.grad`, which adds to no `.grad`
             return
         try:
-            for window in self.all_windows:
-                window.backward_ended(finished)
             if finished.scaling and finished.scaling.weight is not None:
                 self.weighted |= self.arrived
-            if finished.scaling and finished.scaling.scale != 1:  # no window will unscale these
-                held = {weight for window in self.windows for weight in window.weights_of(self.engine)}
-                self.rescale([weight for weight in self.engine.weights if weight not in held], 1.0)
+            if finished.scaling and finished.scaling.scale != 1:
+                self.rescale(self.without_window(), 1.0)
+            for window in self.all_windows:
+                window.backward_ended(finished)
         finally:
             self.running = False
 

@@ -172,7 +172,10 @@ class Window:
                 self.total_weight = float(total)
             divisor = self.total_weight / self.here.size or 1.0
         for engine, usage in self.members.items():
-            state_of(engine).rescale(usage.weights, 1 / divisor)
+            state = state_of(engine)
+            state.rescale(usage.weights, 1 / divisor)
+            if divisor != 1:  # they count in the model's norm too
+                state.rescale(state.without_window(), 1 / divisor)
         if self.scaler and not self.unscaled:  # before the script can clamp an inf away
             found = norms.overflow(self.weights, self.here.device)
             self.overflow = found if self.overflow is None else self.overflow + found

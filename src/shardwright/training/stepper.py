@@ -17,14 +17,14 @@ from shardwright.step.window import Window
 from shardwright.training import audit, operands
 from shardwright.training.closures import Closure
 
+stepping: list[Optimizer] = []  # the prepared optimizers whose own `step` is running
+
 
 class _Overflow(Exception):
     """Leaves the optimizer's own `step`, from inside its closure."""
 
 
 class Stepper:
-    active = False  # some prepared optimizer's own `step` is running
-
     def __init__(self, optimizer: Optimizer, window: Window, bind: Callable[[Optimizer], None]) -> None:
         self.optimizer, self.window, self.bind = optimizer, window, bind
         self.outside: list[Engine] = []  # for the tensors that belong to no model
@@ -49,17 +49,21 @@ class Stepper:
 
     def step(self, inner: Callable[..., Any], closure: Callable[[], Any] | None, args: Any, kwargs: Any) -> Any:
         window = self.window
-        if list(map(id, self.params())) != self.ids:
+        count = 0
+        for group in self.optimizer.param_groups:
+            count += len(group["params"])
+        unwatched = self.plain and window.size == 1 and not (window.kinds or window.is_due)
+        if count != len(self.ids) or not (unwatched or list(map(id, self.params())) == self.ids):
             self.bind(self.optimizer)
         if window.idle:
             window.wake()
-        if self.plain and closure is None and window.size == 1 and not (window.kinds or window.is_due):
+        if unwatched and closure is None:
             window.close_unwatched()
-            Stepper.active = True
+            stepping.append(self.optimizer)
             try:
                 return inner(*args, **kwargs)
             finally:
-                Stepper.active = False
+                stepping.pop()
 
         self.refuse_misuse()
         backward.recover()
@@ -137,14 +141,16 @@ class Stepper:
             stack.enter_context(engine.stepping())
         if self.swaps:
             stack.enter_context(operands.swapped(self.optimizer))
-        stack.callback(setattr, Stepper, "active", Stepper.active)
-        Stepper.active = True
+        stepping.append(self.optimizer)
+        stack.callback(stepping.pop)
 
     def zero_grad(self, set_to_none: bool) -> bool:
         """Whether the optimizer's own `zero_grad` must run too."""
         window = self.window
         if backward.running is not None:
             backward.recover()
+        elif self.plain and window.latest is None and not (window.micro_step or window.unstepped or self.swaps):
+            return True  # no backward pass has ever reported to the window
         if not window.allows_zero_grad():
             return False
         if self.swaps:

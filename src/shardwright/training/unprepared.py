@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardwright.engines.weights import Weight, weight_of
 from shardwright.errors import ShardwrightError
@@ -18,7 +18,7 @@ from shardwright.step.window import Window
 from shardwright.training import audit
 from shardwright.training.closures import Closure
 from shardwright.training.rebind import check_optimizer
-from shardwright.training.stepper import Stepper, after_step, refuse_step_inside_backward
+from shardwright.training.stepper import after_step, refuse_step_inside_backward, stepping
 
 _WINDOW = "_shardwright_window"
 _FIX = "Pass it to prepare(): model, opt = prepare(model, opt)."
@@ -27,11 +27,10 @@ _FIX = "Pass it to prepare(): model, opt = prepare(model, opt)."
 @functools.cache
 def guard_other_optimizers() -> None:
     register_optimizer_step_pre_hook(_before_any_step)
-    register_optimizer_step_post_hook(_after_any_step)
 
 
 def _before_any_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    if Stepper.active:  # the prepared optimizer itself, or one that it wraps, as a lookahead does
+    if stepping:  # the prepared optimizer itself, or one that it wraps, as a lookahead does
         return None
     params = [param for group in optimizer.param_groups for param in group["params"]]
     weights = [weight for param in params if (weight := _checked(optimizer, param))]
@@ -43,7 +42,10 @@ def _before_any_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[s
         here = weights[0].engine.here
         vars(optimizer).pop(_WINDOW, None)  # or the copy that the check steps would carry it
         check_optimizer(optimizer, here)
-        window = vars(optimizer)[_WINDOW] = window or Window(Options(), here)
+        if window is None:
+            window = Window(Options(), here)
+            optimizer.register_step_post_hook(_after_step)
+        vars(optimizer)[_WINDOW] = window
         window.hold(weights, listen=False)
         audit.enrol(optimizer, window)
     for engine in window.members:
@@ -84,8 +86,8 @@ def _checked(optimizer: Optimizer, param: torch.Tensor) -> Weight | None:
     return weight
 
 
-def _after_any_step(optimizer: Optimizer, *_: Any) -> None:
+def _after_step(optimizer: Optimizer, *_: Any) -> None:
     window = optimizer.__dict__.get(_WINDOW)
-    if window is not None and not Stepper.active:
+    if window is not None and not stepping:
         window.close(stepped=True)
         after_step(window)

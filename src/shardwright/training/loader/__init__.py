@@ -52,7 +52,7 @@ class Feed:
         self.cursors: dict[Pass, cursors.Cursor] = {}
 
     def run(self, owner: Any, current: Pass) -> Generator[Any, None, None]:
-        cursor = self.cursors[current] = cursors.Cursor(owner)
+        cursor = self.cursors[current] = cursors.Cursor(owner, observe=current.resumed)
         batches = self.source.batches(current)
         try:
             for batch, hand in batches:
