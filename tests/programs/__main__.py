@@ -51,6 +51,8 @@ def main():
             print(f"  shrunk: {program}\n    {outcome.reason}", flush=True)
         if len(arguments.seeds) == 1:
             print(outcome.details)
+        elif totals.total() % 100 == 0:
+            print(f"{totals.total()} programs so far, up to seed {program.seed}: {dict(totals)}", flush=True)
     for reason, count in refusals.most_common():
         print(f"refused {count} times: {reason}")
     print(", ".join(f"{totals[verdict]} {verdict}" for verdict in ("equal", "refused", "failed")))

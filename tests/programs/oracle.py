@@ -26,6 +26,7 @@ class Oracle:
 
     def start_optimizer(self):
         self.optimizer, self.optimizer_steps = plain.make_optimizer(self.program, self.model), 0
+        self.optimizer_has_stepped = False
         self.scheduler = plain.make_scheduler(self.program, self.optimizer)
 
     def run(self):
@@ -53,7 +54,9 @@ class Oracle:
         parts = list(zip(*(plain.micro_batches(self.program, batch) for batch in batches), strict=True))
         for part, shares in enumerate(parts):
             # A loader that is used up before the first step() looks like an evaluation's, and closes no window.
-            seen = self.stepped_in_epoch or index < self.program.batches - self.habits.get("prefetch", 0)
+            seen = (
+                self.stepped_in_epoch and self.optimizer_has_stepped
+            ) or index < self.program.batches - self.habits.get("prefetch", 0)
             self.end_unseen |= not seen
             last = index == self.program.batches - 1 and part == len(parts) - 1 and not self.end_unseen
             self.micro_step(shares, epoch, plain.mishaps(self.program, epoch, index, part), last)
@@ -68,7 +71,8 @@ class Oracle:
                     return
         self.add_gradients(shares, epoch)
         self.overflowed |= "overflow" in mishaps
-        self.stepped_in_epoch |= "nan" not in mishaps
+        if "nan" not in mishaps:
+            self.stepped_in_epoch = self.optimizer_has_stepped = True
         if "nan" in mishaps:
             self.empty_window()
         elif self.length == self.habits.get("accumulate", 1) or last:

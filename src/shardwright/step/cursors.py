@@ -1,19 +1,23 @@
 """Where the prepared loaders are, so that a window can close on the last micro-batch of the training loader.
 
 A script may split each batch into several micro-batches, or fetch batches ahead of the one that it trains on. So the
-loader's last batch being out is not enough: `EpochEnd` also counts how steps and batches have kept pace so far.
+loader's last batch being out is not enough. `EpochEnd` looks for that batch among the model's inputs, and where the
+script has made other tensors of it, counts how steps and batches have kept pace so far.
 """
 
 import itertools
 import threading
 import weakref
+from collections import deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 
 from shardwright.errors import ShardwrightError
 from shardwright.nested import tensors_in
 
+_RECENT = 8  # batches that can be recognized among a model's inputs
 _clock = itertools.count(1)
 _latest: "weakref.WeakKeyDictionary[object, list[Cursor]]" = weakref.WeakKeyDictionary()  # by loader
 observing: list["Cursor"] = []  # those that are told of every forward pass
@@ -34,12 +38,12 @@ class Cursor:
         self.forwards: set[bool] = set()  # whether each was for training
         if observe:
             observing.append(self)
-        self.newest: list[weakref.ref[torch.Tensor]] = []
+        self.recent: deque[list[weakref.ref[torch.Tensor]]] = deque(maxlen=_RECENT)  # batches, the newest first
         with _lock:
             _latest[loader] = [*(cursor for cursor in _latest.get(loader, ()) if cursor.open), self]
 
     def advance(self, batch: object, last: bool) -> None:
-        self.newest = [weakref.ref(tensor) for tensor in tensors_in(batch)]
+        self.recent.appendleft([weakref.ref(tensor) for tensor in tensors_in(batch)])
         self.thread, self.moved = threading.get_ident(), next(_clock)
         self.given += 1
         self.last = last
@@ -57,6 +61,13 @@ class Cursor:
         return self.forwards == {False}
 
 
+class _Fed(NamedTuple):
+    """What a model has been given of a cursor's batches."""
+
+    batch: int  # from 1
+    rows: str  # "all", "the first" or "the last"
+
+
 def _cursors() -> list[Cursor]:
     with _lock:
         return [cursor for cursors in _latest.values() for cursor in cursors]
@@ -70,8 +81,8 @@ class EpochEnd:
         self.thread = threading.get_ident()
         self.since = 0  # when the last micro-step was
         self.splits = 0  # the most micro-steps that a batch has taken; 0 until one is over
-        # Which rows of its newest batch a cursor has fed the model since then: "all", "the first" or "the last".
-        self.fed: dict[Cursor, str] = {}
+        self.slices = False  # the model has been given the last rows of a batch by themselves
+        self.fed: dict[Cursor, _Fed] = {}  # since the last micro-step
 
         self.cursor: Cursor | None = None  # the training loader's, at the last micro-step
         self.calls = 0  # micro-steps in its pass
@@ -97,7 +108,9 @@ class EpochEnd:
 
     def has_fetched_the_rest(self, known: Cursor) -> bool:
         """Whether the pass has given all its batches, and the script is still working them off."""
-        if not (known.last and (self.ahead or self.is_threaded(known)) and self.remaining(known) > 0):
+        if not (known.last and (self.ahead or self.is_threaded(known))):
+            return False
+        if self.remaining(known) <= 0 and known not in self.fed:
             return False
         return not any(cursor.open and cursor is not known and cursor.loader == known.loader for cursor in _cursors())
 
@@ -120,8 +133,8 @@ class EpochEnd:
         return max(self.splits_so_far(cursor), 1) * (ahead + 1) - done
 
     def ahead_at_first_step(self, cursor: Cursor) -> int:
-        """If the model got the newest batch, those before it were skipped, as on a resume by hand."""
-        return 0 if cursor in self.fed else cursor.given - 1
+        """Batches before the one that the model got were skipped, as on a resume by hand."""
+        return cursor.given - (self.fed[cursor].batch if cursor in self.fed else 1)
 
     def splits_so_far(self, cursor: Cursor) -> int:
         is_over = cursor is self.cursor and cursor.given != self.given and not self.is_threaded(cursor)
@@ -131,34 +144,34 @@ class EpochEnd:
         cursor = self.training_cursor()
         if cursor is None or not cursor.last:
             return False
-        rows = self.fed.get(cursor, "all")
-        splits = self.splits_so_far(cursor)
-        if rows != "all" and splits != 1:
-            return rows == "the last"
-        if cursor in self.fed and splits <= 1:
-            return True
+        if fed := self.fed.get(cursor):
+            splits = self.splits_so_far(cursor)
+            if fed.batch < cursor.given:
+                return False
+            if fed.rows != "all" and (self.slices or splits != 1):
+                return fed.rows == "the last"
+            if splits <= 1:
+                return True
         return self.remaining(cursor) == 1
 
     def note_inputs(self, inputs: object) -> None:
-        """Looks for the newest batch, or a slice of it, among the inputs of a forward pass."""
+        """Looks for a recent batch, or a slice of one, among the inputs of a forward pass."""
         self.thread = threading.get_ident()
         tensors = [tensor for tensor in tensors_in(inputs) if tensor.layout == torch.strided]
         for cursor in _cursors():
-            if not self.is_threaded(cursor):
-                batch = [tensor for reference in cursor.newest if (tensor := reference()) is not None]
-                found = {_rows(part, whole) for part in tensors for whole in batch} | {self.fed.get(cursor)}
-                if rows := next((rows for rows in ("the last", "the first", "all") if rows in found), None):
-                    self.fed[cursor] = rows
+            if not self.is_threaded(cursor) and (fed := _find(tensors, cursor, self.fed.get(cursor))):
+                self.fed[cursor] = fed
+                self.slices = self.slices or fed.rows == "the last"
 
     def note_step(self, ends_short_window: bool) -> None:
         cursor = self.training_cursor()
+        if self.closed_short and (cursor is self.cursor or (cursor is None and self.ahead)):
+            raise ShardwrightError(
+                "an accumulation window was closed on the loader's last batch, and that batch then took more "
+                "micro-steps than any before it, so the window was closed too early.",
+                "Split every batch into the same number of micro-batches, or let the loader give micro-batches.",
+            )
         if cursor is not None and cursor is self.cursor:
-            if self.closed_short:
-                raise ShardwrightError(
-                    "an accumulation window was closed on the loader's last batch, and that batch then took more "
-                    "micro-steps than any before it, so the window was closed too early.",
-                    "Split every batch into the same number of micro-batches, or let the loader give micro-batches.",
-                )
             self.splits = self.splits_so_far(cursor)
             self.repeats = self.repeats + 1 if cursor.given == self.given else 1
             self.calls += 1
@@ -169,6 +182,17 @@ class EpochEnd:
         self.cursor, self.given = cursor, cursor.given if cursor else 0
         self.was_open = cursor is not None and cursor.open and not self.is_threaded(cursor)
         self.since, self.fed, self.closed_short = next(_clock), {}, ends_short_window
+
+
+def _find(tensors: list[torch.Tensor], cursor: Cursor, earlier: _Fed | None) -> _Fed | None:
+    for age, references in enumerate(cursor.recent):
+        batch = [tensor for reference in references if (tensor := reference()) is not None]
+        found = {_rows(part, whole) for part in tensors for whole in batch}
+        if earlier and earlier.batch == cursor.given - age:
+            found.add(earlier.rows)
+        if rows := next((rows for rows in ("the last", "the first", "all") if rows in found), None):
+            return _Fed(cursor.given - age, rows)
+    return None
 
 
 def _rows(part: torch.Tensor, whole: torch.Tensor) -> str | None:
