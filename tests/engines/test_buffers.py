@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from unittest import mock
 
 import torch
 from torch import nn
@@ -9,6 +10,7 @@ from torch.nn import functional as F
 
 import shardwright as sw
 from harness import ALL, on_ranks, sgd, train_alone
+from shardwright.engines import buffers
 from zoo.plain import WIDTH, Block, Net
 
 
@@ -63,7 +65,7 @@ def buffers_of(model):
 UPDATES = [in_place, through_data, data_assigned, assigned, grown, filled, registered]
 
 
-@on_ranks(2, ["ddp", "fsdp"], update=UPDATES, start=[0, 4])
+@on_ranks(2, ["ddp", "fsdp"], ["cpu", "sim"], update=UPDATES, start=[0, 4])
 def test_after_every_step_all_ranks_have_rank_0s(job, update, start):
     (model, opt), main = job.start(lambda: Tracks(update, start)), Tracks(update, start)
     for step in range(7):
@@ -72,24 +74,53 @@ def test_after_every_step_all_ranks_have_rank_0s(job, update, start):
         assert buffers_of(model) == buffers_of(main), step
 
 
-@on_ranks(2, ["ddp"], ["cpu"], how=["on one rank", "by a kernel"], fresh=True)
-def test_a_change_that_not_all_ranks_can_see_is_taken_up_at_the_next_audited_step(job, how):
+@on_ranks(2, ["ddp"], ["cpu"])
+def test_so_they_have_when_a_kernel_makes_the_change(job):
+    model, opt = job.start(Tracks)
+    job.run(model, opt, range(2))
+    F.batch_norm(torch.full((2, WIDTH), 10.0 + job.rank), model.centre, torch.ones(WIDTH), training=True)
+    job.run(model, opt, range(1))
+    assert model.centre.tolist() == [1.0] * WIDTH
+
+
+@on_ranks(2, ["ddp"], ["cpu"], fresh=True)
+def test_a_first_change_on_one_rank_alone_is_taken_up_at_the_next_audited_step(job):
     model, opt = job.start(Tracks, timeout=4)
     job.run(model, opt, range(2))
-    if how == "by a kernel":
-        F.batch_norm(torch.full((2, WIDTH), 10.0 + job.rank), model.centre, torch.ones(WIDTH), training=True)
-    elif job.rank == 0:
+    if job.rank == 0:
         model.centre.add_(1)
     job.run(model, opt, range(2))
     assert model.centre.tolist() == [1.0] * WIDTH
 
 
-@on_ranks(2, ["ddp"], ["cpu"])
+@on_ranks(2, ["ddp"], ["cpu", "sim"])
 def test_a_constant_buffer_copies_pickles_and_prints_as_a_plain_tensor(job):
     model, _ = job.start(Tracks)
     for twin in (copy.deepcopy(model).centre, pickle.loads(pickle.dumps(model.centre)), model.centre + 0):
         assert type(twin) is torch.Tensor and repr(twin) == repr(model.centre)
         assert twin.data_ptr() != model.centre.data_ptr()
+
+
+class Shifted(Tracks):
+    def features(self, x):
+        return super().features(x + self.centre)
+
+
+@on_ranks(2, ["ddp"], ["cpu"], timeout=300)
+def test_a_constant_buffer_can_be_compiled_into_one_graph(job):
+    model, opt = job.start(Shifted)
+    model.features = torch.compile(Shifted.features.__get__(model.module), backend="aot_eager", fullgraph=True)
+    job.run(model, opt)
+    job.assert_weights(model, train_alone(Shifted, job.size))
+
+
+@on_ranks(2, ["ddp"], ["cpu"])
+def test_one_that_is_only_read_is_neither_sent_nor_compared(job):
+    model, opt = job.start(Shifted)
+    job.run(model, opt, range(4))
+    with mock.patch("torch.distributed.broadcast") as sent, mock.patch.object(buffers, "fingerprint") as compared:
+        job.run(model, opt, range(3))
+    assert (sent.call_count, compared.call_count) == (0, 0)
 
 
 class Annealed(Block):

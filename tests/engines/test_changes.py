@@ -1,5 +1,6 @@
 """A model that is changed after `prepare` is adopted or refused by name, and what is stored is the live one."""
 
+import contextlib
 import gc
 import weakref
 
@@ -11,7 +12,7 @@ from torch import nn
 import shardwright as sw
 from harness import ALL, assert_close, on_ranks, refusal, sgd
 from zoo import real
-from zoo.plain import Net
+from zoo.plain import HiddenButTrained, Net
 
 ADOPTING = [engine for engine in ALL if engine != "zero3"]
 
@@ -111,6 +112,28 @@ def test_resized_embeddings_are_stored_and_train_or_are_refused(job):
     else:
         with refusal("embed_tokens.weight was resized", "(60, 16)", "before prepare()"):
             job.run(model, opt)
+
+
+@on_ranks(2, ["single", "ddp", "fsdp"], ["cpu"])
+def test_a_module_that_is_replaced_inside_a_list_is_followed_too(job):
+    (model, _), alone = job.start(HiddenButTrained), job.build_alone(HiddenButTrained)
+    for each, seed in ((model, job.rank), (alone, 0)):
+        torch.manual_seed(seed)
+        each.layers[1] = nn.Linear(6, 6)
+    job.assert_weights(model, alone, 0)
+    job.run(model, job.prepare(torch.optim.SGD(model.layers[1].parameters(), 0.1)))
+    job.assert_weights(model, job.run_alone(alone, torch.optim.SGD(alone.layers[1].parameters(), 0.1)))
+
+
+@on_ranks(2, ["single", "ddp", "zero1"], ["cpu"], part=["", "head"], fresh=True)
+def test_a_cast_that_is_undone_is_right_or_refused(job, part):
+    model, opt = job.start(Net)
+    sw.backward(model(**job.batch(model)), weight=3)
+    opt.zero_grad()
+    model.get_submodule(part).double().float()
+    with refusal("moved or cast after prepare()", "precision=") if job.size > 1 else contextlib.nullcontext():
+        job.run(model, opt, backward=lambda loss: sw.backward(loss, weight=3))
+        job.assert_weights(model, job.run_alone(alone := job.build_alone(Net), sgd(alone)))
 
 
 class Lazy(Net):

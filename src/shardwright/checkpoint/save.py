@@ -19,7 +19,7 @@ from shardwright.options import values
 from shardwright.runtime.peers import Peers
 from shardwright.runtime.world import World, world
 from shardwright.training.audit import audit
-from shardwright.training.changes import adopt_new_parameters
+from shardwright.training.changes import adopt_new_parameters, require_state_to_fit
 from shardwright.training.rebind import engines_of
 
 
@@ -83,8 +83,10 @@ def _audit(kinds: dict[str, list[Any]]) -> None:
     engines = [engine for model in kinds["model"] if (engine := engine_of(model))]
     for engine in engines:
         adopt_new_parameters(engine)
-    engines += [engine for optimizer in kinds["optimizer"] for engine in engines_of(optimizer)]
-    audit(list(dict.fromkeys(engines)), "in save()")
+    stepped = [engine for optimizer in kinds["optimizer"] for engine in engines_of(optimizer)]
+    for engine in stepped:
+        require_state_to_fit(engine)
+    audit(list(dict.fromkeys([*engines, *stepped])), "in save()")
 
 
 def _collect(kinds: dict[str, list[Any]], extras: Any, trainable_only: bool, here: World) -> tuple[writer.Share, Any]:

@@ -4,62 +4,29 @@ Each rank notices a change by itself, without waiting for its device. The ranks 
 to the step's broadcast. Values are compared only for a buffer that has been touched, and on audited steps.
 """
 
-import copy
-import weakref
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from shardwright.engines.contents import Contents
+from shardwright.engines.writes import WriteWatch
 from shardwright.nested import raw_bytes
 from shardwright.normalization.fingerprint import fingerprint
-from shardwright.runtime.rendezvous import all_arrive
+from shardwright.runtime.rendezvous import Rendezvous
 from shardwright.runtime.world import World
 
 Key = tuple[str, str]  # a module's name, and the buffer's in it
 Layout = tuple[torch.Size, torch.dtype]
 
 _GRACE = 5.0  # seconds to wait for the other ranks to notice the same change
-_DATA: Any = vars(torch._C.TensorBase)["data"]
-_touched: set[int] = set()  # ids of the buffers whose `.data` was used
-
-
-class _Watched(torch.Tensor):
-    """A buffer that has been constant so far. An edit through `.data` counts no version, so this notes its use."""
-
-    __torch_function__ = torch._C._disabled_torch_function_impl
-
-    @property
-    def data(self) -> torch.Tensor:  # type: ignore[override]
-        _touched.add(id(self))
-        return _DATA.__get__(self)
-
-    @data.setter
-    def data(self, value: torch.Tensor) -> None:
-        _touched.add(id(self))
-        _DATA.__set__(self, value)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        return copy.deepcopy(self.detach())
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.detach().__reduce_ex__(protocol)
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return repr(self.detach())
 
 
 @dataclass
 class _Constant:
-    tensor: "weakref.ref[torch.Tensor]"
-    version: int
+    writes: WriteWatch
     fingerprint: int
-    restless: bool = False  # it was touched at the last step, and kept its value
-
-    def is_touched(self, value: torch.Tensor) -> bool:
-        return self.tensor() is not value or _version(value) != self.version or id(value) in _touched
+    restless: bool  # it was touched at the last step, and kept its value
 
 
 class Buffers:
@@ -69,6 +36,7 @@ class Buffers:
         self.changing: dict[Key, Layout] = {}  # the same on all ranks
         self.noticed: set[Key] = set()  # changed on this rank, and not agreed on yet
         self.steps = 0
+        self.number = here.peers.meetings  # tells the models of a job apart, alike on all ranks
         if here.size > 1:
             for key, value in self.current().items():
                 self.watch(key, value, fingerprint(value))
@@ -82,10 +50,7 @@ class Buffers:
         return found
 
     def watch(self, key: Key, value: torch.Tensor, checksum: int, restless: bool = False) -> None:
-        if type(value) is torch.Tensor and value.layout == torch.strided:
-            value.__class__ = _Watched
-        self.constant[key] = _Constant(weakref.ref(value), _version(value), checksum, restless)
-        _touched.discard(id(value))
+        self.constant[key] = _Constant(WriteWatch(value), checksum, restless)
 
     def follow_main(self, audited: bool) -> None:
         """All ranks call it after each real step, with the same `audited`."""
@@ -98,7 +63,7 @@ class Buffers:
         if thorough or reshaped:
             if self.here.peers.meet("the exchange of buffers", bool(self.noticed) or reshaped)[1]:
                 current = self.agree(current)
-        elif news and all_arrive(self.here.peers, f"buffers {self.steps}", _GRACE):
+        elif news and Rendezvous(self.here.peers, f"buffers {self.number} {self.steps}").all_arrive(_GRACE):
             current = self.agree(current)
         if self.changing:
             self.broadcast([current[key] for key in self.changing])
@@ -110,7 +75,7 @@ class Buffers:
             if key in self.changing or key in self.noticed:
                 continue
             was = self.constant.get(key)
-            touched = was is None or was.is_touched(value)
+            touched = was is None or was.writes.may_have_changed(value)
             if was is not None and not (touched or thorough):
                 was.restless = False
             elif was is None or (touched and was.restless) or fingerprint(value) != was.fingerprint:
@@ -130,9 +95,8 @@ class Buffers:
             if key not in current or _layout(current[key]) != layout:
                 value = torch.empty(layout[0], dtype=layout[1], device=self.here.device)
                 self.contents.modules[key[0]]._buffers[key[1]] = value
-            elif type(current[key]) is _Watched:
-                current[key].__class__ = torch.Tensor
-            self.constant.pop(key, None)
+            if was := self.constant.pop(key, None):
+                was.writes.end()
         current = self.current()
         for key in (self.noticed & current.keys()) - self.changing.keys():  # rank 0 has no such buffer yet
             self.watch(key, current[key], fingerprint(current[key]))
@@ -152,7 +116,3 @@ class Buffers:
 
 def _layout(value: torch.Tensor) -> Layout:
     return value.shape, value.dtype
-
-
-def _version(value: torch.Tensor) -> int:
-    return 0 if value.is_inference() else value._version

@@ -10,8 +10,9 @@ from shardwright.planning.survey import Found, survey_registered
 def survey_prepared(root: nn.Module) -> list[Found]:
     """The parameters and buffers of a prepared model, hidden ones too, under the keys that they have now."""
     members: dict[str, nn.Module | torch.Tensor] = {}
-    for holder in root.modules():
+    for holder in list(root.modules()):
         if isinstance(holder, Hidden):
+            holder.follow_replacements(root)
             table = {**holder._modules, **dict(holder._parameters.items())}
             members |= {holder.keys[name]: member for name, member in table.items() if member is not None}
     return survey_registered(root, members)
@@ -29,6 +30,8 @@ class Contents:
     def list_members(self) -> list[object]:
         members: list[object] = []
         for module in self.modules.values():
+            if type(module) is Hidden:
+                module.follow_replacements(self.root)
             members += module._modules.values()
             members += module._parameters.values()
         return members

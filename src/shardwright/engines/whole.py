@@ -51,12 +51,11 @@ def on_main(weight: Weight, part: torch.Tensor | None = None) -> torch.Tensor | 
 
 def entries(engine: Engine) -> dict[str, Any]:
     """The model's state dict, with its `Weight` in place of each parameter."""
-    state = type(engine.module).state_dict(engine.module, keep_vars=True)
     # A state dict hook may hand on a parameter's `detach()`, which has a whole value only if the weight is not split.
     by_key = {key: found.tensor for found in survey_prepared(engine.module) for key in found.saved}
     split = {key: weight for key, tensor in by_key.items() if (weight := weight_of(tensor)) and weight.split}
     items = {}
-    for key, value in state.items():
+    for key, value in type(engine.module).state_dict(engine.module, keep_vars=True).items():
         weight = weight_of(value) if isinstance(value, torch.Tensor) else None
         items[key] = weight or split.get(key, value)
     return items

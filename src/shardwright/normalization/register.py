@@ -30,6 +30,15 @@ class Hidden(nn.Module):
         table[name], self.keys[name] = member, key
         return name
 
+    def follow_replacements(self, root: nn.Module) -> None:
+        """Holds the module that each key leads to now, if the script has put another in the list or the dict."""
+        for name in self._modules:
+            found: object = root
+            for part in self.keys[name].split("."):
+                found = _member(found, part)
+            if isinstance(found, nn.Module):
+                self._modules[name] = found
+
     def forward(self, value: Any) -> Any:
         """Changes nothing, for a model that calls each of its children in turn."""
         return value
@@ -59,6 +68,14 @@ class Hidden(nn.Module):
     def after_load(self, _root: nn.Module, report: Any) -> None:
         """A state dict from before `prepare` lacks every hidden weight, and must still load strictly."""
         report.missing_keys[:] = [key for key in report.missing_keys if f".{self.key}." not in f".{key}"]
+
+
+def _member(owner: object, name: str) -> object:
+    if isinstance(owner, (list, tuple)) and name.isdecimal():
+        return owner[int(name)] if int(name) < len(owner) else None
+    if isinstance(owner, dict):
+        return next((value for key, value in owner.items() if str(key) == name), None)
+    return getattr(owner, name, None)
 
 
 def register(model: ModelPlan) -> None:

@@ -6,6 +6,7 @@ failure from one rank to all, and names the ranks that do not come.
 
 import ctypes
 import hashlib
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -47,6 +48,11 @@ class Peers:
             if failure:
                 raise failure
             return value, value
+        if "torch._dynamo" in sys.modules:  # a compiled forward may lead here; importing the compiler takes a second
+            return torch.compiler.disable(self._meet)(place, value, failure, hint)
+        return self._meet(place, value, failure, hint)
+
+    def _meet(self, place: str, value: int, failure: BaseException | None, hint: str) -> tuple[int, int]:
         if self.deadlock:
             raise failure or self.deadlock
         self.meetings += 1

@@ -5,17 +5,23 @@ import time
 from shardwright.runtime.peers import Peers
 
 
-def all_arrive(peers: Peers, name: str, grace: float) -> bool:
-    """Whether every rank comes here within `grace` seconds of the first. All that come get the same answer.
+class Rendezvous:
+    """`name` must be new for each. Ranks at one point of a script have met equally often, which is made part of it."""
 
-    `name` must be new for each such meeting. Ranks at the same point of a script have had the same number of
-    ordinary meetings, which is part of it.
-    """
-    key, store = f"optional/{peers.meetings}/{name}", peers.store
-    if store.add(f"{key}/count", 1) < peers.size:
-        deadline, pause = time.monotonic() + min(grace, peers.timeout / 4), 0.001
-        while time.monotonic() < deadline and not store.check([f"{key}/verdict"]):
+    def __init__(self, peers: Peers, name: str) -> None:
+        self.peers, self.key = peers, f"optional/{peers.meetings}/{name}"
+
+    def all_arrive(self, grace: float) -> bool:
+        """Whether every rank comes within `grace` seconds of the first. All that come get the same answer."""
+        store, verdict = self.peers.store, f"{self.key}/verdict"
+        if store.add(f"{self.key}/count", 1) == self.peers.size:
+            return store.compare_set(verdict, "", "yes") == b"yes"
+        deadline, pause = time.monotonic() + min(grace, self.peers.timeout / 4), 0.001
+        while time.monotonic() < deadline and not store.check([verdict]):
             time.sleep(pause)
             pause = min(2 * pause, 0.05)
-        return store.compare_set(f"{key}/verdict", "", "no") == b"yes"
-    return store.compare_set(f"{key}/verdict", "", "yes") == b"yes"
+        return store.compare_set(verdict, "", "no") == b"yes"
+
+    def all_have_come(self) -> bool:
+        """Whether they have by now, in time or not."""
+        return self.peers.store.add(f"{self.key}/count", 0) == self.peers.size

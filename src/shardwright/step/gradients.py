@@ -117,6 +117,18 @@ class GradientState:
         if self.nodes.pop(weight.index, None) is not None:
             self.attach(weight, weight.param)
 
+    def require_hooks(self, indexes: Iterable[int]) -> None:
+        """For weights that seem to have got no gradient. A cast or a move, even if undone, takes our hooks off."""
+        leaves = dict(self.engine.leaves())
+        for weight in (self.engine.weights[index] for index in indexes):
+            known = self.nodes.get(weight.index)
+            if known is None or weight.split or weight not in leaves or accumulator_of(leaves[weight]) is known:
+                continue
+            raise ShardwrightError(
+                f"{shown(weight.path)} was moved or cast after prepare(), so its gradients are no longer synchronized.",
+                "Remove the .to() or .half(), and pass device= or precision= to prepare().",
+            )
+
     # The forward pass
 
     def before_forward(self, inputs: object) -> None:
@@ -278,11 +290,15 @@ class GradientState:
         if self.unreduced:
             self.unreduced = False
             engine.reduce_deferred()
-        engine.reduce_assigned(weights, any(weight.index in self.filled for weight in weights))
+        after_backward = any(weight.index in self.filled for weight in weights)
+        if not (after_backward or engine.traits.one_process):
+            self.require_hooks(weight.index for weight in weights)
+        engine.reduce_assigned(weights, after_backward)
 
     def drop_unused(self, indexes: set[int], used: set[int]) -> None:
         """Of `indexes`, takes back the zeros of those that no rank `used`, so that the optimizer skips them."""
         if unused := (self.filled & indexes) - used - self.live:
+            self.require_hooks(unused)
             self.engine.clear_gradients([self.engine.weights[index] for index in unused])
         self.live |= used
 

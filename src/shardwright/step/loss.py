@@ -10,6 +10,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwright.engines.base import live
+from shardwright.engines.weights import weight_of
 from shardwright.errors import ShardwrightError
 from shardwright.runtime.progress import BACKWARD, tracker
 from shardwright.step import backward as passes
@@ -48,6 +49,11 @@ def run_backward(loss: torch.Tensor, weight: Any, arguments: dict[str, Any]) -> 
         for engine in live:
             state_of(engine).watch()
         reach = _reach_of(loss)
+        for leaf in reach.outside:
+            record = weight_of(leaf)
+            if record is not None and record.engine.traits.one_process:  # cast and cast back, which took our hook off
+                state_of(record.engine).attach(record, leaf)
+                reach.fp16 = reach.fp16 or record.engine.options.precision == "fp16"
         if scaler and reach.fp16:
             scale = scaler.scale
         if scale != 1 or weight is not None:

@@ -24,7 +24,7 @@ from shardwright.paths import shown
 from shardwright.planning.dtypes import is_quantized
 from shardwright.planning.survey import MARK
 from shardwright.runtime.peers import Peers, digest
-from shardwright.runtime.rendezvous import all_arrive
+from shardwright.runtime.rendezvous import Rendezvous
 from shardwright.step.window import Window
 
 _PERIOD = 1024
@@ -36,7 +36,7 @@ _OPT_OUT = "If the ranks are meant to differ, pass audit=False to prepare()."
 _optimizers: "weakref.WeakKeyDictionary[Engine, list[tuple[weakref.ref[Optimizer], weakref.ref[Window]]]]"
 _optimizers = weakref.WeakKeyDictionary()
 _calls: Counter[tuple[int, int]] = Counter()  # by the count of meetings and the place in the script
-_lone_places: set[int] = set()
+_last_rendezvous: dict[int, Rendezvous] = {}  # by the place in the script
 
 
 def is_due(step: int) -> bool:
@@ -76,12 +76,12 @@ def all_are_here(engine: Engine, place: str) -> bool:
     # Ranks are in the same call if they came through the same lines, as often, since they last met.
     lines = digest([line for _, line in traceback.walk_stack(None)])
     _calls[peers.meetings, lines] += 1
-    name = f"{place} {lines} {_calls[peers.meetings, lines]}"
-    if all_arrive(peers, name, 0 if lines in _lone_places else _GRACE):
-        _lone_places.discard(lines)
-        return True
-    _lone_places.add(lines)
-    return False
+    last, rendezvous = (
+        _last_rendezvous.get(lines),
+        Rendezvous(peers, f"{place} {lines} {_calls[peers.meetings, lines]}"),
+    )
+    _last_rendezvous[lines] = rendezvous
+    return rendezvous.all_arrive(_GRACE if last is None or last.peers is not peers or last.all_have_come() else 0)
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,15 @@ def adopt_new_parameters(engine: Engine) -> None:
             changes.adopt(new)
 
 
+def require_state_to_fit(engine: Engine) -> None:
+    """Before optimizer state is stored. State that is split among ranks has no meaning for a resized weight."""
+    changes = engine.follow_changes
+    if isinstance(changes, Changes) and engine.traits.operands != "all":
+        resized = [weight for weight, layout in changes.whole.items() if weight.param.shape != layout[0]]
+        if resized:
+            changes.refuse_reshaped(resized)
+
+
 def claim_outside_tensors() -> None:
     """Lets each model take on those of its new parameters that an optimizer has brought to `prepare`."""
     for engine in list(live):
@@ -110,10 +119,11 @@ class Changes:
         engine, found = self.engine, survey_prepared(self.engine.module)
         for weight, layout in self.whole.items():
             if _layout(weight.param) != layout:
-                weight.shape, weight.dtype = weight.param.shape, weight.param.dtype
-                weight.span = weight.operand_span = (0, weight.shape.numel())
+                weight.shape, weight.span = weight.param.shape, (0, weight.param.numel())
+                if weight.operand is weight.param:
+                    weight.operand_span = weight.span
                 if engine.traits.one_process:
-                    self.whole[weight] = _layout(weight.param)
+                    weight.dtype, self.whole[weight] = weight.param.dtype, _layout(weight.param)
                     state_of(engine).reattach(weight)
         known = {record: each for each in found if (record := weight_of(each.tensor)) is not None}
         for weight, each in known.items():
