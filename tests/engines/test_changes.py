@@ -198,3 +198,34 @@ def test_a_deleted_model_is_freed(job):
     del model, opt
     gc.collect()
     assert alive() is None
+
+
+@on_ranks(2, ["single", "ddp", "zero2"], ["cpu"])
+def test_a_removed_heads_last_gradient_is_not_in_the_models_norm(job):
+    def make():
+        return nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 1))
+
+    model, alone, x = job.prepare(job.build(make)), job.build_alone(make), torch.ones(6)
+    for each in (model, alone):
+        each(x).sum().backward()
+        each[-1] = new_head(0)
+        opt = job.prepare(sgd(model)) if each is model else sgd(alone)
+        opt.zero_grad()
+        each(x).sum().backward()
+    torch.testing.assert_close(sw.clip_grad_norm_(model, 1), nn.utils.clip_grad_norm_(alone.parameters(), 1))
+
+
+@on_ranks(2, ["fsdp"], ["cpu"])
+def test_fsdp_refuses_a_parametrization_after_prepare(job):
+    model = job.prepare(job.build(Net))
+    nn.utils.parametrizations.weight_norm(model.stem)
+    with refusal("made from a sharded weight", "before prepare()"):
+        job.prepare(sgd(model))
+
+
+@on_ranks(2, ["ddp", "fsdp", "zero3"], ["cpu"])
+def test_a_part_of_a_prepared_model_is_stored_whole(job):
+    (model, _), expected = job.start(Net), job.build_alone(Net).blocks[1].state_dict()
+    sw.export(model.blocks[1], job.folder)
+    assert_close(load_file(job.folder / "model.safetensors"), expected, 0)
+    assert_close(sw.world().peers.broadcast(sw.state_dict(model.blocks[1])), expected, 0)

@@ -117,13 +117,13 @@ def test_an_unsharded_model_can_be_copied_and_evaluated_on_one_rank(job):
     job.assert_weights(model, train_alone(plain.Captioner, job.size))
 
 
-@on_ranks(2, SHARDED_WEIGHTS, fresh=True)
-def test_evaluating_a_sharded_model_on_one_rank_says_why_it_cannot(job):
+@on_ranks(2, SHARDED_WEIGHTS, fresh=True, training=[False, True])
+def test_evaluating_a_sharded_model_on_one_rank_says_why_it_cannot(job, training):
     model, _ = job.start(plain.Net)
     sw.world(timeout=1)
     if job.rank == 0:
         with refusal("rank 1 did not arrive", "every rank must run the model"), torch.no_grad():
-            model.eval()(**job.batch(model))
+            model.train(training)(**job.batch(model))
 
 
 @on_ranks(2, ALL)

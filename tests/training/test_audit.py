@@ -112,3 +112,11 @@ def test_the_main_rank_may_still_take_a_state_dict_alone_and_waits_only_once(job
             found = sw.state_dict(model)
             torch.testing.assert_close(found, dict(train_alone(Net, 2, steps=step + 1).state_dict()))
     assert set(waits) <= {0}
+
+
+@on_ranks(2, ["ddp", "fsdp"], ["cpu"])
+def test_a_tensor_beside_the_model_in_an_unprepared_optimizer_is_compared_too(job):
+    model, scale = job.prepare(job.build(Net)), torch.nn.Parameter(torch.ones(3))
+    opt = torch.optim.SGD([{"params": model.parameters()}, {"params": [scale]}], 0.1)
+    with refusal("tensor 0 outside the model, of shape (3,)", "Pass the optimizer to prepare()"):
+        job.run(model, opt, loss=lambda model, batch: model(**batch) * scale.sum())

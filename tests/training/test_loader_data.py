@@ -133,3 +133,15 @@ def test_rows_that_cannot_be_matched_to_samples_are_refused(job):
             sw.gather(batch[:1], loader=loader)
         with refusal("has no rows"):
             sw.gather(None, loader=loader)
+
+
+@on_ranks(2, devices=["cpu"])
+def test_a_collator_or_a_batch_size_that_is_set_between_epochs_is_used(job):
+    def story(loader, size, gather):
+        epochs = [[gather(batch).tolist() for batch in loader]]
+        loader.collate_fn = lambda rows: -torch.tensor(rows)
+        loader.batch_sampler.batch_size = 2 * size
+        return [*epochs, [gather(batch).tolist() for batch in loader], len(loader)]
+
+    loader = job.prepare(data.DataLoader(range(8), 1))
+    assert story(loader, 1, sw.gather) == story(data.DataLoader(range(8), 2), 2, lambda batch: batch)

@@ -2,6 +2,7 @@
 
 import collections
 import concurrent.futures
+import itertools
 import warnings
 
 import pytest
@@ -102,6 +103,21 @@ def halves(loader):
             yield {"x": x, "y": y}
 
 
+def rows_of(count):
+    def split(loader):
+        for batch in loader:
+            for x, y in zip(batch["x"].split(count), batch["y"].split(count), strict=True):
+                yield {"x": x, "y": y}
+
+    return split
+
+
+def a_window_at_a_time(loader):
+    batches = iter(loader)
+    while window := list(itertools.islice(batches, 3)):
+        yield from window
+
+
 def copied(wrap):
     """So that the model is given nothing that the loader made."""
     return lambda loader: ({name: value + 0 for name, value in batch.items()} for batch in wrap(loader))
@@ -115,6 +131,10 @@ HABITS = {  # each with the batches in an epoch, and the micro-batches that it m
     "split": (halves, 4, 8),
     "split copies": (copied(halves), 4, 8),
     "one batch, split": (halves, 1, 2),
+    "split, with a short last batch": (rows_of(1), 3.5, 7),
+    "split copies, with a short last batch": (copied(rows_of(1)), 3.5, 7),
+    "a window at a time": (a_window_at_a_time, 5, 5),
+    "copies, a window at a time": (copied(a_window_at_a_time), 8, 8),
     "one ahead": (ahead(1), 5, 5),
     "copies, two ahead": (copied(ahead(2)), 5, 5),
     "split, one ahead": (lambda loader: halves(ahead(1)(loader)), 4, 8),
@@ -128,7 +148,7 @@ HABITS = {  # each with the batches in an epoch, and the micro-batches that it m
 def test_a_window_closes_on_the_last_micro_batch_of_the_epoch_and_no_sooner(job, habit):
     wrap, batches, count = HABITS[habit]
     model, alone = job.build(Net), job.build_alone(Net)
-    alone_opt, loader = sgd(alone), DataLoader(samples(2 * batches * job.size), 2)
+    alone_opt, loader = sgd(alone), DataLoader(samples(int(2 * batches) * job.size), 2)
     model, opt, loader = job.prepare(model, sgd(model), loader, accumulate=3)
     for _ in range(2):
         seen, real = [], []
@@ -266,3 +286,26 @@ def test_an_optimizer_that_was_put_aside_has_no_say_in_the_next_ones_windows(job
     alone = job.build_alone(Net)
     story(alone, lambda opt: opt, lambda *args: job.run_alone(*args, accumulate=2, max_grad_norm=0.05))
     job.assert_weights(model, alone)
+
+
+@on_ranks(1, ["single"], ["cpu"], habit=["an attack by backward", "an unprepared scheduler", "neither"])
+def test_a_habit_that_defeats_accumulation_gets_one_warning(job, habit):
+    model, opt = job.start(Net, accumulate=2)
+    schedule = StepLR(opt, 1, 0.9)
+    if habit != "an unprepared scheduler":
+        job.prepare(schedule)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for step in range(12):
+            batch = job.batch(model, step)
+            if habit == "an attack by backward":
+                model(**batch).backward()
+                opt.zero_grad()
+            else:
+                torch.autograd.grad(model(batch["x"].requires_grad_(), batch["y"]), batch["x"])
+            model(**batch).backward()
+            opt.step()
+            schedule.step()
+    said = [str(each.message) for each in caught if "shardwright" in str(each.message)]
+    phrase = {"an attack by backward": "torch.autograd.grad()", "an unprepared scheduler": "Pass it to prepare()"}
+    assert [phrase[habit] in text for text in said] == [True] if habit in phrase else (said, opt.steps) == ([], 6)

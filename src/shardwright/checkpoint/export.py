@@ -15,7 +15,7 @@ from shardwright.checkpoint import drafts, folder, tensorfile
 from shardwright.checkpoint.layout import Layout, items_of, layout_of
 from shardwright.checkpoint.load import well_formed
 from shardwright.checkpoint.reader import Checkpoint
-from shardwright.engines.boundary import engine_of
+from shardwright.checkpoint.state import before_storing, engines_in
 from shardwright.engines.weights import Weight
 from shardwright.engines.whole import on_main
 from shardwright.errors import ShardwrightError, listing
@@ -23,8 +23,6 @@ from shardwright.log import dtype_text, progress
 from shardwright.nested import local
 from shardwright.options import values
 from shardwright.runtime.world import world
-from shardwright.training.audit import audit
-from shardwright.training.changes import adopt_new_parameters
 
 SHARD_BYTES = 5 * 10**9
 _STEMS = ("model", "adapter_model", "diffusion_pytorch_model")
@@ -38,9 +36,7 @@ def export(model: nn.Module, path: str | os.PathLike[str], dtype: torch.dtype | 
         if not isinstance(model, nn.Module):
             raise ShardwrightError(f"export() takes a model first, not a {type(model).__name__}.")
         target = Path(values.path("path", path)).expanduser()
-    if engine := engine_of(model):
-        adopt_new_parameters(engine)
-        audit([engine], "in export()")
+    before_storing(engines_in(model), "export()")
     layout, items = layout_of(model), items_of(model)
     with here.peers.together("export()"):
         plan = _Export(layout, {key: (tuple(value.shape), value.dtype) for key, value in items.items()}, dtype, target)

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwright.engines.boundary import engine_of
 from shardwright.engines.weights import Weight
 from shardwright.engines.whole import entries
 from shardwright.normalization.wrappers import unwrap
@@ -26,8 +25,7 @@ class Layout:
 
 
 def items_of(model: nn.Module) -> dict[str, Any]:
-    engine = engine_of(model)
-    items = entries(engine) if engine else unwrap(model).state_dict(keep_vars=True)
+    items = entries(unwrap(model))
     return {key: value for key, value in items.items() if isinstance(value, (Weight, torch.Tensor))}
 
 

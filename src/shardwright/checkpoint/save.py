@@ -13,13 +13,12 @@ from shardwright.checkpoint import background as later
 from shardwright.checkpoint import folder, series, writer
 from shardwright.checkpoint.collect import Collector, states_in_rows
 from shardwright.checkpoint.slots import by_kind
-from shardwright.engines.boundary import engine_of
+from shardwright.checkpoint.state import before_storing, engines_in
 from shardwright.errors import ShardwrightError
 from shardwright.options import values
 from shardwright.runtime.peers import Peers
 from shardwright.runtime.world import World, world
-from shardwright.training.audit import audit
-from shardwright.training.changes import adopt_new_parameters, require_state_to_fit
+from shardwright.training.changes import require_state_to_fit
 from shardwright.training.rebind import engines_of
 
 
@@ -80,13 +79,11 @@ def require_same_call(call: str, facts: dict[str, str], kinds: dict[str, list[An
 
 
 def _audit(kinds: dict[str, list[Any]]) -> None:
-    engines = [engine for model in kinds["model"] if (engine := engine_of(model))]
-    for engine in engines:
-        adopt_new_parameters(engine)
+    engines = [engine for model in kinds["model"] for engine in engines_in(model)]
     stepped = [engine for optimizer in kinds["optimizer"] for engine in engines_of(optimizer)]
     for engine in stepped:
         require_state_to_fit(engine)
-    audit(list(dict.fromkeys([*engines, *stepped])), "in save()")
+    before_storing(list(dict.fromkeys([*engines, *stepped])), "save()")
 
 
 def _collect(kinds: dict[str, list[Any]], extras: Any, trainable_only: bool, here: World) -> tuple[writer.Share, Any]:

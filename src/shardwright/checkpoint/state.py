@@ -4,7 +4,9 @@ from typing import Any
 
 from torch import nn
 
+from shardwright.engines.base import Engine
 from shardwright.engines.boundary import engine_of
+from shardwright.engines.weights import weight_of
 from shardwright.engines.whole import entries, whole_items
 from shardwright.errors import ShardwrightError
 from shardwright.nested import map_tensors
@@ -21,18 +23,33 @@ def state_dict(model: nn.Module) -> dict[str, Any]:
     """
     if not isinstance(model, nn.Module):
         raise ShardwrightError(f"state_dict() takes a model, not a {type(model).__name__}.")
-    engine = engine_of(model)
-    if engine is None:
+    engines = engines_in(model)
+    if not engines:
         return {} if world_rank() else map_tensors(dict(unwrap(model).state_dict()), lambda t: t.to("cpu", copy=True))
-    refresh_records(engine)
-    if engine.traits.weights:
-        engine.here.peers.meet("state_dict()", hint="The weights are sharded, so every rank must call it.")
-    if engine.traits.weights or all_are_here(engine, "state_dict()"):
-        adopt_new_parameters(engine)
-        audit([engine], "in state_dict()")
-    if not (engine.traits.weights or engine.here.is_main):
+    here, sharded = engines[0].here, any(engine.traits.weights for engine in engines)
+    for engine in engines:
+        refresh_records(engine)
+    if sharded:
+        here.peers.meet("state_dict()", hint="The weights are sharded, so every rank must call it.")
+    if sharded or all_are_here(engines[0], "state_dict()"):
+        before_storing(engines, "state_dict()")
+    if not (sharded or here.is_main):
         return {}
-    items = entries(engine)
+    items = entries(unwrap(model))
     first = {id(value): key for key, value in reversed(items.items())}  # tied weights stay one tensor
-    whole = dict(whole_items(engine, {key: value for key, value in items.items() if first[id(value)] == key}))
-    return {key: whole[first[id(value)]] for key, value in items.items()} if engine.here.is_main else {}
+    whole = dict(whole_items({key: value for key, value in items.items() if first[id(value)] == key}))
+    return {key: whole[first[id(value)]] for key, value in items.items()} if here.is_main else {}
+
+
+def engines_in(model: nn.Module) -> list[Engine]:
+    """The model's own engine, or those of the prepared models that it is a part of or holds."""
+    if engine := engine_of(model):
+        return [engine]
+    return list(dict.fromkeys(weight.engine for param in model.parameters() if (weight := weight_of(param))))
+
+
+def before_storing(engines: list[Engine], call: str) -> None:
+    """Takes up what has been added to the models, and raises on all ranks if they differ."""
+    for engine in engines:
+        adopt_new_parameters(engine)
+    audit(engines, f"in {call}")

@@ -26,6 +26,7 @@ from shardwright.paths import shown
 from shardwright.runtime import rng
 from shardwright.runtime.peers import digest
 from shardwright.runtime.world import world, world_rank
+from shardwright.step.window import Window
 from shardwright.training.stepper import Stepper
 
 _NOISE = 1e-4  # of the typical gradient; below it Adam's update follows rounding errors
@@ -51,6 +52,7 @@ class Rehearsal:
         around(shardwright.Accelerator, "prepare_data_loader", _in_one_order)
         if self.is_oracle:
             standin.stand_in_for(self.job["ranks"])
+            around(Window, "allows_zero_grad", self.note_discard)
             around(Stepper, "expose_operands", self.note_gradients)
         shardwright.seed(0)
         sys.argv = self.job["argv"]
@@ -97,6 +99,14 @@ class Rehearsal:
                 "a DataLoader was iterated that was not prepared, so all ranks get the same batches."
             )
         return iterate(loader)
+
+    def note_discard(self, allows: Any, window: Window) -> Any:
+        if window.unstepped is not None:
+            self.remarks["doubts"].add(
+                "the script drops some batches after their backward pass. One process takes the ranks' batches in turn "
+                "and drops others, so the comparison is meaningless unless it came out equal."
+            )
+        return allows(window)
 
     def note_gradients(self, update: Any, stepper: Stepper, *args: Any) -> Any:
         found = {

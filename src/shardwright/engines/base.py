@@ -53,6 +53,7 @@ class Engine:
         self.contents = Contents(model.survey.root)
         self.first_buffers = [found for found in model.survey.tensors if found.saved and found.kind == "buffer"]
         self.buffers = Buffers(self.contents, here)
+        self.removed: set[Weight] = set()  # no longer in the model
         self.revision = 0  # counts changes to the model since `prepare`
         self.follow_changes: Callable[[], None] = lambda: None  # adopts or refuses them
         self.views: dict[Weight, torch.Tensor] = {}  # where whole weights must lie, in the engine's flat buffers

@@ -44,7 +44,7 @@ class Boundary:
         self.weight_dtypes = {weight.dtype for weight in engine.weights}
         self.welcome = {compute.dtype, torch.int64, torch.bool}  # inputs that `admit` would never cast
         self.inside = self.autocast_now = False
-        self.evaluating = False
+        self.evaluating = self.has_run_without_grad = False
         self.has_peers = engine.here.size > 1
         self.gathers = bool(engine.traits.weights) and engine.shards > 1
 
@@ -104,7 +104,10 @@ class Boundary:
         evaluating = not engine.module.training
         if evaluating and not self.evaluating:
             engine.here.peers.meet("a forward pass in eval mode", hint=_ALONE)
+        elif not (evaluating or torch.is_grad_enabled() or self.has_run_without_grad):  # a loop may do it every step
+            engine.here.peers.meet("a forward pass without gradients", hint=_ALONE)
         self.evaluating = evaluating
+        self.has_run_without_grad = self.has_run_without_grad or not (torch.is_grad_enabled() or evaluating)
 
 
 def _takes_synced_gpus(model: nn.Module) -> bool:

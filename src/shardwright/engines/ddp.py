@@ -171,6 +171,12 @@ class Replica(DistributedDataParallel):
     def __getitem__(self, key: Any) -> Any:
         return self.module[key]
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.module[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del self.module[key]
+
     def __iter__(self) -> Any:
         return iter(self.module)
 

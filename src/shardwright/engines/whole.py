@@ -49,19 +49,19 @@ def on_main(weight: Weight, part: torch.Tensor | None = None) -> torch.Tensor | 
     return whole.view(weight.shape)
 
 
-def entries(engine: Engine) -> dict[str, Any]:
-    """The model's state dict, with its `Weight` in place of each parameter."""
+def entries(module: nn.Module) -> dict[str, Any]:
+    """The state dict of a model, or of a part of one, with its `Weight` in place of each prepared parameter."""
     # A state dict hook may hand on a parameter's `detach()`, which has a whole value only if the weight is not split.
-    by_key = {key: found.tensor for found in survey_prepared(engine.module) for key in found.saved}
+    by_key = {key: found.tensor for found in survey_prepared(module) for key in found.saved}
     split = {key: weight for key, tensor in by_key.items() if (weight := weight_of(tensor)) and weight.split}
     items = {}
-    for key, value in type(engine.module).state_dict(engine.module, keep_vars=True).items():
+    for key, value in type(module).state_dict(module, keep_vars=True).items():
         weight = weight_of(value) if isinstance(value, torch.Tensor) else None
         items[key] = weight or split.get(key, value)
     return items
 
 
-def whole_items(engine: Engine, items: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+def whole_items(items: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """The entries on the host, one at a time. All ranks iterate; only the main rank's values mean anything."""
     for key, value in items.items():
         if isinstance(value, Weight):

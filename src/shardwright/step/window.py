@@ -12,15 +12,18 @@ import torch.distributed as dist
 from shardwright.engines.base import Engine
 from shardwright.engines.weights import Weight
 from shardwright.errors import ShardwrightError
+from shardwright.log import warn
 from shardwright.options import Options
 from shardwright.runtime.world import World
 from shardwright.step import backward, norms
 from shardwright.step.backward import BackwardPass
-from shardwright.step.cursors import EpochEnd
 from shardwright.step.edits import EditDetector
+from shardwright.step.epoch_end import EpochEnd
 from shardwright.step.gradients import state_of
 from shardwright.step.scaler import shared_scaler
 from shardwright.step.usage import Usage
+
+_DISCARDS = 3
 
 
 class Window:
@@ -40,6 +43,7 @@ class Window:
         self.grad_norm: torch.Tensor | None = None  # the last that was measured, before clipping
         self.passes = 0  # the models' backward passes up to the last real step
         self.latest: BackwardPass | None = None  # the last pass that `backward_ended` has counted
+        self.discards = 0  # windows with deferred steps that were discarded since the last real step
         self.idle = False  # the script seems to have put this optimizer aside
         self.reset()
 
@@ -152,6 +156,14 @@ class Window:
                 "backward pass. They cannot be told from the window's own any more.",
                 "Freeze these weights with requires_grad_(False) during the forward and backward of that pass.",
             )
+        if self.micro_step:
+            self.discards += 1
+            if self.discards == _DISCARDS:
+                warn(
+                    f"zero_grad() after a backward pass has discarded {_DISCARDS} accumulation windows in a row, with "
+                    "no real step. For gradients that are not meant for the step, such as an input's, use "
+                    "torch.autograd.grad() in place of backward() and zero_grad()."
+                )
         if self.kinds or self.micro_step or self.unstepped:
             self.reset()
         return True
@@ -253,7 +265,7 @@ class Window:
     def close(self, stepped: bool, short: bool = False) -> None:
         """Ends the window after a real step, or one skipped for an overflow. It is `short` if its epoch ended it."""
         self.count_call(stepped, short)
-        self.passes = self.count_passes()
+        self.passes, self.discards = self.count_passes(), 0
         for engine, usage in self.members.items():
             state_of(engine).stepped(usage.indexes)
         self.reset()

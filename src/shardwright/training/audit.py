@@ -30,6 +30,14 @@ from shardwright.step.window import Window
 _PERIOD = 1024
 _ROUNDING = {2: 2.0**-7, 4: 1e-5}  # of a tensor's largest value, by the bytes of its dtype
 _GRACE = 2.0  # seconds to wait for the other ranks, in a call that one rank may make alone
+_EDITED = (
+    "Likely causes: weights or gradients that are edited or loaded on one rank, or from a rank's own data or random "
+    "numbers; an optimizer that draws random numbers; a step that one rank skipped; faulty hardware. Make every edit "
+    "on all ranks, with the same values."
+)
+_UNPREPARED = (
+    "Likely cause: its optimizer was not prepared, so nothing synchronizes it. Pass the optimizer to prepare()."
+)
 _OPT_OUT = "If the ranks are meant to differ, pass audit=False to prepare()."
 
 # For each model, the optimizers that have stepped it, numbered in the order of their first steps.
@@ -52,7 +60,7 @@ def enrol(optimizer: Optimizer, window: Window) -> None:
             known.append((weakref.ref(optimizer), weakref.ref(window)))
 
 
-def audit(engines: Sequence[Engine], place: str) -> None:
+def audit(engines: Sequence[Engine], place: str, outside: Sequence[torch.Tensor] = ()) -> None:
     """Raises on every rank if they differ. All ranks call it."""
     engines = [engine for engine in engines if engine.options.audit and engine.here.size > 1]
     if not engines:
@@ -66,6 +74,10 @@ def audit(engines: Sequence[Engine], place: str) -> None:
         replicas = _replicas(engine)
         for shards in sorted({1, engine.shards % peers.size or 1}):
             _compare_weights([replica for replica in replicas if replica.shards == shards], shards, peers, where)
+    if outside:
+        names = (f"tensor {number} outside the model, of shape {tuple(t.shape)}," for number, t in enumerate(outside))
+        replicas = [_Replica(name, tensor.detach(), 1) for name, tensor in zip(names, outside, strict=True)]
+        _compare_weights(replicas, 1, peers, where, _UNPREPARED)
 
 
 def all_are_here(engine: Engine, place: str) -> bool:
@@ -150,13 +162,13 @@ def _replicas(engine: Engine) -> list[_Replica]:
             continue
         if weight.split:
             if weight.engine.shards < engine.here.size:
-                replicas.append(_Replica(path, weight.engine.part(weight), weight.engine.shards))
+                replicas.append(_Replica(shown(path), weight.engine.part(weight), weight.engine.shards))
         elif weight.trains or not is_quantized(weight.param):  # whose library may repack it at its first use
-            replicas.append(_Replica(path, local(weight.param), 1))
+            replicas.append(_Replica(shown(path), local(weight.param), 1))
     return replicas
 
 
-def _compare_weights(replicas: list[_Replica], shards: int, peers: Peers, where: str) -> None:
+def _compare_weights(replicas: list[_Replica], shards: int, peers: Peers, where: str, causes: str = _EDITED) -> None:
     """Checksums find the weights that differ at all. Only those are sent, to see if it is by more than rounding."""
     checksums = {replica.path: (tuple(replica.value.shape), fingerprint(replica.value)) for replica in replicas}
     digests = peers.gather(where, digest(checksums))
@@ -177,10 +189,8 @@ def _compare_weights(replicas: list[_Replica], shards: int, peers: Peers, where:
                 difference = peers.broadcast(_difference(values.get(path), source, rank, peers), rank)
             if difference:
                 raise ShardwrightError(
-                    f"{where} found that {shown(path)} {difference} on rank {rank} against rank {source}.",
-                    "Likely causes: weights or gradients that are edited or loaded on one rank, or from a rank's own "
-                    "data or random numbers; an optimizer that draws random numbers; a step that one rank skipped; "
-                    "faulty hardware. Make every edit on all ranks, with the same values.",
+                    f"{where} found that {path} {difference} on rank {rank} against rank {source}.",
+                    causes,
                     _OPT_OUT,
                 )
 

@@ -15,6 +15,7 @@ from shardwright.engines.contents import survey_prepared
 from shardwright.engines.weights import Weight, weight_of
 from shardwright.errors import ShardwrightError, listing
 from shardwright.log import dtype_text
+from shardwright.nested import is_distributed
 from shardwright.normalization.place import Staged, place, stage
 from shardwright.options import Options
 from shardwright.paths import shown
@@ -39,6 +40,11 @@ def start_engine(kind: type[Engine], model: ModelPlan, plan: Plan, staged: Stage
 
 def replicate(tensors: dict[str, torch.Tensor], options: Options, here: World) -> Engine:
     """An engine that keeps these tensors whole, starting from rank 0's values. All ranks call it."""
+    if any(map(is_distributed, tensors.values())):
+        raise ShardwrightError(
+            "a parameter was made from a sharded weight after prepare(), as weight_norm and other parametrizations do.",
+            _BEFORE,
+        )
     holder = nn.Module()
     holder._parameters.update({path.replace(".", "/"): tensor for path, tensor in tensors.items()})  # type: ignore[misc]
     traits = ENGINES[0] if here.size == 1 else replicating()
@@ -136,6 +142,7 @@ class Changes:
         if known.keys() != self.present:
             self.present = set(known)
             engine.revision += 1
+            engine.removed = {*engine.weights, *engine.borrowed} - self.present
         return [each for each in found if each.kind == "parameter" and weight_of(each.tensor) is None]
 
     def adopt(self, new: list[Found]) -> None:

@@ -58,7 +58,7 @@ def settled(weights: list[Weight]) -> list[Any] | None:
 def weights_in(target: Any) -> list[Weight]:
     if isinstance(target, nn.Module) and (engine := engine_of(target)):
         engine.follow_changes()
-        return [*engine.weights, *engine.borrowed]
+        return [weight for weight in (*engine.weights, *engine.borrowed) if weight not in engine.removed]
     if isinstance(target, nn.Module):
         target = target.parameters()
     elif isinstance(target, Optimizer):

@@ -1,6 +1,6 @@
 """One call of a prepared optimizer's `step`, which means the same on every engine."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from typing import Any
 
@@ -11,12 +11,14 @@ from shardwright.engines.autograd import in_backward
 from shardwright.engines.base import Engine
 from shardwright.engines.weights import weight_of
 from shardwright.errors import ShardwrightError
+from shardwright.log import warn
 from shardwright.runtime.progress import STEP, tracker
 from shardwright.step import backward
 from shardwright.step.window import Window
 from shardwright.training import audit, operands
 from shardwright.training.closures import Closure
 
+_EAGER_MOVES = 3
 stepping: list[Optimizer] = []  # the prepared optimizers whose own `step` is running
 
 
@@ -28,6 +30,8 @@ class Stepper:
     def __init__(self, optimizer: Optimizer, window: Window, bind: Callable[[Optimizer], None]) -> None:
         self.optimizer, self.window, self.bind = optimizer, window, bind
         self.outside: list[Engine] = []  # for the tensors that belong to no model
+        self.rates: list[float] = []  # at the last call, of the groups that a scheduler knows
+        self.eager_moves = 0  # deferred steps in a row after which they changed
         patch = vars(optimizer).pop("step", None)  # a scheduler's would go round our step; anyone else's is kept
         self.patch = None if hasattr(patch, "_wrapped_by_lr_sched") else patch
         if window.size > 1:  # a GradScaler then shows itself to `step`, instead of unscaling a partial sum
@@ -67,8 +71,10 @@ class Stepper:
 
         self.refuse_misuse()
         backward.recover()
-        sharded = any(engine.traits.operands != "all" for engine in window.members)
-        tracker.enter(STEP, sharded and window.will_step)
+        if window.size > 1:
+            self.notice_eager_scheduler()
+        sends = any(engine.traits.operands != "all" or engine.buffers.changing for engine in window.members)
+        tracker.enter(STEP, sends and window.will_step)
         try:
             result = self.micro_step(inner, closure, args, kwargs)
         except BaseException as error:
@@ -92,6 +98,19 @@ class Stepper:
         window.close(stepped, short)
         after_step(window)
         return result
+
+    def notice_eager_scheduler(self) -> None:
+        """A scheduler that was not prepared moves after deferred steps too, and so runs too fast."""
+        groups = self.optimizer.param_groups
+        rates = [group["lr"] for group in groups if "initial_lr" in group and isinstance(group["lr"], float)]
+        if self.window.micro_step and self.eager_moves < _EAGER_MOVES:
+            self.eager_moves = self.eager_moves + 1 if rates != self.rates else 0
+            if self.eager_moves == _EAGER_MOVES:
+                warn(
+                    "the learning rate changes after steps that accumulate= has deferred, so a scheduler that counts "
+                    "real steps runs too fast. Pass it to prepare(), or step it under `if opt.stepped:`."
+                )
+        self.rates = rates
 
     def refuse_misuse(self) -> None:
         window = self.window
@@ -183,12 +202,12 @@ def refuse_step_inside_backward() -> None:
         )
 
 
-def after_step(window: Window) -> None:
-    """Keeps the ranks alike after a real step."""
+def after_step(window: Window, outside: Sequence[torch.Tensor] = ()) -> None:
+    """Keeps the ranks alike after a real step. `outside` are stepped tensors that nothing of ours synchronizes."""
     if window.here.size == 1:
         return
     due = window.stepped and audit.is_due(window.steps)
     if due:
-        audit.audit(list(window.members), f"of step {window.steps}")
+        audit.audit(list(window.members), f"of step {window.steps}", outside)
     for engine in window.members:
         engine.buffers.follow_main(due and engine.options.audit)

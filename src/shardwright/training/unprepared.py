@@ -10,6 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from shardwright.engines.weights import Weight, weight_of
 from shardwright.errors import ShardwrightError
+from shardwright.nested import is_distributed
 from shardwright.options import Options
 from shardwright.paths import shown
 from shardwright.step.gradients import state_of
@@ -90,4 +91,5 @@ def _after_step(optimizer: Optimizer, *_: Any) -> None:
     window = optimizer.__dict__.get(_WINDOW)
     if window is not None and not stepping:
         window.close(stepped=True)
-        after_step(window)
+        params = (param for group in optimizer.param_groups for param in group["params"])
+        after_step(window, [param for param in params if weight_of(param) is None and not is_distributed(param)])

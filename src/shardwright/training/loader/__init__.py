@@ -210,9 +210,11 @@ class PreparedLoader:
     _feed: Feed
 
     def __iter__(self) -> Iterator[Any]:
+        self._feed.source.follow_edits(self)
         return Batches(self._feed, self)
 
     def __len__(self) -> int:
+        self._feed.source.follow_edits(self)
         return self._feed.source.length()
 
     @property

@@ -21,6 +21,8 @@ from shardwright.training.loader.deal import Dealer, Hand, marking_last
 from shardwright.training.loader.passes import Pass
 from shardwright.training.loader.randomness import Reseeding, Ticket, shufflers
 
+_EDITABLE = ("collate_fn", "worker_init_fn")
+
 
 def _is_stateful(loader: Any) -> bool:
     return any(kind.__name__ == "StatefulDataLoader" for kind in type(loader).__mro__)
@@ -69,6 +71,13 @@ class Source:
             yield from self.read(inner, start)
         finally:
             self.idle.append(inner)
+
+    def follow_edits(self, prepared: Any) -> None:
+        """Takes up what the script has set on the prepared loader since the last pass."""
+        changed = {name: value for name in _EDITABLE if (value := vars(prepared)[name]) is not vars(self.loader)[name]}
+        if changed:
+            self.loader, self.idle = copy.copy(self.loader), []
+            vars(self.loader).update(changed)
 
     def new_inner(self) -> Any:
         raise NotImplementedError
@@ -125,8 +134,18 @@ class MapSource(Source):
         self.deal_to(batcher.batch_size if regular else 1, bool(getattr(batcher, "drop_last", False)), self.standard)
         self.slot = "sampler" if batcher is None else "batch_sampler"
         self.longest: int | None = None
+        self.count_longest()
+
+    def follow_edits(self, prepared: Any) -> None:
+        super().follow_edits(prepared)
+        batcher: Any = self.loader.batch_sampler
+        if self.unit == "samples" and batcher.batch_size != self.dealer.size:
+            self.deal_to(batcher.batch_size, batcher.drop_last, self.standard)
+            self.count_longest()
+
+    def count_longest(self) -> None:
         if not self.shared and hasattr(self.order, "__len__"):
-            shortest, self.longest = here.peers.meet("prepare()", self.dealer.steps(len(self.whole_order())))
+            shortest, self.longest = self.here.peers.meet("prepare()", self.dealer.steps(len(self.whole_order())))
             if self.longest and not shortest:
                 raise _one_is_empty()
 
