@@ -50,6 +50,25 @@ def test_the_stored_sample_of_format_1_opens_whole(job):
     job.assert_weights(model, job.run_alone(alone, alone_opt, [1]))
 
 
+def test_so_does_one_that_holds_the_model_as_it_was_prepared():
+    """It has no `live`: the model's entry has the old head and no late buffer, and the optimizer's the new head."""
+
+    def build(seed, prepare):
+        torch.manual_seed(seed)
+        model = prepare(torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 1)))
+        model[1] = torch.nn.Linear(2, 3)
+        model.register_buffer("late", torch.ones(1))
+        return model, prepare(torch.optim.SGD(model.parameters(), 0.1, momentum=0.9))
+
+    resumed, alone = build(1, lambda thing: sw.prepare(thing, device="cpu")), build(0, lambda thing: thing)
+    sw.load(SAMPLE.with_name("format-1-new-head"), *resumed)
+    for model, opt in (resumed, alone, alone):
+        model(torch.ones(2)).square().sum().backward()
+        opt.step()
+        opt.zero_grad()
+    assert_close(resumed[0].state_dict(), alone[0].state_dict())
+
+
 def damage(folder, how):
     file = folder / "shardwright.json" if "manifest" in how else max(folder.rglob("rank-*"))
     data = bytearray(file.read_bytes())
