@@ -22,7 +22,7 @@ from shardwright.step import backward
 from shardwright.step.backward import BackwardPass
 from shardwright.step.cursors import observing
 
-PRECISION = "shardwright precision"  # in the metadata of a prepared weight's autograd node
+PRECISION = "shardwright precision"  # in the metadata of the autograd nodes of a prepared model's weights and outputs
 
 
 class Listener(Protocol):
@@ -164,6 +164,8 @@ class GradientState:
         for tensor in tensors_in(output):
             if tensor.grad_fn is not None:
                 tensor.grad_fn.register_prehook(reach)
+                if self.engine.options.precision == "fp16":
+                    tensor.grad_fn.metadata[PRECISION] = "fp16"  # type: ignore[index]
 
     # The backward pass
 

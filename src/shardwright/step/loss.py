@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.autograd.function import BackwardCFunction
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwright.engines.base import live
@@ -82,11 +81,9 @@ def _reach_of(loss: torch.Tensor) -> _Reach:
         if node is None or node in seen:
             continue
         seen.add(node)
-        if inputs := node.next_functions:
-            pending += [child for child, _ in inputs]
-            # Reentrant checkpointing hides weights behind such a node. Scaling in vain changes no result.
-            reach.fp16 = reach.fp16 or isinstance(node, BackwardCFunction)
-        elif precision := node.metadata.get(PRECISION):  # type: ignore[attr-defined]
+        pending += [child for child, _ in node.next_functions]
+        # A model's outputs are marked as its weights are, since reentrant checkpointing hides those from the graph.
+        if precision := node.metadata.get(PRECISION):  # type: ignore[attr-defined]
             reach.fp16 = reach.fp16 or precision == "fp16"
         elif (leaf := getattr(node, "variable", None)) is not None:
             reach.outside.append(leaf)

@@ -30,6 +30,10 @@ class Window:
     def __init__(self, options: Options, here: World, loaders: Sequence[object] = ()) -> None:
         self.options, self.here, self.size = options, here, options.accumulate
         self.scaler = shared_scaler() if options.precision == "fp16" else None
+        if self.scaler:  # an earlier model's, which one rank may have collected as garbage and another not
+            self.scaler.scale, self.scaler.good_steps = here.peers.broadcast(
+                (self.scaler.scale, self.scaler.good_steps)
+            )
         self.epoch_end, self.edits = EpochEnd(loaders), EditDetector()
         self.weights: list[Weight] = []
         self.members: dict[Engine, Usage] = {}
