@@ -309,3 +309,15 @@ def test_a_habit_that_defeats_accumulation_gets_one_warning(job, habit):
     said = [str(each.message) for each in caught if "shardwright" in str(each.message)]
     phrase = {"an attack by backward": "torch.autograd.grad()", "an unprepared scheduler": "Pass it to prepare()"}
     assert [phrase[habit] in text for text in said] == [True] if habit in phrase else (said, opt.steps) == ([], 6)
+
+
+@on_ranks(2, ["single", "ddp"], ["cpu"], clear=["optimizer", "model"])
+def test_an_optimizer_that_never_steps_has_no_say_in_clipping(job, clear):
+    model, _unused = job.start(Net, accumulate=2)
+    opt = job.prepare(sgd(model))
+    for step, index in itertools.product(range(3), range(2)):
+        model(**job.batch(model, step, index)).backward()
+        sw.clip_grad_norm_(model, 0.05)
+        opt.step()
+        (model if clear == "model" else opt).zero_grad()
+    job.assert_weights(model, train_alone(Net, job.size, accumulate=2, max_grad_norm=0.05))

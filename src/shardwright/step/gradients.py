@@ -43,6 +43,8 @@ class Listener(Protocol):
 
     def backward_failed(self, failed: BackwardPass) -> None: ...
 
+    def notice_idling(self) -> None: ...
+
     def allows_zero_grad(self) -> bool: ...
 
     def forget_if_superseded(self) -> None: ...
@@ -331,7 +333,9 @@ class GradientState:
         weights = [*self.engine.weights, *self.engine.borrowed]
         owners = list(dict.fromkeys(weight.engine for weight in weights))
         windows = dict.fromkeys(window for owner in owners for window in state_of(owner).windows)
-        waiting = [window for window in windows if not window.allows_zero_grad()]
+        for window in windows:
+            window.notice_idling()
+        waiting = [window for window in windows if not (window.is_superseded() or window.allows_zero_grad())]
         for owner in owners:
             spared = {weight for window in waiting for weight in window.weights_of(owner)}
             chosen = [weight for weight in weights if weight.engine is owner and weight not in spared]

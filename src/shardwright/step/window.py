@@ -116,10 +116,14 @@ class Window:
             self.epoch_end.note_inputs(inputs)
 
     def backward_began(self, began: BackwardPass) -> None:
-        if self.unstepped is not None and self.unstepped.stepped:
-            self.idle = True
+        self.notice_idling()
         if self.size > 1 and not self.idle:
             self.edits.check(self.weights)
+
+    def notice_idling(self) -> None:
+        """Another optimizer has stepped on a pass that reached this one too, and this one has not been called."""
+        if self.unstepped is not None and self.unstepped.stepped:
+            self.idle = True
 
     def backward_ended(self, finished: BackwardPass) -> None:
         if finished is self.latest:  # it reached several of the optimizer's models
