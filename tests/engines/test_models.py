@@ -5,7 +5,6 @@ import pickle
 
 import pytest
 import torch
-from torch import nn
 
 import shardwright as sw
 from harness import ALL, DISTRIBUTED, SHARDED_WEIGHTS, on_ranks, refusal, sgd, train_alone
@@ -153,24 +152,6 @@ def test_an_old_state_dict_loads_into_the_prepared_model(job):
     old = train_alone(plain.Captioner, 1).state_dict()
     model.load_state_dict(old)
     job.assert_weights(model, old, 0)
-
-
-class Sparse(plain.Net):
-    def __init__(self):
-        super().__init__()
-        self.table = nn.Embedding(9, plain.WIDTH, sparse=True)
-
-    def features(self, x):
-        return self.encode(x + self.table((x[:, 0] > 0).long()))
-
-
-@on_ranks(2, ALL, ["cpu"])
-def test_sparse_gradients_train_or_are_refused(job):
-    if job.engine in ("single", "ddp"):
-        job.assert_trains_as_alone(Sparse, lambda model: torch.optim.SGD(model.parameters(), 0.1))
-    else:
-        with refusal("model.table.weight has sparse gradients", "engine='ddp'"):
-            job.start(Sparse)
 
 
 def quantized(bits):

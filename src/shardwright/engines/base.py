@@ -42,6 +42,7 @@ class GradientReports(Protocol):
 class Engine:
     gradient_state: GradientReports  # set before `wrap`
     defers_reduction = False  # a backward pass without `sync` leaves each rank's own gradients
+    holds_storage = False  # the weights must stay in the memory that the engine gave them
 
     def __init__(self, model: ModelPlan, plan: Plan, here: World) -> None:
         self.module, self.options, self.traits, self.here = model.survey.root, plan.options, plan.traits, here
@@ -146,7 +147,9 @@ class Engine:
     def gradient(self, weight: Weight) -> torch.Tensor | None:
         """What this rank holds of the gradient, as a plain tensor."""
         gradient = weight.param.grad
-        return None if gradient is None else local(gradient)
+        if gradient is None or gradient.is_sparse:  # writing to a sparse tensor's alias would not reach the tensor
+            return gradient
+        return local(gradient)
 
     def gradients(self, weights: Iterable[Weight]) -> list[torch.Tensor]:
         return [gradient for weight in weights if (gradient := self.gradient(weight)) is not None]
@@ -157,6 +160,11 @@ class Engine:
                 weight.param.grad = None
             elif (gradient := self.gradient(weight)) is not None:
                 gradient.zero_()
+
+    def wait_for_uploads(self) -> None:
+        """Offloaded shards are sent without blocking, so the host must wait before it writes to them."""
+        if self.options.offload == "all" and self.here.device.type != "cpu":
+            torch.accelerator.synchronize(self.here.device)
 
     def stepping(self) -> AbstractContextManager[None]:
         """Around an optimizer's step on the operands. Afterwards the model computes with the new weights."""

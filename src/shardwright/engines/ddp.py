@@ -19,29 +19,31 @@ from shardwright.engines.base import Engine
 from shardwright.engines.weights import Weight
 from shardwright.engines.whole import average
 from shardwright.normalization.place import Staged
-from shardwright.planning.plan import ModelPlan
+from shardwright.planning.plan import ModelPlan, TensorPlan
 
 
 class Ddp(Engine):
     defers_reduction = True
 
     def wrap(self, model: ModelPlan, staged: Staged) -> None:
-        self.enlist(model)
+        enlisted = self.enlist(model)
         self.reducer: Any = None
         self.unmarked: dict[int, int] = {}  # in a pass that reduces: a weight's index → its place in the reducer
         self.late: dict[Weight, torch.Tensor] = {}  # gradients that came after the weight's first had been sent
         self.sync = False
+        # The reducer would hand sparse gradients to the backend as they are, which NCCL refuses.
+        self.sparse = [weight for tensor, weight in enlisted.items() if weight.trains and _is_sparse(tensor)]
         if self.trained:  # DDP refuses a frozen model, which has nothing to reduce
             self.replicate()
 
     def replicate(self) -> None:
-        device, weights = self.here.device, self.trained[::-1]  # about the order in which their gradients come
-        sparse = {id(module.weight): module for module in self.module.modules() if _is_sparse(module)}
-        holders = [sparse.get(id(weight.param)) or nn.ParameterList([weight.param]) for weight in weights]
+        device = self.here.device
+        weights = [w for w in self.trained[::-1] if w not in self.sparse]  # about the order in which gradients come
+        params = [weight.param for weight in weights] or [nn.Parameter(torch.zeros(1, device=device))]  # it needs one
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel.__init__).parameters
         settings: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
         wrapper = Replica(
-            nn.ModuleList(holders),
+            nn.ParameterList(params),
             device_ids=None if device.type == "cpu" else [device.index],
             process_group=self.here.group,
             init_sync=False,  # the weights were compared, and sent only if they differed
@@ -57,11 +59,10 @@ class Ddp(Engine):
         if self.options.comm_hook:
             _compress(wrapper, self.options.comm_hook)
 
-        params = [weight.param for weight in weights]
         self.places = {weight.index: place for place, weight in enumerate(weights)}
         limits = [dist._DEFAULT_FIRST_BUCKET_BYTES, wrapper.bucket_bytes_cap]
-        buckets, _ = dist._compute_bucket_assignment_by_size(params, limits, [id(param) in sparse for param in params])
-        self.buckets = [{weights[place].index for place in bucket} for bucket in buckets]
+        buckets, _ = dist._compute_bucket_assignment_by_size(params, limits)
+        self.buckets = [{weights[place].index for place in bucket} for bucket in buckets if weights]
         for weight in weights:
             self.gradient_state.attach(weight, weight.param).register_hook(self.marker(weight.index))
         wrapper.stand_for(self.module)
@@ -77,12 +78,12 @@ class Ddp(Engine):
 
     def begin_backward(self, sync: bool) -> None:
         self.sync = sync and self.reducer is not None
-        if self.sync:
+        if self.sync and self.places:
             self.reducer.prepare_for_backward([])
             self.unmarked = dict(self.places)
 
     def on_gradient(self, weight: Weight, gradient: torch.Tensor | None, repeated: bool) -> torch.Tensor | None:
-        if not (repeated and self.sync) or gradient is None:
+        if not (repeated and self.sync) or gradient is None or weight in self.sparse:
             return gradient
         self.late[weight] = self.late[weight].add_(gradient) if weight in self.late else gradient.detach().clone()
         return None
@@ -99,6 +100,8 @@ class Ddp(Engine):
         for weight in weights:
             assert weight.param.grad is not None
             weight.param.grad.add_(late[weight])
+        if self.sync and self.sparse:
+            self.reduce_whole(self.sparse)
 
     def count_sent(self, arrived: set[int]) -> int:
         return sum(bucket <= arrived for bucket in self.buckets) if self.sync else 0
@@ -109,18 +112,29 @@ class Ddp(Engine):
         self.unmarked, self.late = {}, {}
 
     def reduce_deferred(self) -> None:
-        for weight in self.trained:
-            if weight.param.grad is None:
-                weight.param.grad = torch.zeros_like(weight.param)
-        self.reduce_assigned(self.trained, after_backward=False)
+        self.reduce_whole(self.trained)
+
+    def reduce_whole(self, weights: list[Weight]) -> None:
+        """Averages gradients without the reducer. One that this rank lacks counts as zeros."""
+        for weight in weights:
+            param = weight.param
+            if param.grad is None:
+                param.grad = _no_rows(param) if weight in self.sparse else torch.zeros_like(param)
+        self.reduce_assigned(weights, after_backward=False)
 
     def reduce_assigned(self, weights: list[Weight], after_backward: bool) -> None:
         if not after_backward:
             average([weight.param.grad for weight in weights if weight.param.grad is not None], self.here)
 
 
-def _is_sparse(module: nn.Module) -> bool:
-    return isinstance(module, (nn.Embedding, nn.EmbeddingBag)) and module.sparse
+def _is_sparse(tensor: TensorPlan) -> bool:
+    return all(isinstance(home, (nn.Embedding, nn.EmbeddingBag)) and home.sparse for home, _ in tensor.found.homes)
+
+
+def _no_rows(param: torch.Tensor) -> torch.Tensor:
+    """A sparse gradient of zeros, laid out as an embedding's."""
+    indices, values = param.new_empty(1, 0, dtype=torch.long), param.new_empty(0, *param.shape[1:])
+    return torch.sparse_coo_tensor(indices, values, param.shape, check_invariants=False)
 
 
 def _compress(wrapper: DistributedDataParallel, how: str) -> None:

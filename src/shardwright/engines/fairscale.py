@@ -41,6 +41,8 @@ def _then_broadcast(dealers: list[Any]) -> Iterator[None]:
 class ShardedState(Ddp):
     """Stage 1. Gradients are DDP's, whole on every rank."""
 
+    holds_storage = True
+
     def wrap(self, model: ModelPlan, staged: Staged) -> None:
         super().wrap(model, staged)
         self.dealers, mine = _deal(self)

@@ -28,6 +28,8 @@ class _Elsewhere(torch.Tensor):
 
 
 class Partitioned(Engine):
+    holds_storage = True
+
     def start(self, in_order: bool) -> None:
         """`in_order` says that each gradient is reduced as it comes, and not all at the end of the pass."""
         self.in_order, self.gradient_order = in_order, Lockstep(self.here.peers)

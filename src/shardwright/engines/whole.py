@@ -26,7 +26,27 @@ def average(tensors: list[torch.Tensor], here: World) -> None:
                 tensor.copy_(part.view(tensor.shape))
     for tensor in tensors if here.size > 1 else ():
         if tensor.is_sparse:
-            dist.all_reduce(tensor.div_(here.size), group=here.group)
+            _average_sparse(tensor, here)
+
+
+def _average_sparse(tensor: torch.Tensor, here: World) -> None:
+    """NCCL takes no sparse tensor, so the ranks gather each other's indices and values."""
+    own = tensor.coalesce()
+    count = torch.full((1,), len(own.values()), device=tensor.device)
+    counts = _gather_rows(count, [1] * here.size, here).tolist()
+    if any(counts):
+        indices = _gather_rows(own.indices().T, counts, here).T
+        values = _gather_rows(own.values() / here.size, counts, here)
+        tensor.copy_(torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=False).coalesce())
+
+
+def _gather_rows(rows: torch.Tensor, counts: list[int], here: World) -> torch.Tensor:
+    """Every rank's rows, joined. They travel padded to one length."""
+    padded = rows.new_zeros(max(counts), *rows.shape[1:])
+    padded[: len(rows)] = rows
+    parts = [torch.empty_like(padded) for _ in counts]
+    dist.all_gather(parts, padded, group=here.group)
+    return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
 
 
 def on_main(weight: Weight, part: torch.Tensor | None = None) -> torch.Tensor | None:

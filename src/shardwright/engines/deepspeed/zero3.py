@@ -63,6 +63,7 @@ class Zero3(Zero):
             self.own(weight, weight.span, self.part(weight))
         self.start(in_order=True)
         self.gather_persistent()
+        self.order_gathers()
         self.buckets: list[tuple[Any, torch.Tensor]] = []
         self.free_buckets()
         self.guard(True)
@@ -212,11 +213,19 @@ class Zero3(Zero):
     def stepping(self) -> Iterator[None]:
         self.guard(False)
         self.gatherer.partition_all_parameters()
+        self.wait_for_uploads()
         yield
         self.gather_persistent()
+        self.order_gathers()
         self.guard(True)
 
     editing = stepping
+
+    def order_gathers(self) -> None:
+        """DeepSpeed gathers on a stream that never waits for the one on which the shards were just written."""
+        if self.here.device.type != "cpu":
+            stream = self.gatherer._DeepSpeedZeRoOffload__allgather_stream
+            stream.wait_stream(torch.accelerator.current_stream(self.here.device))
 
     def gather_persistent(self) -> None:
         if persistent := self.gatherer.persistent_parameters:

@@ -44,6 +44,8 @@ def _mesh(here: World, shards: int) -> DeviceMesh:
 
 
 class Fsdp(Engine):
+    holds_storage = True
+
     @classmethod
     def check(cls, plan: Plan, optimizers: list[Optimizer], here: World) -> None:
         """An optimizer that needs whole matrices may still be right on DTensors, which gather as needed."""
@@ -129,7 +131,7 @@ class Fsdp(Engine):
         self.order.restart()
         output = method(*args, **kwargs)
         if name == "generate" or not torch.is_grad_enabled():
-            self.units.reshard()  # or `parameters()` would yield the gathered copies until the next backward
+            self.release()  # or `parameters()` would yield the gathered copies until the next backward
         elif self.here.size > 1 and (name == "_call_impl" or self.order.last is not None):
             self.order.visit(-1, lambda: "the end of the forward pass")
         return output
@@ -159,15 +161,20 @@ class Fsdp(Engine):
             if param.grad is None:
                 param.grad = torch.zeros_like(param)
 
+    def release(self) -> None:
+        """Frees the gathered weights. Afterwards the shards may be written."""
+        self.units.reshard()
+        self.wait_for_uploads()
+
     @contextmanager
     def stepping(self) -> Iterator[None]:
-        self.units.reshard()
+        self.release()
         with implicit_replication():  # the optimizer may also hold plain tensors, of another model or of none
             yield
 
     @contextmanager
     def editing(self) -> Iterator[None]:
-        self.units.reshard()
+        self.release()
         yield
 
     def as_state(self, weight: Weight, elements: torch.Tensor) -> torch.Tensor:
