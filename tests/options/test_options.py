@@ -190,6 +190,7 @@ TUNINGS = [
     {"overlap_comm": True, "reduce_bucket_size": 50, "allgather_bucket_size": 50, "sub_group_size": 100},
     {"contiguous_gradients": False, "reduce_scatter": False, "allgather_partitions": False},
     {"round_robin_gradients": True, "stage3_param_persistence_threshold": 40, "stage3_max_reuse_distance": 1e9},
+    {"stage3_allgather_sequential": True, "max_live_parameters": 10},
 ]
 
 

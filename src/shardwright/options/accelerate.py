@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwright.options import values
-from shardwright.options.deepspeed import is_offloaded, read_deepspeed, set_stage
+from shardwright.options.deepspeed import is_offloaded, note_clipping, read_deepspeed, set_stage
 from shardwright.options.document import Entry, read_document
 from shardwright.options.reading import Reading, is_on
 
@@ -104,6 +104,7 @@ def read_fsdp(section: Mapping[str, Entry], reading: Reading) -> None:
 def _read_deepspeed_section(section: Mapping[str, Entry], reading: Reading) -> None:
     given = reading.sort(section, _DEEPSPEED_USED, _DEEPSPEED_IDLE)
     reading.step(given)
+    note_clipping(given, reading)
     offloads = (is_offloaded(given.get(f"offload_{what}_device")) for what in ("optimizer", "param"))
     set_stage(reading, given.get("zero_stage"), *offloads)
     if entry := given.get("deepspeed_config_file"):

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from shardwright.options import values
 from shardwright.options.document import Entry
 from shardwright.options.reading import Reading, is_on
+from shardwright.options.sources import CLIPS_BY_DEFAULT
 from shardwright.runtime.world import world_size
 
 _USED = """
@@ -16,12 +17,21 @@ _IDLE = """
     csv_monitor zero_allow_untested_optimizer zero_force_ds_cpu_optimizer prescale_gradients gradient_predivide_factor
     communication_data_type data_types activation_checkpointing aio checkpoint sparse_gradients disable_allgather
     autotuning compile timers graph_harvesting use_data_before_expert_parallelism seq_parallel_communication_data_type
+    disable_python_gc log_level vocabulary_size datastates_ckpt nebula data_parallel_size
 """.split()
 _REFUSED = """
-    amp pipeline tensor_parallel sequence_parallel_size compression_training curriculum_learning data_efficiency
+    amp pipeline tensor_parallel expert_parallel quantization compression_training curriculum_learning data_efficiency
     progressive_layer_drop sparse_attention elasticity hybrid_engine quantize_training eigenvalue weight_quantization
 """.split()
-KEYS = frozenset({*_USED, *_IDLE, *_REFUSED})
+# Keys that are harmless at DeepSpeed's default alone: the key's check, that default, and what to do instead.
+_DEFAULT_ONLY: dict[str, tuple[values.Check, object, str]] = {
+    "gradient_allreduce_op": (values.one_of("mean", "sum"), "mean", "multiply the loss by the number of ranks"),
+    "managed_gradient_accumulation": (values.flag, True, "call step() only where the weights should change"),
+    "dataloader_drop_last": (values.flag, False, "give your DataLoader drop_last=True"),
+    "deterministic_mode": (values.flag, False, "call torch.use_deterministic_algorithms(True) in the script"),
+    "sequence_parallel_size": (values.number, 1, "give each rank whole sequences"),
+}
+KEYS = frozenset({*_USED, *_IDLE, *_REFUSED, *_DEFAULT_ONLY})
 
 _SIZES = """
     reduce_bucket_size allgather_bucket_size sub_group_size stage3_prefetch_bucket_size stage3_max_live_parameters
@@ -29,28 +39,38 @@ _SIZES = """
 """.split()
 _SWITCHES = """
     allgather_partitions overlap_comm reduce_scatter contiguous_gradients round_robin_gradients
-    use_multi_rank_bucket_allreduce stage3_use_all_reduce_for_fetch_params
+    use_multi_rank_bucket_allreduce stage3_use_all_reduce_for_fetch_params stage3_allgather_sequential
 """.split()
+# DeepSpeed takes its stage-3 keys with or without their prefix.
+_UNPREFIXED = {key.removeprefix("stage3_"): key for key in (*_SIZES, *_SWITCHES) if key.startswith("stage3_")}
 _ZERO_IDLE = """
     stage3_gather_16bit_weights_on_model_save stage3_gather_fp16_weights_on_model_save
     gather_16bit_weights_on_model_save
     ignore_unused_parameters load_from_fp32_weights elastic_checkpoint legacy_stage1 memory_efficient_linear
     zero_hpz_partition_size mics_shard_size mics_hierarchical_params_gather cpu_offload_use_pin_memory
-    stage3_module_granularity_threshold log_trace_cache_warnings leaf_module
+    stage3_module_granularity_threshold module_granularity_threshold log_trace_cache_warnings leaf_module
+    enable_sanity_checks override_module_apply pipeline_loading_checkpoint compute_grad_norm parameter_alignment reflow
+    retain_gpu_grad_partition_until_step save_muon_momentum_buffer_in_memory
 """.split()
-_ZERO_REFUSED = "zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients zenflow".split()
+_ZERO_REFUSED = """
+    zero_quantized_weights zero_quantized_nontrainable_weights zero_quantized_gradients zenflow zeropp_loco_param
+""".split()
 _OFFLOAD_IDLE = """
     pin_memory nvme_path buffer_count buffer_size max_in_cpu fast_init ratio pipeline pipeline_read pipeline_write
+    super_offload cpuadam_cores_perc
 """.split()
 _HALF_IDLE = """
     auto_cast loss_scale loss_scale_window initial_scale_power hysteresis consecutive_hysteresis min_loss_scale
     immediate_grad_update check_grad_overflow lower_precision_safe_modules
 """.split()
+_HALF_REFUSED = "fp16_master_weights_and_grads bf16_master_weights_and_grads bf16_optimizer_states".split()
 
 
 def read_deepspeed(document: Mapping[str, Entry], reading: Reading) -> None:
-    given = reading.sort(document, _USED, _IDLE, _REFUSED)
+    given = reading.sort(document, (*_USED, *_DEFAULT_ONLY), _IDLE, _REFUSED)
+    _require_defaults(given)
     reading.step(given)
+    note_clipping(given, reading)
     _batch_sizes(given, reading)
     _precision(given, reading)
     for entry in filter(None, map(given.get, ("optimizer", "scheduler"))):
@@ -65,6 +85,26 @@ def read_deepspeed(document: Mapping[str, Entry], reading: Reading) -> None:
         _zero(zero, reading)
     else:
         reading.options.setdefault("engine", "ddp")
+
+
+def _require_defaults(given: Mapping[str, Entry]) -> None:
+    for key, (check, default, instead) in _DEFAULT_ONLY.items():
+        entry = given.get(key)
+        if entry is None or (key == "sequence_parallel_size" and entry.off):
+            continue
+        if entry.checked(check) != default:
+            raise entry.error(
+                f"shardwright does not support {entry.name}={entry.value}, and ignoring it would change the results.",
+                f"Remove it, and {instead}.",
+            )
+
+
+def note_clipping(given: Mapping[str, Entry], reading: Reading) -> None:
+    """Records whether these settings leave clipping to DeepSpeed's default, which is not ours."""
+    if "gradient_clipping" in given:
+        reading.options[CLIPS_BY_DEFAULT] = False
+    else:
+        reading.options.setdefault(CLIPS_BY_DEFAULT, True)
 
 
 def _batch_sizes(given: Mapping[str, Entry], reading: Reading) -> None:
@@ -86,9 +126,7 @@ def _precision(given: Mapping[str, Entry], reading: Reading) -> None:
     chosen = {}
     for key in ("fp16", "bf16", "bfloat16", "torch_autocast"):
         if key in given:
-            inner = reading.sort(
-                given[key].section, ("enabled", "dtype"), _HALF_IDLE, ["fp16_master_weights_and_grads"]
-            )
+            inner = reading.sort(given[key].section, ("enabled", "dtype"), _HALF_IDLE, _HALF_REFUSED)
             if is_on(inner.get("enabled")):
                 dtype = inner["dtype"].checked(values.dtype) if "dtype" in inner else key
                 chosen["bf16" if "bf" in str(dtype) else "fp16"] = given[key]
@@ -100,7 +138,10 @@ def _precision(given: Mapping[str, Entry], reading: Reading) -> None:
 
 def _zero(zero: Entry, reading: Reading) -> None:
     used = ("stage", "offload_optimizer", "offload_param", "cpu_offload", "cpu_offload_param", "cpu_offload_params")
-    given = reading.sort(zero.section, (*used, *_SIZES, *_SWITCHES), _ZERO_IDLE, _ZERO_REFUSED)
+    given = reading.sort(zero.section, (*used, *_SIZES, *_SWITCHES, *_UNPREFIXED), _ZERO_IDLE, _ZERO_REFUSED)
+    for short, key in _UNPREFIXED.items():
+        if short in given:
+            given.setdefault(key, given[short])
     devices = {
         key: reading.sort(given[key].section, ["device"], _OFFLOAD_IDLE).get("device")
         for key in ("offload_optimizer", "offload_param")

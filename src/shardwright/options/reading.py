@@ -45,10 +45,15 @@ class Reading:
             self.options["max_grad_norm"] = entry.checked(values.positive)
 
     def report(self, source: object) -> None:
-        message = f"in {source}, these have no effect here: {listing(dict.fromkeys(self.idle), 100)}."
-        if self.idle and message not in _reported and world_rank() == 0:
-            _reported.add(message)
-            warn(message)
+        if self.idle:
+            warn_once(f"in {source}, these have no effect here: {listing(dict.fromkeys(self.idle), 100)}.")
+
+
+def warn_once(message: str) -> None:
+    """Warns on the main rank, once, although options are resolved at every call."""
+    if message not in _reported and world_rank() == 0:
+        _reported.add(message)
+        warn(message)
 
 
 def is_on(entry: Entry | None) -> bool:

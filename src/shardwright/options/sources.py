@@ -9,6 +9,8 @@ from shardwright.errors import ShardwrightError
 from shardwright.options.schema import NAMES, Options, checked
 
 PREFIX = "SHARDWRIGHT_"
+# Not an option. It travels with them, since only the merged sources show whether anything asked for clipping.
+CLIPS_BY_DEFAULT = "deepspeed_clips_by_default"
 _OF_AN_ENGINE = ("zero_stage", "offload", "shard_size", "comm_hook", "blocks", "tuning")
 
 
@@ -32,10 +34,22 @@ def resolve(arguments: Mapping[str, Any], defaults: Mapping[str, Any] | None = N
             # What a weaker source said about its own engine does not bind another one.
             merged = {name: value for name, value in merged.items() if name not in _OF_AN_ENGINE}
         merged |= layer
+    if merged.pop(CLIPS_BY_DEFAULT, False) and "max_grad_norm" not in merged:
+        _warn_unclipped(said.get("config"))
     tuning = merged.pop("tuning", {})
     options = Options(**merged)
     object.__setattr__(options, "tuning", tuning)
     return options
+
+
+def _warn_unclipped(config: object) -> None:
+    from shardwright.options.reading import warn_once
+
+    warn_once(
+        f"{config or 'the DeepSpeed configuration'} gives no number for gradient_clipping. DeepSpeed would then clip "
+        "gradients to a norm of 1.0, and shardwright clips nothing unless the script does. Set gradient_clipping to "
+        "1.0 for DeepSpeed's results, or to 0 for no clipping."
+    )
 
 
 def _from_variables() -> dict[str, Any]:
