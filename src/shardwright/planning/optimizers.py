@@ -1,16 +1,15 @@
 """Learns what an optimizer needs by running a copy of it on tiny tensors."""
 
-import copy
 import warnings
-from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from shardwright.planning.twin import twin_of
 from shardwright.planning.walk import walk
 from shardwright.runtime.device import CPU
 
@@ -25,6 +24,7 @@ class Needs:
     separable: bool = True  # any tensor can be stepped by itself
     state: float = 2.0  # bytes of state for each byte of weight
     failure: str = ""  # why the trial could not be run
+    not_on_host: str = ""  # why it cannot step tensors in host memory, as offload needs, and the fix
 
 
 def needs_of(optimizer: Optimizer, group: dict[str, Any], device: torch.device) -> Needs:
@@ -34,10 +34,24 @@ def needs_of(optimizer: Optimizer, group: dict[str, Any], device: torch.device) 
     failure = ""
     for where in dict.fromkeys((CPU, device)):
         try:
-            return _try(optimizer, group, where)
+            needs = _try(optimizer, group, where)
         except Exception as error:
             failure = f"a trial step on a small tensor failed ({type(error).__name__}: {error})"
+            continue
+        if failure:
+            return replace(needs, not_on_host=f"{failure}. Use an optimizer that runs on the CPU, or leave out offload")
+        if group.get("capturable") and not _is_capturable_on_host(optimizer, group):
+            return replace(needs, not_on_host="capturable=True needs a device. Leave it out, or leave out offload")
+        return needs
     return Needs(name, False, False, failure=failure)
+
+
+def _is_capturable_on_host(optimizer: Optimizer, group: dict[str, Any]) -> bool:
+    try:
+        trial(optimizer, group, lambda t: [t], capturable=True)
+    except Exception:
+        return False
+    return True
 
 
 def _try(optimizer: Optimizer, group: dict[str, Any], device: torch.device) -> Needs:
@@ -64,6 +78,7 @@ def trial(
     group: dict[str, Any],
     split: Callable[[torch.Tensor], list[torch.Tensor]],
     fused: bool = False,
+    capturable: bool = False,
 ) -> tuple[list[torch.Tensor], Optimizer]:
     """The parts of one fixed matrix after three steps of a copy of the optimizer, and that copy."""
     samples = _samples()
@@ -71,9 +86,15 @@ def trial(
         warnings.simplefilter("ignore")
         torch.default_generator.manual_seed(0)
         params = [nn.Parameter(part.clone()) for part in split(next(samples))]
-        twin = _twin(optimizer, group, params)
+        twin = twin_of(optimizer, group, params)
+        settings = twin.param_groups[0]
+        settings.update({name: False for name in ("capturable", "fused") if settings.get(name)})
         if fused:
-            twin.param_groups[0]["fused"] = True
+            settings["fused"] = True
+        if capturable:
+            settings["capturable"] = True
+        if settings.get("lr") is not None:
+            settings["lr"] = max(float(settings["lr"]), 0.01)  # a warm-up starts at 0
         step: Any = type(twin).step
         while getattr(step, "hooked", False) and hasattr(step, "__wrapped__"):  # no hook of the user's may run
             step = step.__wrapped__
@@ -89,24 +110,3 @@ def _samples() -> Iterator[torch.Tensor]:
     ramp = torch.linspace(0.01, 0.1, _SHAPE[0], device="cpu", dtype=torch.float32)[:, None]
     while True:
         yield torch.randn(_SHAPE, generator=generator, device="cpu", dtype=torch.float32) * ramp
-
-
-def _twin(optimizer: Optimizer, group: dict[str, Any], params: list[nn.Parameter]) -> Optimizer:
-    twin = object.__new__(getattr(type(optimizer), "_unprepared", type(optimizer)))
-    for name, value in vars(optimizer).items():
-        if name.endswith("_hooks"):
-            vars(twin)[name] = OrderedDict()
-        elif name not in ("step", "state", "param_groups"):
-            vars(twin)[name] = _detached(value)
-    settings = {name: _detached(value) for name, value in group.items() if name not in ("params", "param_names")}
-    settings.update({name: False for name in ("capturable", "fused") if settings.get(name)})
-    if settings.get("lr") is not None:
-        settings["lr"] = max(float(settings["lr"]), 0.01)  # a warm-up starts at 0
-    twin.state, twin.param_groups = defaultdict(dict), [{**settings, "params": params}]
-    return twin
-
-
-def _detached(value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.detach().clone() if value.numel() <= 1 else value
-    return copy.copy(value) if isinstance(value, (list, dict, set)) else value
