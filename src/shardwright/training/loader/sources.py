@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
+from torch.utils.data._utils.pin_memory import pin_memory
 
 from shardwright.errors import ShardwrightError
 from shardwright.runtime.peers import digest
@@ -21,7 +22,7 @@ from shardwright.training.loader.deal import Dealer, Hand, marking_last
 from shardwright.training.loader.passes import Pass
 from shardwright.training.loader.randomness import Reseeding, Ticket, shufflers
 
-_EDITABLE = ("collate_fn", "worker_init_fn")
+_EDITABLE = ("collate_fn", "worker_init_fn", "pin_memory")
 
 
 def _is_stateful(loader: Any) -> bool:
@@ -249,7 +250,7 @@ class StreamSource(Source):
         return self.dealer.steps(len(dataset if self.unit == "samples" else self.loader))
 
     def new_inner(self) -> Any:
-        if self.unit == "samples":  # each rank collates only what it keeps
+        if self.unit == "samples":  # each rank collates and pins only what it keeps
             return _copy(self.loader, collate_fn=list, drop_last=False, pin_memory=False, in_order=True)
         return _copy(self.loader, in_order=True)
 
@@ -294,7 +295,13 @@ class StreamSource(Source):
 
         first = Hand(start.opening[:1], 0, position, snapshot=snapshot) if start.opening else None
         for hand in self.hands(noting(self.dealer.deal(items, position, start.opening)), first):
-            yield self.loader.collate_fn(hand.items) if self.unit == "samples" else hand.items[0], hand
+            yield self.pinned(self.loader.collate_fn(hand.items)) if self.unit == "samples" else hand.items[0], hand
+
+    def pinned(self, batch: Any) -> Any:
+        """Pins a batch that was collated here as the loader would have, so that its copy can overlap."""
+        if self.loader.pin_memory and self.here.device.type not in ("cpu", "mps"):  # torch cannot pin for MPS
+            return pin_memory(batch)
+        return batch
 
     def collate(self, items: list[Any], start: Pass) -> Any:
         return self.loader.collate_fn(items)
