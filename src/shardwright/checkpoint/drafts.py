@@ -4,6 +4,7 @@ The name lets any job tell a killed writer's draft from a live one's. No file lo
 may lack them or keep them to one node, and forked loader workers would hold them after their parent died.
 """
 
+import errno
 import hashlib
 import os
 import random
@@ -18,6 +19,11 @@ from pathlib import Path
 SILENCE = 3600.0  # seconds without a write, after which a writer on another machine counts as dead
 _TURN = 60.0  # the same for a turn, which lasts a few renames
 _NAME = re.compile(r"\..+\.(?P<owner>(?P<machine>[0-9a-f]{12})-(?P<pid>\d{1,9})-(?P<start>\d+)-[0-9a-f]{8})\.draft")
+_UNSUPPORTED = {errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EPERM, errno.EACCES, errno.EXDEV, errno.EINVAL}
+
+
+class CannotRename(OSError):
+    """The file system lacks what a commit needs, as object stores that are mounted as folders do."""
 
 
 def new_owner() -> str:
@@ -27,6 +33,35 @@ def new_owner() -> str:
 
 def name_for(file: str, owner: str) -> str:
     return f".{file}.{owner}.draft"
+
+
+def create(draft: Path) -> float:
+    """Makes an empty draft, and returns the file system's time.
+
+    It is reopened and renamed on the way, as its commit will do, so a file system that cannot fails before any data.
+    """
+    first = draft.with_name(name_for("new", _parse(draft)["owner"]))
+    first.touch()
+    try:
+        with renaming():
+            first.open("r+").close()
+            os.replace(first, draft)
+    except OSError:
+        with suppress(OSError):
+            first.unlink()
+        raise
+    return draft.stat().st_mtime
+
+
+@contextmanager
+def renaming() -> Iterator[None]:
+    """Raises `CannotRename` for an error which says that the file system does not do this at all."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _UNSUPPORTED:
+            raise CannotRename(f"its file system cannot rename or rewrite a file ({error.strerror})") from error
+        raise
 
 
 def listed(folder: Path) -> list[Path]:

@@ -5,6 +5,7 @@ import os
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -116,8 +117,7 @@ class _Export:
         mine = {name: self.folder / drafts.name_for(name, owner) for name in (*files, *texts)}
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            mine[files[0]].touch()
-            drafts.remove_abandoned(self.folder, now=mine[files[0]].stat().st_mtime)
+            drafts.remove_abandoned(self.folder, now=drafts.create(mine[files[0]]))
             with progress("exporting", sum(self.sizes.values()), True) as advance:
                 for name, shard in zip(files, self.shards, strict=True):
                     tensorfile.write_tensors(mine[name], shard, _some(tensors, shard, advance), checksums=False)
@@ -126,17 +126,24 @@ class _Export:
             with drafts.turn(self.folder, owner):
                 self.replace_earlier(mine)
             folder.sync(self.folder)
+        except drafts.CannotRename as error:
+            raise ShardwrightError(
+                f"export() cannot write to {self.folder}: {error}, as a mounted S3 bucket cannot.",
+                "Export to a local disk, and copy the files here.",
+            ) from error
         except OSError as error:
             raise ShardwrightError(f"export() cannot write to {self.folder} ({error}).", "Name another.") from error
         finally:
-            for draft in filter(os.path.exists, mine.values()):
-                draft.unlink()
+            for draft in mine.values():
+                with suppress(OSError):  # which would hide why the export failed
+                    draft.unlink()
 
     def replace_earlier(self, mine: dict[str, Path]) -> None:
         if not all(draft.exists() for draft in mine.values()):
             raise FileNotFoundError("another job took this export for dead, and cleared it")
         for name, draft in mine.items():
-            draft.replace(self.folder / name)
+            with drafts.renaming():
+                draft.replace(self.folder / name)
         if self.one_file:
             return
         # An earlier export in another number of shards would be read in place of this one.

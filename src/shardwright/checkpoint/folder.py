@@ -55,14 +55,13 @@ def claim(data: Path) -> float:
     draft = data / drafts.name_for("manifest", drafts.new_owner())
     for _ in range(20):
         with suppress(FileNotFoundError, FileExistsError):  # another job removed a folder while it was still empty
-            return _touch(draft)
-    return _touch(draft)
+            return _create(draft)
+    return _create(draft)
 
 
-def _touch(file: Path) -> float:
-    file.parent.mkdir(parents=True, exist_ok=True)
-    file.touch()
-    return file.stat().st_mtime
+def _create(draft: Path) -> float:
+    draft.parent.mkdir(parents=True, exist_ok=True)
+    return drafts.create(draft)
 
 
 def publish(path: Path, content: dict[str, Any]) -> None:
@@ -78,7 +77,8 @@ def publish(path: Path, content: dict[str, Any]) -> None:
         file.flush()
         os.fsync(file.fileno())
     sync(data, path)
-    os.replace(draft, path / MANIFEST)
+    with drafts.renaming():  # some can, but not over a file or into another folder
+        os.replace(draft, path / MANIFEST)
     sync(path, path.parent)
 
 

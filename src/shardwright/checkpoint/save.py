@@ -10,7 +10,7 @@ import torch
 from torch.distributed.checkpoint import CheckpointException
 
 from shardwright.checkpoint import background as later
-from shardwright.checkpoint import folder, series, writer
+from shardwright.checkpoint import drafts, folder, series, writer
 from shardwright.checkpoint.collect import Collector, states_in_rows
 from shardwright.checkpoint.slots import by_kind
 from shardwright.checkpoint.state import before_storing, engines_in
@@ -116,10 +116,20 @@ def _make_folder(data: Path) -> None:
     """Also clears what killed saves have left, whose room on the disk this one may need."""
     try:
         now = folder.claim(data)
+    except drafts.CannotRename as error:
+        raise _cannot_rename(data.parent, error) from error
     except OSError as error:
         raise ShardwrightError(f"save() cannot make the folder {data.parent} ({error}).", "Name another.") from error
     for path in (data.parent, *series.siblings(data.parent)):
         folder.remove_abandoned(path, now)
+
+
+def _cannot_rename(path: Path, error: drafts.CannotRename) -> ShardwrightError:
+    return ShardwrightError(
+        f"save() cannot write {path}: {error}, as a mounted S3 bucket cannot. Earlier checkpoints are untouched.",
+        "Save to a disk or a network file system that every rank reaches. Then copy that folder here, "
+        f"{folder.MANIFEST} last; load() reads the copy.",
+    )
 
 
 def _write(
@@ -135,6 +145,8 @@ def _write(
         rank, (cause, _) = min(error.failures.items())
         if isinstance(cause, KeyboardInterrupt):
             raise cause from None
+        if isinstance(cause, drafts.CannotRename):
+            raise _cannot_rename(path, cause) from cause
         raise ShardwrightError(
             f"rank {rank} could not write {path} ({type(cause).__name__}: {cause}).",
             "Earlier checkpoints are untouched. Check that the disk has room and that every rank can reach it.",
