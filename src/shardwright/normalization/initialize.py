@@ -1,6 +1,7 @@
 """Runs a meta model's own initializers, one block at a time, so that the whole model never exists."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from typing import Any
@@ -32,7 +33,16 @@ def initialize(
         raise ShardwrightError(
             f"nothing fills {listing(unfilled)}: on the meta device, in no weights file, and set by no initializer.",
             "Pass weights=, set it in its module's reset_parameters(), or build it with device='cpu'.",
+            _transformers_advice(model),
         )
+
+
+def _transformers_advice(model: ModelPlan) -> str:
+    version = getattr(sys.modules.get("transformers"), "__version__", "")
+    kinds = map(type, model.survey.by_key.values())
+    if version.startswith("4.") and any(kind.__module__.startswith("transformers.") for kind in kinds):
+        return f"transformers {version} cannot initialize some buffers that 5 can: pip install 'transformers>=5'"
+    return ""
 
 
 def _values(model: ModelPlan, wanted: list[TensorPlan], seed: int) -> Iterator[tuple[TensorPlan, torch.Tensor | None]]:
@@ -100,6 +110,18 @@ def _run_initializers(key: str, modules: dict[str, nn.Module]) -> None:
     if hasattr(kind, "reset_lora_parameters"):
         for adapter in module.r:
             module.reset_lora_parameters(adapter, True)
+    _fill_rotary_frequencies(module)
+
+
+def _fill_rotary_frequencies(module: Any) -> None:
+    """transformers 4 computes them in the constructor alone, with a function that it leaves on the module."""
+    frequencies = module._buffers.get("inv_freq")
+    if frequencies is None or frequencies.is_meta or not {"rope_init_fn", "config"} <= vars(module).keys():
+        return
+    if _is_blank(frequencies):
+        computed, _ = module.rope_init_fn(module.config, frequencies.device)
+        if computed.shape == frequencies.shape:
+            frequencies.copy_(computed)
 
 
 def _takes(kind: type, name: str, count: int) -> bool:
