@@ -3,13 +3,15 @@
 import os
 import re
 import shlex
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import pytest
 import torch
 from torch import nn
 
 import shardwright as sw
-from harness import ALL, on_ranks, refusal, run_on_ranks, sgd
+from harness import ALL, adamw, batches_for, on_ranks, refusal, run_on_ranks, sgd
 from harness.programs import ROOT
 from shardwright import cli
 from zoo import plain, real
@@ -75,44 +77,129 @@ def test_every_option_and_name_is_listed_and_every_message_is_ours():
     assert [row for row in rows("errors.md", "## Our") if row["message"].split("`")[1] not in source] == []
 
 
-def with_part(part):
-    model = plain.Wide()
-    model.part = part
-    return model
+class Quantized(plain.Wide):
+    """Gradients must pass through the 4-bit layer to reach the stem."""
+
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)  # ranks must build equal quantized weights, which are never sent
+        self.packed = pytest.importorskip("bitsandbytes").nn.Linear4bit(64, 64, bias=False, quant_type="nf4")
+        self.packed.requires_grad_(False).to("cpu")  # which quantizes it
+
+    def features(self, x):
+        return self.packed(self.encode(x))
 
 
-def capabilities():
-    import bitsandbytes as bnb
+class Sparse(plain.Net):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(9, plain.WIDTH, sparse=True)
 
-    def optimizing(kind):
-        return {"optimizer": lambda model: kind([weight for weight in model.parameters() if weight.dim() == 2])}
-
-    return {
-        "SGD, AdamW": [optimizing(torch.optim.SGD), optimizing(torch.optim.AdamW)],
-        "GaLore": [{"optimizer": real.galore}],
-        "Adafactor, Muon": [optimizing(torch.optim.Adafactor), optimizing(torch.optim.Muon)],
-        "8-bit optimizers": [optimizing(bnb.optim.AdamW8bit)],
-        "L-BFGS": [optimizing(torch.optim.LBFGS)],
-        "quantized weights": [{"make": lambda: with_part(bnb.nn.Linear4bit(64, 64, bias=False))}],
-        "sparse gradients": [{"make": lambda: with_part(nn.Embedding(3, 3, sparse=True))}],
-        "float64 weights": [{"make": lambda: plain.Wide().double()}],
-        "`find_unused`": [{"find_unused": True}],
-        '`offload="optimizer"`': [{"offload": "optimizer"}],
-        '`offload="all"`': [{"offload": "all"}],
-        "`shard_size`": [{"shard_size": 1}],
-        "`comm_hook`": [{"comm_hook": "fp16"}],
-    }
+    def features(self, x):
+        return self.encode(x + self.table((x[:, 0] > 0).long()))
 
 
-@on_ranks(2, ALL, ["cpu"])
-def test_the_engine_table(job):
-    table, cases = rows("engines.md", "## What each"), capabilities()
-    assert [row[""] for row in table] == list(cases)
-    for row in table:
-        for case in cases[row[""]]:
-            if row[job.engine] == "yes":
-                job.start(**{"make": plain.Wide, **case})
-            else:
-                assert row["why not"]
-                with refusal("cannot run this", "These can: engine="):
-                    job.start(**{"make": plain.Wide, **case})
+class Double(plain.Net):
+    def __init__(self):
+        super().__init__()
+        self.double()
+
+    def forward(self, x, y):
+        return (self.head(self.encode(x.double())) - y).square().mean() / 4
+
+
+class Branching(plain.Net):
+    """The data decide whether a layer runs, so ranks and steps differ."""
+
+    def __init__(self):
+        super().__init__()
+        self.branch = nn.Linear(plain.WIDTH, plain.WIDTH)
+
+    def features(self, x):
+        return self.encode(self.branch(x) if x[0, 0] > 0 else x)
+
+
+def on_matrices(kind, **settings):
+    return lambda model: kind([weight for weight in model.parameters() if weight.dim() == 2], **settings)
+
+
+def eight_bit(model):
+    return pytest.importorskip("bitsandbytes").optim.AdamW8bit(model.parameters(), 1e-3, eps=1e-3)
+
+
+def plain_sgd(model):
+    return torch.optim.SGD(model.parameters(), 0.1)
+
+
+@dataclass
+class Case:
+    make: Callable = plain.Net
+    optimizer: Callable = sgd
+    options: dict = field(default_factory=dict)
+    tolerance: float = 1e-5
+
+
+CAPABILITIES = {
+    "SGD, AdamW": [Case(), Case(optimizer=adamw)],
+    "GaLore": [Case(plain.Wide, real.galore, tolerance=5e-5)],
+    "Adafactor, Muon": [
+        Case(plain.Wide, on_matrices(torch.optim.Adafactor), tolerance=5e-5),
+        Case(plain.Wide, on_matrices(torch.optim.Muon, lr=0.05), tolerance=2e-3),  # it computes in bf16
+    ],
+    "8-bit optimizers": [Case(plain.Wide, eight_bit, tolerance=2e-4)],
+    "L-BFGS": [Case(optimizer=on_matrices(torch.optim.LBFGS, lr=0.1, max_iter=2), tolerance=1e-4)],
+    "quantized weights": [Case(Quantized, tolerance=1e-4)],
+    "sparse gradients": [Case(Sparse, plain_sgd)],
+    "float64 weights": [Case(Double, tolerance=1e-12)],
+    "`find_unused`": [Case(Branching, options={"find_unused": True})],
+    '`offload="optimizer"`': [Case(optimizer=adamw, options={"offload": "optimizer"})],
+    '`offload="all"`': [Case(optimizer=adamw, options={"offload": "all"})],
+    "`shard_size`": [Case(options={"shard_size": 1})],
+    "`comm_hook`": [Case(options={"comm_hook": "fp16"}, tolerance=5e-4)],
+}
+
+
+def train(model, opt, batches_of):
+    """Three steps, each on the mean loss of `batches_of(step)`."""
+    for step in range(3):
+
+        def closure(step=step):
+            opt.zero_grad()
+            loss = torch.stack([model(**batch) for batch in batches_of(step)]).mean()
+            loss.backward()
+            return loss
+
+        if isinstance(opt, torch.optim.LBFGS):
+            opt.step(closure)
+        else:
+            closure()
+            opt.step()
+
+
+def assert_trains(job, case):
+    alone = job.build_alone(case.make)
+    start = [weight.detach().clone() for weight in alone.parameters()]
+    train(alone, case.optimizer(alone), lambda step: batches_for(alone, step, job.size)[0])
+    moved = max((weight - before).abs().max() for weight, before in zip(alone.parameters(), start, strict=True))
+    assert moved > 10 * case.tolerance, "a model that took no step would pass"
+    model, opt = job.start(case.make, case.optimizer, **case.options)
+    train(model, opt, lambda step: [job.batch(model, step)])
+    job.assert_weights(model, alone, case.tolerance)
+
+
+def test_every_row_and_column_of_the_engine_table_has_a_case():
+    table = rows("engines.md", "## What each")
+    assert [row[""] for row in table] == list(CAPABILITIES)
+    assert list(table[0]) == ["", *ALL, "why not"]
+
+
+@on_ranks(2, ALL, ["cpu"], feature=list(CAPABILITIES))
+def test_a_yes_in_the_engine_table_trains_as_plain_pytorch_and_a_no_is_refused(job, feature):
+    (row,) = (row for row in rows("engines.md", "## What each") if row[""] == feature)
+    for case in CAPABILITIES[feature]:
+        if row[job.engine] == "yes":
+            assert_trains(job, case)
+        else:
+            assert row[job.engine] == "no" and row["why not"]
+            with refusal("cannot run this", "These can: engine="):
+                job.start(case.make, case.optimizer, **case.options)

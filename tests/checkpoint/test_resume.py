@@ -7,10 +7,11 @@ import numpy
 import pytest
 import torch
 from torch.nn import functional as F
+from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
 
 import shardwright as sw
-from harness import ALL, adamw, assert_close, on_ranks, run_on_ranks, train_alone
+from harness import ALL, adamw, assert_close, on_ranks, run_on_ranks, sgd, train_alone
 from zoo import plain, real
 from zoo.plain import Net
 
@@ -86,14 +87,66 @@ def test_so_it_is_in_half_precision_from_a_background_save(job, options):
     assert_close(run.until(8).result(), expected, 0)
 
 
-@on_ranks(2, ["fsdp", "zero2", "zero3"], offload=["optimizer", "all"])
-def test_so_it_is_with_offload(job, offload):
-    if (job.engine, offload) == ("zero2", "all"):
-        offload = None
+def assert_resumes_with_offload(job, offload):
     expected = unbroken(job, plain.OddShapes, 5, 2, offload=offload)
     run = Run(job, plain.OddShapes, 1, offload=offload)
     sw.load(job.folder, *run.objects)
+    moments = [state["exp_avg"] for param, state in run.opt.state.items() if param.dim()]
+    assert {moment.device.type for moment in moments} == {"cpu"}
     assert_close(run.until(5).result(), expected, 0)
+
+
+@on_ranks(2, ["fsdp", "zero1", "zero2", "zero3"])
+def test_so_it_is_with_the_optimizer_offloaded(job):
+    assert_resumes_with_offload(job, "optimizer")
+
+
+@on_ranks(2, ["fsdp", "zero3"])
+def test_so_it_is_with_the_weights_offloaded_too(job):
+    assert_resumes_with_offload(job, "all")
+
+
+def cosine_with_warm_up(opt):
+    return pytest.importorskip("transformers").get_cosine_schedule_with_warmup(opt, 2, 9)
+
+
+def sequential(opt):
+    return lr_scheduler.SequentialLR(opt, [lr_scheduler.LinearLR(opt), lr_scheduler.MultiStepLR(opt, [2, 3], 0.5)], [2])
+
+
+def cyclic(opt):
+    return lr_scheduler.CyclicLR(opt, 0.01, 0.1, 2)  # it cycles the momentum too
+
+
+def on_plateau(opt):
+    return lr_scheduler.ReduceLROnPlateau(opt, factor=0.5, patience=2)  # its patience spans the checkpoint
+
+
+@on_ranks(2, ["fsdp"], ["cpu"], make=[cosine_with_warm_up, sequential, cyclic, on_plateau])
+def test_schedulers_of_every_kind_resume_as_in_plain_pytorch(job, make):
+    def start():
+        model = job.build(Net)
+        opt = sgd(model)
+        return job.prepare(model, opt, make(opt))
+
+    model, opt, schedule = start()
+    alone = job.build_alone(Net)
+    alone_opt = sgd(alone)
+    alone_schedule, metric, rates = make(alone_opt), [1.0] if make is on_plateau else [], set()
+    for step in range(7):
+        if step == 3:
+            sw.save(job.folder, model, opt, schedule)
+            model, opt, schedule = start()
+            sw.load(job.folder, model, opt, schedule)
+        for name in ("lr", "momentum"):
+            assert opt.param_groups[0][name] == alone_opt.param_groups[0][name], f"{name} at step {step}"
+        job.run(model, opt, [step])
+        job.assert_weights(model, job.run_alone(alone, alone_opt, [step]))
+        schedule.step(*metric)
+        alone_schedule.step(*metric)
+        if step >= 3:
+            rates.add(alone_opt.param_groups[0]["lr"])
+    assert len(rates) > 1, "the schedule must move after the checkpoint"
 
 
 def first_leg(job):

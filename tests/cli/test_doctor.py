@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import os
 
@@ -7,9 +8,11 @@ from harness.programs import shardwright
 
 
 def test_it_runs_a_step_on_every_engine():
-    report = json.loads(shardwright("doctor", "--nproc", 2, "--json").stdout)
+    ranks = min(torch.accelerator.device_count(), 2) or 2  # a device each, or two on the CPU
+    report = json.loads(shardwright("doctor", "--nproc", ranks, "--json").stdout)
     assert report["ok"] and report["versions"]["torch"] and report["device"]["devices"][0]["memory"]
-    assert report["test"] == dict.fromkeys(["all-reduce", "ddp", "fsdp", "deepspeed", "fairscale"], "")
+    installed = [name for name in ("deepspeed", "fairscale") if importlib.util.find_spec(name)]
+    assert report["test"] == dict.fromkeys(["all-reduce", "ddp", "fsdp", *installed], "")
 
 
 def test_it_names_a_broken_plugin_a_cpu_only_torch_and_half_set_variables(broken_habana, tmp_path):
@@ -19,15 +22,10 @@ def test_it_names_a_broken_plugin_a_cpu_only_torch_and_half_set_variables(broken
         "doctor", env={**broken_habana, "RANK": 0, "PATH": f"{tmp_path}:{os.environ['PATH']}"}, check=False
     )
     assert done.returncode == 1
-    for phrase in (
-        "libhl_logger.so",
-        "pip uninstall habana-torch-plugin",
-        "CPU-only",
-        "not WORLD_SIZE",
-        "cannot start",
-    ):
+    for phrase in ("libhl_logger.so", "pip uninstall habana-torch-plugin", "not WORLD_SIZE", "cannot start"):
         assert phrase in done.stdout
-    assert ("CPU-only" in done.stdout) == (torch.accelerator.current_accelerator() is None)
+    built_for_cpu_alone = torch.accelerator.current_accelerator(check_available=False) is None
+    assert ("CPU-only" in done.stdout) == built_for_cpu_alone
 
 
 def test_it_survives_a_torch_that_does_not_import(tmp_path):
