@@ -8,8 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
 
-from shardwright.planning.twin import twin_of
+from shardwright.nested import tensors_in
+from shardwright.planning.traits import Traits
+from shardwright.planning.twin import has_handle, twin_of
 from shardwright.planning.walk import walk
 from shardwright.runtime.device import CPU
 
@@ -25,6 +28,15 @@ class Needs:
     state: float = 2.0  # bytes of state for each byte of weight
     failure: str = ""  # why the trial could not be run
     not_on_host: str = ""  # why it cannot step tensors in host memory, as offload needs, and the fix
+    raw_memory: bool = False  # its native code writes through a tensor's address, and a DTensor has none
+
+    def placement_obstacle(self, traits: Traits, offload: str | None) -> str:
+        """Why the optimizer cannot step the tensors that this engine would give it, and the fix; or nothing."""
+        if offload and self.not_on_host:
+            return f"cannot step in host memory, as offload={offload!r} has it do: {self.not_on_host}"
+        if self.raw_memory and traits.operands == "rows" and offload != "optimizer":
+            return "has native code that cannot step DTensors. With offload='optimizer' it gets plain tensors"
+        return ""
 
 
 def needs_of(optimizer: Optimizer, group: dict[str, Any], device: torch.device) -> Needs:
@@ -64,7 +76,36 @@ def _try(optimizer: Optimizer, group: dict[str, Any], device: torch.device) -> N
     except Exception:  # it wants a matrix
         elementwise = False
     separable = alike(beside, whole)
-    return Needs(type(optimizer).__name__, elementwise and separable, separable, round(state / whole.nbytes, 2))
+    return Needs(
+        name=type(optimizer).__name__,
+        elementwise=elementwise and separable,
+        separable=separable,
+        state=round(state / whole.nbytes, 2),
+        raw_memory=has_handle(optimizer) and _writes_raw_memory(optimizer, group, device),
+    )
+
+
+class _Writes(TorchFunctionMode):
+    """Collects the tensors whose values a torch function changes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.changed: list[torch.Tensor] = []
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        before = [(t, t.detach().clone()) for t in tensors_in((args, kwargs)) if not t.is_sparse]
+        result = function(*args, **(kwargs or {}))
+        self.changed += [tensor for tensor, old in before if not torch.equal(tensor, old)]
+        return result
+
+
+def _writes_raw_memory(optimizer: Optimizer, group: dict[str, Any], device: torch.device) -> bool:
+    """Whether the weights move with no torch function moving them. Trying that on a DTensor would end the process."""
+    with _Writes() as writes:
+        (weight,), _ = trial(optimizer, group, lambda t: [t.to(device)])
+    written = {tensor.untyped_storage().data_ptr() for tensor in writes.changed}
+    moved = not torch.equal(weight.cpu(), next(_samples()))
+    return moved and weight.untyped_storage().data_ptr() not in written
 
 
 def alike(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -36,7 +36,7 @@ class _HasHandle(Exception):
 
 def twin_of(optimizer: Optimizer, group: dict[str, Any], params: list[nn.Parameter]) -> Optimizer:
     """An optimizer without hooks or state, whose one group has the settings of `group` and holds `params`."""
-    kind = getattr(type(optimizer), "_unprepared", type(optimizer))
+    kind = _own_class(optimizer)
     settings = {name: value for name, value in group.items() if name not in ("params", "param_names")}
     try:
         twin = _copied(kind, optimizer)
@@ -48,6 +48,19 @@ def twin_of(optimizer: Optimizer, group: dict[str, Any], params: list[nn.Paramet
             settings[name] = copier.copy(value)
     twin.state, twin.param_groups = defaultdict(dict), [{**settings, "params": params}]
     return twin
+
+
+def has_handle(optimizer: Optimizer) -> bool:
+    """Whether the optimizer owns something that a copy of it would share."""
+    try:
+        _copied(_own_class(optimizer), optimizer)
+    except _HasHandle:
+        return True
+    return False
+
+
+def _own_class(optimizer: Optimizer) -> type[Optimizer]:
+    return getattr(type(optimizer), "_unprepared", type(optimizer))
 
 
 def _has_finalizer(thing: object) -> bool:
