@@ -45,7 +45,7 @@ def create(draft: Path) -> float:
     try:
         with renaming():
             first.open("r+").close()
-            os.replace(first, draft)
+            os.rename(first, draft)
     except OSError:
         with suppress(OSError):
             first.unlink()
