@@ -106,6 +106,8 @@ class Chooser:
                 if needs and not needs.separable:
                     why = needs.failure or "its update of one tensor depends on the others"
                     return f"{needs.name} (for {where}) must see all weights: {why}"
+                if needs and (why := needs.placement_obstacle(traits, options.offload)):
+                    return f"{needs.name} (for {where}) {why}"
                 if tensor.trains and traits.operands == "flat" and tensor.dtype not in (*HALVES, torch.float32):
                     return f"{where} is {dtype_text(tensor.dtype)}, and it reduces 16-bit and 32-bit gradients only"
                 if needs and not needs.elementwise and (traits.operands == "flat" or options.offload == "optimizer"):

@@ -53,6 +53,10 @@ def check_optimizer(optimizer: Optimizer, here: World) -> None:
                     "on shards than on the whole model.",
                     "These can: " + "engine='fairscale', " * needs.separable + "engine='ddp'.",
                 )
+            if needs and (why := needs.placement_obstacle(traits, engine.options.offload)):
+                raise ShardwrightError(
+                    f"{traits.spelled} cannot run this: {needs.name} (for {shown(mine[0].path)}) {why}."
+                )
         type(engine).check(engine.plan, [optimizer], here)
 
 
