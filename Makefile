@@ -5,7 +5,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 .PHONY: demo test test-all lint bench test-gpu bench-gpu
 
-demo: $(VENV)/installed
+demo: $(VENV)/installed-demo $(addprefix $(VENV)/installed-,$(filter deepspeed fairscale,$(ENGINE)))
 	shardwright launch --nproc "$$(python -c 'import torch; print(min(torch.accelerator.device_count(), 2) or 2)')" \
 		--engine $(ENGINE) examples/demo.py
 
@@ -34,4 +34,10 @@ bench-gpu:
 $(VENV)/installed: pyproject.toml constraints.txt
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+# One extra of pyproject.toml, with a stamp of its own.
+$(VENV)/installed-%: pyproject.toml constraints.txt
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --constraint constraints.txt --editable '.[$*]'
 	touch $@

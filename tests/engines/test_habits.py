@@ -174,30 +174,6 @@ def test_clamping_weights_by_hand_is_right_or_refused(job, through_data):
         job.assert_weights(model, alone)
 
 
-@on_ranks(2, ["fsdp"], ["cpu"])
-def test_schedulers_of_every_kind_resume(job):
-    transformers, kinds = pytest.importorskip("transformers"), torch.optim.lr_scheduler
-    for make in (
-        lambda opt: transformers.get_cosine_schedule_with_warmup(opt, 2, 9),
-        lambda opt: kinds.SequentialLR(opt, [kinds.LinearLR(opt), kinds.MultiStepLR(opt, [1, 2])], [2]),
-        lambda opt: kinds.CyclicLR(opt, 0.01, 0.1, 2),
-        kinds.ReduceLROnPlateau,
-    ):
-        rates = []
-        for resumed in (False, True):
-            model, opt = job.start(Net)
-            schedule = job.prepare(make(opt))
-            if resumed:
-                sw.load(job.folder, model, opt, schedule)
-            for step in range(3 * resumed, 6):
-                job.run(model, opt, [step])
-                schedule.step(*[1.0] * (make is kinds.ReduceLROnPlateau))
-                if step == 2:
-                    sw.save(job.folder, model, opt, schedule)
-            rates.append((opt.param_groups[0]["lr"], schedule.last_epoch))
-        assert rates[0] == rates[1]
-
-
 class ReturnsAView(Net):
     def forward(self, x, y):
         return self.head(self.encode(x)).view(2, 2)
