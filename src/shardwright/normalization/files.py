@@ -1,12 +1,16 @@
 """Opens what `weights=` names, without reading a tensor until a part of it is asked for."""
 
+import ctypes
 import json
+import os
 import pickle
+import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
+from io import BufferedReader, FileIO
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,10 +19,83 @@ from shardwright.errors import ShardwrightError, listing
 _NAMES = ("model.safetensors", "diffusion_pytorch_model.safetensors", "pytorch_model.bin")
 
 
+class Position(NamedTuple):
+    """A byte in a file."""
+
+    file: Path
+    version: tuple[int, int]  # of the file when its header was read
+    offset: int
+
+    def after(self, nbytes: int) -> "Position":
+        return Position(self.file, self.version, self.offset + nbytes)
+
+
 @dataclass(frozen=True)
 class Stored:
     shape: tuple[int, ...]
     read: Callable[[], torch.Tensor]  # mapped, so that only the pages that are touched are read
+    computed: bool = True  # `read` builds the tensor in new memory, as when a library fuses several
+    position: Position | None = None  # where the file holds the bytes of that tensor, in order
+
+
+class Reader:
+    """Reads parts of weights files for one thread, which keeps one file open at a time.
+
+    Touching a mapping costs a page fault every few pages, and as much again to unmap it. Reading costs neither.
+    """
+
+    def __init__(self) -> None:
+        self._stream: FileIO | None = None
+        self._file: Path | None = None
+        self._scratch: torch.Tensor | None = None
+
+    def read_into(self, target: torch.Tensor, position: Position, dtype: torch.dtype) -> None:
+        """Fills a contiguous host tensor with the values of `dtype` that start at the position."""
+        if dtype == target.dtype:
+            self._read(target.data_ptr(), target.nbytes, position)
+            return
+        nbytes = target.numel() * dtype.itemsize
+        if self._scratch is None or self._scratch.nbytes < nbytes:
+            self._scratch = torch.empty(nbytes, dtype=torch.uint8, device="cpu")
+        self._read(self._scratch.data_ptr(), nbytes, position)
+        target.copy_(self._scratch[:nbytes].view(dtype).view(target.shape))
+
+    def close(self) -> None:
+        if self._stream is not None:
+            self._stream.close()
+        self._stream = self._file = None
+
+    def _read(self, address: int, nbytes: int, position: Position) -> None:
+        rest = memoryview((ctypes.c_char * nbytes).from_address(address))
+        try:
+            stream = self._open(position)
+            stream.seek(position.offset)
+            while rest.nbytes:
+                if not (count := stream.readinto(rest)):
+                    raise OSError("it was cut short while it was being read")
+                rest = rest[count:]
+        except OSError as error:
+            raise _unreadable(position.file, error) from error
+
+    def _open(self, position: Position) -> FileIO:
+        if self._stream is None or self._file is not position.file:
+            self.close()
+            self._stream = FileIO(position.file)
+            if _version(self._stream) != position.version:
+                raise ShardwrightError(
+                    f"weights: {position.file} changed while it was being read.", "Let whatever writes it finish first."
+                )
+            self._file = position.file
+        return self._stream
+
+
+def _version(stream: FileIO) -> tuple[int, int]:
+    status = os.fstat(stream.fileno())
+    return status.st_size, status.st_mtime_ns
+
+
+def _unreadable(file: Path, error: Exception) -> ShardwrightError:
+    return ShardwrightError(f"weights: {file} cannot be read ({error}).", "Copy or download it again.")
 
 
 def open_weights(source: str) -> dict[str, Stored]:
@@ -30,9 +107,7 @@ def open_weights(source: str) -> dict[str, Stored]:
         except ShardwrightError:
             raise
         except Exception as error:
-            raise ShardwrightError(
-                f"weights: {file} cannot be read ({error}).", "Copy or download it again."
-            ) from error
+            raise _unreadable(file, error) from error
     return stored
 
 
@@ -75,9 +150,20 @@ def _is_safetensors(file: Path) -> bool:
 def _safetensors(file: Path) -> dict[str, Stored]:
     from safetensors import safe_open
 
-    handle: Any = safe_open(file, "pt")
-    keys = handle.keys()
-    return {key: Stored(tuple(handle.get_slice(key).get_shape()), partial(handle.get_tensor, key)) for key in keys}
+    handle: Any = safe_open(file, "pt")  # checks the header, but does not tell where a tensor lies
+    with FileIO(file) as stream, BufferedReader(stream) as buffered:
+        length = int.from_bytes(buffered.read(8), "little")
+        header, data = json.loads(buffered.read(length)), Position(file, _version(stream), 8 + length)
+    header.pop("__metadata__", None)
+    return {
+        key: Stored(
+            shape=tuple(entry["shape"]),
+            read=partial(handle.get_tensor, key),
+            computed=False,
+            position=data.after(entry["data_offsets"][0]) if sys.byteorder == "little" else None,
+        )
+        for key, entry in sorted(header.items())
+    }
 
 
 def _torch_file(file: Path) -> dict[str, Stored]:
@@ -96,4 +182,4 @@ def _torch_file(file: Path) -> dict[str, Stored]:
     if not isinstance(state, Mapping) or not all(isinstance(value, torch.Tensor) for value in state.values()):
         found = listing(state) if isinstance(state, Mapping) else type(state).__name__
         raise ShardwrightError(f"weights: {file} is not a state dict: it holds {found}.", "Save model.state_dict().")
-    return {key: Stored(tuple(tensor.shape), tensor.detach) for key, tensor in state.items()}
+    return {key: Stored(tuple(tensor.shape), tensor.detach, computed=False) for key, tensor in state.items()}

@@ -13,11 +13,11 @@ from torch import nn
 from shardwright.errors import ShardwrightError
 from shardwright.log import progress
 from shardwright.nested import raw_bytes
-from shardwright.normalization.files import Stored, open_weights
+from shardwright.normalization.files import Position, Stored, open_weights
 from shardwright.normalization.fingerprint import compare, fingerprint
 from shardwright.normalization.initialize import initialize
 from shardwright.normalization.keys import match_keys
-from shardwright.normalization.transfer import Transfer
+from shardwright.normalization.transfer import Settings, Transfer, choose_settings
 from shardwright.paths import shown
 from shardwright.planning.dtypes import is_quantized
 from shardwright.planning.plan import ModelPlan, Plan, TensorPlan
@@ -28,8 +28,11 @@ from shardwright.runtime.world import World
 Staged = dict[TensorPlan, torch.Tensor]
 
 
-def stage(model: ModelPlan, plan: Plan, here: World) -> Staged:
-    """Values come from the weights file, else from rank 0's model, else from the model's initializers."""
+def stage(model: ModelPlan, plan: Plan, here: World, settings: Settings | None = None) -> Staged:
+    """Values come from the weights file, else from rank 0's model, else from the model's initializers.
+
+    `settings` replace those that would be chosen for the transfer, for a benchmark's sweep.
+    """
     peers, source = here.peers, plan.options.weights
     with peers.together("prepare()"):
         stored = match_keys(model, open_weights(source), source) if source else {}
@@ -41,20 +44,34 @@ def stage(model: ModelPlan, plan: Plan, here: World) -> Staged:
     sent = [tensor for tensor, theirs, other in zip(live, first, differs, strict=True) if theirs and other]
     seed = peers.broadcast(digest(torch.get_rng_state().tolist())) if blank else 0
 
-    stager = _Stager(model, plan, here)
+    stager = _Stager(model, plan, here, settings or transfer_settings(model, plan, here))
     with peers.together("prepare()"), stager.transfer, torch.no_grad():
         stager.fill(stored, set(blank), set(sent))
         if blank:
-            initialize(model, blank, seed, lambda tensor, value: stager.take(tensor, value, ours=True))
+            initialize(model, blank, seed, stager.take_initialized)
     for tensor in sent:
         stager.send(tensor)
     return stager.staged
 
 
+def transfer_settings(model: ModelPlan, plan: Plan, here: World) -> Settings:
+    """Chooses by the bytes that this rank will send, and by the ranks that share its node's cores."""
+    if here.device.type == "cpu":
+        return Settings()
+    nbytes = sum(
+        tensor.nbytes // plan.shards if tensor.split else tensor.nbytes
+        for tensor in model.tensors
+        if tensor.device == here.device and (plan.options.weights or tensor.found.tensor.device != here.device)
+    )
+    # Each rank has a device. A launcher that shows it only its own still gives it its place on the node.
+    ranks_on_node = max(min(here.size, torch.accelerator.device_count()), here.local_rank + 1)
+    return choose_settings(here.device, nbytes, ranks_on_node)
+
+
 class _Stager:
-    def __init__(self, model: ModelPlan, plan: Plan, here: World) -> None:
+    def __init__(self, model: ModelPlan, plan: Plan, here: World, settings: Settings) -> None:
         self.model, self.here, self.shards = model, here, plan.shards
-        self.transfer = Transfer(here.device)
+        self.transfer = Transfer(here.device, settings)
         self.staged: Staged = {}
 
     def fill(self, stored: dict[TensorPlan, Stored], blank: set[TensorPlan], sent: set[TensorPlan]) -> None:
@@ -65,7 +82,7 @@ class _Stager:
                 if is_quantized(old) or old.layout != torch.strided:
                     self._take_special(tensor, tensor in stored, tensor in sent)
                 elif tensor in stored:
-                    self.take(tensor, stored[tensor].read(), ours=False)
+                    self._take_stored(tensor, stored[tensor])
                 elif tensor in sent and not self.here.is_main:
                     self.staged[tensor] = self._empty(tensor, old)
                 elif not (self.model.keeps_device_map and self._stays(tensor)):
@@ -101,15 +118,36 @@ class _Stager:
             part[stop - start :].zero_()
         return part
 
-    def take(self, tensor: TensorPlan, value: torch.Tensor, ours: bool) -> None:
+    def _take_stored(self, tensor: TensorPlan, stored: Stored) -> None:
+        self.take(tensor, stored.read(), ours=False, temporary=stored.computed, position=stored.position)
+
+    def take_initialized(self, tensor: TensorPlan, value: torch.Tensor) -> None:
+        self.take(tensor, value, ours=True, temporary=True)
+
+    def take(
+        self,
+        tensor: TensorPlan,
+        value: torch.Tensor,
+        ours: bool,
+        temporary: bool = False,
+        position: Position | None = None,
+    ) -> None:
+        """Stages this rank's part of the value. A temporary one is let go before the next is made."""
         if ours and tensor.split is None and (value.device, value.dtype) == (tensor.device, tensor.dtype):
             self.staged[tensor] = value
             return
         target = self.staged[tensor] = self._empty(tensor, value)
         if tensor.split:
             start, stop = tensor.span(self.here.rank % self.shards, self.shards)
-            target, value = target[: stop - start], value.reshape(-1)[start:stop]
-        self.transfer.copy(target, value)
+            temporary = temporary or not value.is_contiguous()  # `reshape` copies it
+            if stop - start < target.numel():
+                target = target[: stop - start]
+            value = value.reshape(-1)[start:stop]
+            if position is not None:
+                position = position.after(start * value.itemsize)
+        self.transfer.copy(target, value, position)
+        if temporary:  # a waiting shard would keep the whole value in host memory
+            self.transfer.release_sources()
 
     def send(self, tensor: TensorPlan) -> None:
         """Gives the other ranks rank 0's value: a whole tensor from device to device, and parts through the host."""
