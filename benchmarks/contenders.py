@@ -3,10 +3,13 @@
 import functools
 import importlib.util
 import os
+from contextlib import contextmanager
+from unittest import mock
 
 import torch
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 import shardwright as sw
 
@@ -34,15 +37,26 @@ def stepper(model, opt, backward=torch.Tensor.backward):
     return step
 
 
+@contextmanager
+def without_our_hooks():
+    """shardwright hooks every optimizer of the process, and the other contenders must not pay for that."""
+    with (
+        mock.patch.dict(_global_optimizer_pre_hooks, clear=True),
+        mock.patch.dict(_global_optimizer_post_hooks, clear=True),
+    ):
+        yield
+
+
 def ours(model, engine):
     return stepper(*sw.prepare(model, optimizer(model.parameters()), **ENGINES[engine]))
 
 
-def shard(model, mesh):
+def shard(model, mesh, **options):
     for module in (model.embedding, *model.layers):
-        fully_shard(module, mesh=mesh)
-    fully_shard([model.norm, model.head], mesh=mesh, reshard_after_forward=False)  # backward needs them at once
-    return fully_shard(model, mesh=mesh)
+        fully_shard(module, mesh=mesh, **options)
+    # Backward needs these two at once.
+    fully_shard([model.norm, model.head], mesh=mesh, reshard_after_forward=False, **options)
+    return fully_shard(model, mesh=mesh, **options)
 
 
 @functools.cache

@@ -7,6 +7,7 @@ from torch.nn import functional as F
 # Width, feed-forward width, key and value width, layers, vocabulary.
 SHAPES = {
     "tiny": (64, 128, 64, 2, 128),
+    "tiny-gqa": (128, 256, 64, 2, 128),
     "small": (256, 704, 256, 4, 1024),
     "11M": (320, 864, 320, 5, 8000),
     "35M": (512, 1376, 512, 6, 16000),
@@ -28,7 +29,9 @@ class Layer(nn.Module):
     def forward(self, x):
         normed = self.before_attention(x)
         heads = (part(normed).unflatten(-1, (-1, 64)).transpose(1, 2) for part in (self.q, self.k, self.v))
-        x = x + self.o(F.scaled_dot_product_attention(*heads, is_causal=True).transpose(1, 2).flatten(2))
+        grouped = self.k.out_features != self.q.out_features
+        attended = F.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=grouped)
+        x = x + self.o(attended.transpose(1, 2).flatten(2))
         normed = self.before_mlp(x)
         return x + self.down(F.silu(self.gate(normed)) * self.up(normed))
 
@@ -52,7 +55,7 @@ class Llama(nn.Module):
         x = self.embedding(tokens)
         for layer in self.layers:
             x = layer(x)
-        return F.cross_entropy(self.head(self.norm(x))[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
+        return F.cross_entropy(self.head(self.norm(x))[:, :-1].flatten(0, 1).float(), tokens[:, 1:].flatten())
 
 
 class Trifle(nn.Sequential):

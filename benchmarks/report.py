@@ -1,28 +1,25 @@
 """Results as tables and plots."""
 
 import contextlib
-import os
 import platform
 from importlib import metadata
-from pathlib import Path
 
 import torch
+
+from benchmarks.machine import cores, processor
 
 NAMES = ("hand-written", "accelerate", "Fabric", "shardwright")
 COLOURS = ("#8c8c8c", "#e69f00", "#9467bd", "#0072b2")
 
 
 def machine():
-    processor, versions = platform.machine(), {"python": platform.python_version()}
-    with contextlib.suppress(OSError, StopIteration):
-        lines = Path("/proc/cpuinfo").read_text().splitlines()
-        processor = next(line.partition(": ")[2] for line in lines if line.startswith("model name"))
+    versions = {"python": platform.python_version()}
     for package in ("torch", "accelerate", "lightning-fabric", "deepspeed", "fairscale"):
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     name = getattr(torch.get_device_module(), "get_device_name", lambda _: str(torch.accelerator.current_accelerator()))
     devices = [name(index) for index in range(torch.accelerator.device_count())]
-    return {"processor": processor, "cores": len(os.sched_getaffinity(0)), "devices": devices, "versions": versions}
+    return {"processor": processor(), "cores": cores(), "devices": devices, "versions": versions}
 
 
 def table(head, rows):

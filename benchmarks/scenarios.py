@@ -12,21 +12,18 @@ import statistics
 import subprocess
 import sys
 import warnings
-from contextlib import ExitStack
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from unittest import mock
 
 import torch
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 import shardwright as sw
-from benchmarks.contenders import contenders, ours
+from benchmarks.contenders import contenders, ours, without_our_hooks
 from benchmarks.engines import require_engine
 from benchmarks.models import Llama, Trifle, bytes_of, seeded
 from benchmarks.timing import against, host_peak, in_turns, seconds, spread
 
-GLOBAL_HOOKS = _global_optimizer_pre_hooks, _global_optimizer_post_hooks  # ours, for which the others must not pay
 STAGES = {"make_plan": "plan", "agree": "agree", "stage": "compare, cast and copy", "apply_plan": "register and place"}
 STAGES |= {"wrap": "wrap", "rebind_all": "rebind"}
 COUNTED_STEP = 6  # a steady one: ranks are audited on steps 1, 2, 4, 8 and so on
@@ -71,9 +68,7 @@ def step(engine, shape, rounds):
     assert all(math.isclose(loss, losses["hand-written"], rel_tol=1e-3) for loss in losses.values()), losses
 
     def measure(one):
-        with ExitStack() as stack:
-            for hooks in () if one is steps["shardwright"] else GLOBAL_HOOKS:
-                stack.enter_context(mock.patch.dict(hooks, clear=True))
+        with nullcontext() if one is steps["shardwright"] else without_our_hooks():
             return seconds(partial(repeat, one), here.barrier)[0] / length
 
     def repeat(one):

@@ -1,6 +1,7 @@
 """Timing that holds on a noisy machine: contenders take turns, and ratios are taken within a round."""
 
 import contextlib
+import math
 import random
 import statistics
 import threading
@@ -23,10 +24,15 @@ def seconds(work, barrier=lambda: None):
     return time.perf_counter() - start, result
 
 
-def in_turns(measures, rounds, warm_up=1):
-    """Each measure's samples. The order changes every round, in the same way on all ranks."""
-    samples, order = {name: [] for name in measures}, random.Random(0)
+def in_turns(measures, rounds, warm_up=1, budget=math.inf):
+    """Each measure's samples. The order changes every round, in the same way on all ranks.
+
+    After three rounds, none starts once `budget` seconds have passed. Ranks would disagree on that, so it is for one.
+    """
+    samples, order, start = {name: [] for name in measures}, random.Random(0), time.monotonic()
     for number in range(warm_up + rounds):
+        if number >= warm_up + 3 and time.monotonic() - start > budget:
+            break
         for name in order.sample(list(measures), len(measures)):
             value = measures[name]()
             samples[name] += [value] * (number >= warm_up)

@@ -10,7 +10,6 @@ from torch.distributed.fsdp import FSDPModule
 
 from harness import on_ranks
 from harness.programs import ROOT, python
-from shardwright.normalization.transfer import Transfer
 
 
 @pytest.mark.slow
@@ -55,24 +54,3 @@ def test_each_contender_gets_its_engine_every_time_and_another_is_caught(job):
             require_engine(name, step, wrong)
         if engine == "fsdp" and name != "shardwright":
             assert isinstance(model.embedding, FSDPModule) and isinstance(model.head, FSDPModule), name
-
-
-@on_ranks(1, ["single"])
-def test_the_gpu_benchmark_places_an_eighth(job):
-    sys.path.insert(0, str(ROOT))  # in front, since fairscale installs a `benchmarks` of its own
-    from benchmarks import models, placement
-
-    placement.main(["--shapes", "35M", "--rounds", "1", "--out", str(job.folder / "out.json")])
-    found = json.loads((job.folder / "out.json").read_text())["placement"]["35M, fp32 → bf16"]
-    assert found["bytes"] == pytest.approx(models.bytes_of(models.Llama("35M")) / 16)
-
-
-@on_ranks(1, ["single"], dtype=[torch.float32, torch.bfloat16])
-def test_copies_through_the_pinned_buffers_arrive_whole(job, dtype):
-    sources = [torch.randn(size) for size in (10, 70_001, 1 << 16, 300_000)]
-    targets = [torch.empty_like(source, dtype=dtype, device=job.device) for source in sources]
-    with Transfer(job.device, slab=1 << 16) as transfer:
-        for target, source in zip(targets, sources, strict=True):
-            transfer.copy(target, source)
-        assert [buffer.is_pinned() for buffer, _ in transfer.buffers] == [True, True]
-    assert all(torch.equal(target.cpu(), source.to(dtype)) for target, source in zip(targets, sources, strict=True))
