@@ -12,7 +12,7 @@ import torch
 from safetensors.torch import save_file
 from torch import nn
 
-from harness import on_ranks, refusal, train_alone
+from harness import on_ranks, refusal, run_on_ranks, train_alone
 from shardwright.normalization import place, transfer
 from shardwright.normalization.files import open_weights
 from shardwright.normalization.transfer import MIB, Settings, Transfer, choose_settings
@@ -72,6 +72,7 @@ def test_every_kind_of_tensor_arrives_once_through_a_few_pinned_buffers(job, dty
     targets = targets_for(sources, job.device, dtype)
 
     def note(room):
+        room.zero_()  # the simulator checks operators for races, and would not see the C library's copy
         buffers[room.untyped_storage().data_ptr()] = room.untyped_storage().nbytes(), room.is_pinned()
 
     with before_each_fill(note), job.counting() if job.device_type == "sim" else nullcontext() as counts:
@@ -101,6 +102,28 @@ def test_a_buffer_is_not_filled_again_while_the_device_is_behind(job):
         torch.cuda._sleep(200_000_000)
     send(targets, sources[::-1])
     assert_arrived(targets, sources[::-1])
+
+
+def plant_a_race(job, threads, left_out):
+    import simgpu
+
+    sources = [torch.randn(1 << 16)]
+    targets = [target.zero_() for target in targets_for(sources, job.device)]
+    plants = {
+        "the buffer's event": mock.patch.object(torch, "Event", mock.Mock()),
+        "the caller's stream": mock.patch.object(torch.accelerator, "current_stream", torch.Stream),
+    }
+    with plants[left_out], pytest.raises(RuntimeError, match="race"):
+        send(targets, sources, Settings(threads, BUFFER))
+    assert simgpu.take_races()
+    assert_no_threads()
+
+
+@pytest.mark.parametrize(
+    ("threads", "left_out"), [(0, "the buffer's event"), (3, "the buffer's event"), (3, "the caller's stream")]
+)
+def test_the_simulator_would_see_a_race_in_this_path(threads, left_out, tmp_path):
+    run_on_ranks(plant_a_race, 1, "single", "sim", tmp_path, threads=threads, left_out=left_out)
 
 
 @on_ranks(2, ["ddp"], mode=[torch.inference_mode, torch.enable_grad])
