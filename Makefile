@@ -1,19 +1,24 @@
 PYTHON ?= python3
 VENV ?= .venv
 ENGINE ?= fsdp
+WORKERS ?= 2
+PYTEST = pytest --numprocesses $(WORKERS) --dist worksteal
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: demo test test-all lint bench test-gpu bench-gpu
+.PHONY: demo test test-slow test-all lint bench test-gpu bench-gpu publish-gpu
 
 demo: $(VENV)/installed-demo $(addprefix $(VENV)/installed-,$(filter deepspeed fairscale,$(ENGINE)))
 	shardwright launch --nproc "$$(python -c 'import torch; print(min(torch.accelerator.device_count(), 2) or 2)')" \
 		--engine $(ENGINE) examples/demo.py
 
 test: $(VENV)/installed
-	pytest -m "not slow"
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/installed
+	$(PYTEST) -m slow
 
 test-all: $(VENV)/installed
-	pytest
+	$(PYTEST)
 
 lint: $(VENV)/installed
 	ruff check .
@@ -24,12 +29,15 @@ lint: $(VENV)/installed
 bench: $(VENV)/installed
 	python -m benchmarks
 
-# These two install nothing and need no network: they use the environment that is there.
+# These install nothing and need no network: they use the environment that is there.
 test-gpu:
 	PYTHONPATH=src $(PYTHON) -m pytest --real-devices
 
 bench-gpu:
-	PYTHONPATH=src $(PYTHON) -m benchmarks.placement
+	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu $(ARGS)
+
+publish-gpu:
+	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu.publish
 
 $(VENV)/installed: pyproject.toml constraints.txt
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)

@@ -1,0 +1,50 @@
+"""Divides the suite between `make test` and `make test-slow`, by marking cases as slow.
+
+Every test stays in `make test` unless it was marked by hand. Of a test that runs on several engines or devices, it keeps
+just enough cases to have every value of the test's own arguments, and two engines. Which engines differs from test to
+test, so each feature is tried, and each engine on its share of them.
+"""
+
+import zlib
+from collections import defaultdict
+
+import pytest
+
+ENGINES_KEPT = 2
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m reads the marks
+def pytest_collection_modifyitems(items):
+    by_test = defaultdict(list)
+    for item in items:
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        if params.get("device") in ("cpu", "sim") and "engine" in params and not item.get_closest_marker("slow"):
+            by_test[item.function].append(item)
+        elif str(params.get("device")).startswith("cuda"):
+            item.add_marker(pytest.mark.slow)
+    for cases in by_test.values():
+        for item in set(cases) - choose(cases):
+            item.add_marker(pytest.mark.slow)
+
+
+def choose(cases):
+    """The same cases in every run. A simulated device shows more than a CPU, so it comes first."""
+    cases = sorted(cases, key=lambda item: (item.callspec.params["device"] != "sim", zlib.crc32(item.name.encode())))
+    missing = set().union(*map(_values, cases))
+    engines = {_engine(item) for item in cases}
+    chosen, tried = set(), set()
+    while missing or len(tried) < min(ENGINES_KEPT, len(engines)):
+        best = max(cases, key=lambda item: (len(_values(item) & missing), _engine(item) not in tried))
+        chosen.add(best)
+        tried.add(_engine(best))
+        missing -= _values(best)
+    return chosen
+
+
+def _engine(item):
+    return item.callspec.params["engine"]
+
+
+def _values(item):
+    """The test's own arguments, as (name, value) pairs. A value need not be hashable, and all cases share it."""
+    return {(name, id(value)) for name, value in item.callspec.params.items() if name not in ("engine", "device")}
