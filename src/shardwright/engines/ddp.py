@@ -108,7 +108,9 @@ class Ddp(Engine):
 
     def abandon_backward(self, arrived: set[int]) -> None:
         if self.count_sent(arrived):  # a bucket on its way would overwrite the next gradients
-            dist.barrier(self.here.group)
+            dist.barrier(self.here.group)  # runs on gloo wherever the group has it, so it waits for no NCCL collective
+            if self.here.device.type != "cpu":
+                torch.accelerator.synchronize(self.here.device)
         self.unmarked, self.late = {}, {}
 
     def reduce_deferred(self) -> None:
