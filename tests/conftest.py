@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from harness.ranks import cuda_devices
+pytest_plugins = ["harness.gpu_plugin"]
 
 TESTS = Path(__file__).parent
 # For the ranks and the scripts that tests start.
@@ -13,23 +13,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 )
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # `make test-gpu` uses whatever is installed.
-collect_ignore = ["normalization/test_hidden.py"] * (importlib.util.find_spec("hypothesis") is None)
-
-
-def pytest_addoption(parser):
-    parser.addoption("--real-devices", action="store_true", help="run only the cases on CUDA devices")
-
-
-def pytest_collection_modifyitems(config, items):
-    def on_cuda(item):
-        return getattr(item, "callspec", None) is not None and item.callspec.params.get("device") == "cuda"
-
-    if config.getoption("--real-devices"):
-        if not cuda_devices():
-            raise pytest.UsageError("--real-devices: torch finds no CUDA device")
-        items[:] = filter(on_cuda, items)
-    elif not cuda_devices():
-        items[:] = [item for item in items if not on_cuda(item)]
+collect_ignore = [] if importlib.util.find_spec("hypothesis") else ["normalization/test_generated.py"]
 
 
 @pytest.fixture

@@ -25,15 +25,15 @@ def trained(job, accelerator, make=Net, accumulate=1):
     return model
 
 
-@on_ranks(2, ["fsdp"], fresh=True, version=[1, 2])
+@on_ranks(2, ["fsdp"], fresh=True, one_rank=True, version=[1, 2])
 def test_the_fsdp_plugin(job, version):
     plugin = utils.FullyShardedDataParallelPlugin(version, cpu_offload=True, transformer_cls_names_to_wrap=["Block"])
     accelerator = sw.Accelerator(fsdp_plugin=plugin)
     assert (accelerator.distributed_type, accelerator.device) == (DistributedType.FSDP, job.device)
-    assert accelerator.state.fsdp_plugin is plugin and accelerator.state.num_processes == 2
+    assert accelerator.state.fsdp_plugin is plugin and accelerator.state.num_processes == job.size
     model = trained(job, accelerator)
     assert next(model.parameters()).device.type == "cpu"
-    job.assert_weights(model, train_alone(Net, 2))
+    job.assert_weights(model, train_alone(Net, job.size))
 
 
 @on_ranks(2, ["zero3"], fresh=True)

@@ -49,7 +49,7 @@ def with_saved_module():
     return real.lora_of(real.llama(tie_word_embeddings=False), modules_to_save=["lm_head"], use_dora=True)
 
 
-@on_ranks(2, ["ddp", "fsdp"], make=[real.lora, with_saved_module])
+@on_ranks(2, ["ddp", "fsdp"], one_rank=True, make=[real.lora, with_saved_module])
 def test_peft_opens_the_adapter_alone(job, make):
     import peft
 
@@ -65,7 +65,7 @@ def test_peft_opens_the_adapter_alone(job, make):
             )
             base = job.build_alone(lambda: real.llama(tie_word_embeddings=make is real.lora))
             loaded = peft.PeftModel.from_pretrained(base, job.folder / name, torch_device="cpu")
-            assert_close(loaded.state_dict(), train_alone(make, 2).state_dict())
+            assert_close(loaded.state_dict(), train_alone(make, job.size).state_dict())
 
 
 @on_ranks(2, ["fsdp"])

@@ -1,8 +1,12 @@
 """`shardwright check` passes a right script, and catches real mistakes."""
 
+import os
+
 import pytest
 
-from harness.programs import shardwright
+from harness import gpus
+from harness.programs import is_running, shardwright
+from harness.ranks import require
 
 SCRIPT = """
 import sys, torch, shardwright as sw
@@ -25,14 +29,20 @@ for batch in loader:
 """
 
 
-def check(tmp_path, engines, *edits):
+def run_check(tmp_path, engines, *edits, env=None):
     text = SCRIPT
     for old, new in edits:
         assert old in text
         text = text.replace(old, new)
     (tmp_path / "train.py").write_text(text)
-    done = shardwright("check", tmp_path / "train.py", "--engines", *engines.split(), tmp_path / "saved", check=False)
+    words = [tmp_path / "train.py", "--engines", *engines.split(), tmp_path / "saved"]
+    done = shardwright("check", *words, env=env, check=False)
     assert not (tmp_path / "saved").exists()
+    return done
+
+
+def check(tmp_path, engines, *edits, env=None):
+    done = run_check(tmp_path, engines, *edits, env=env or {"SHARDWRIGHT_DEVICE": "cpu"})
     return done.returncode, done.stdout.splitlines()[1:]
 
 
@@ -60,3 +70,70 @@ def test_an_accelerate_script(tmp_path):
     pytest.importorskip("accelerate")
     edits = [("model = Net()", "accelerator = sw.Accelerator()\nmodel = Net()"), ("sw.prepare", "accelerator.prepare")]
     assert check(tmp_path, "fsdp", *edits, (', engine="ddp"', ""), ("samples(11)", "samples(12)"))[0] == 0
+
+
+def importing(module):
+    return "import sys,", f"import {module}, sys,"
+
+
+ONE_DEVICE = {"SIMGPU_DEVICES": 1, "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
+PLACES_BY_HAND = ("model = Net()", "torch.accelerator.set_device_index(int(os.getenv('LOCAL_RANK', 0)))\nmodel = Net()")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("device", ["sim", "cuda"])
+def test_two_ranks_share_the_only_device_and_it_says_how(tmp_path, device):
+    require(device, 2)
+    module, kind = ("simgpu", "sim") if device == "sim" else (gpus.devices().module, gpus.devices().type)
+    status, (how, *rows) = check(tmp_path, "ddp fsdp", importing(f"os, {module}"), PLACES_BY_HAND, env=ONE_DEVICE)
+    assert f"share 1 × {kind} over {'simccl' if kind == 'sim' else ''}" in how
+    assert (status, [row.split() for row in rows]) == (0, [["ddp", "equal"], ["fsdp", "equal"]])
+
+
+def on_start(tmp_path, code):
+    """Variables under which every Python process first runs this code."""
+    (tmp_path / "site").mkdir()
+    (tmp_path / "site/sitecustomize.py").write_text(code)
+    return {"PYTHONPATH": f"{tmp_path / 'site'}{os.pathsep}{os.environ['PYTHONPATH']}"}
+
+
+IGNORES_HOST_IDS = """
+import os
+put = os.putenv
+os.putenv = lambda name, value: None if name == b"NCCL_HOSTID" else put(name, value)
+"""
+
+
+@pytest.mark.slow
+def test_where_ranks_cannot_share_a_device_it_says_why_and_the_cpu_serves(tmp_path):
+    require("sim")
+    env = ONE_DEVICE | on_start(tmp_path, IGNORES_HOST_IDS)
+    done = run_check(tmp_path, "ddp", importing("simgpu"), env=env)
+    assert done.returncode == 2
+    for phrase in ("cannot share one", "simccl failed", "Duplicate GPU", "gloo failed", "SHARDWRIGHT_DEVICE=cpu"):
+        assert phrase in done.stderr
+    status, (row,) = check(tmp_path, "ddp", importing("simgpu"), env=env | {"SHARDWRIGHT_DEVICE": "cpu"})
+    assert (status, row.split()) == (0, ["ddp", "equal"])
+
+
+AS_ON_MACOS = """
+import ctypes, os
+del os.sched_getaffinity, os.waitid
+find = ctypes.CDLL.__getattr__
+ctypes.CDLL.__getattr__ = lambda library, name: find(library, "absent" if name == "prctl" else name)
+"""
+HANGS_ON_RANKS = """
+import os, pathlib, time
+if "RANK" in os.environ:
+    pathlib.Path(__file__).with_name(f"pid-{os.getpid()}").touch()
+    time.sleep(100)
+model = Net()
+"""
+
+
+@pytest.mark.slow
+def test_a_timeout_leaves_no_rank_behind_without_linuxs_calls(tmp_path):
+    env = on_start(tmp_path, AS_ON_MACOS) | {"SHARDWRIGHT_DEVICE": "cpu"}
+    status, (row,) = check(tmp_path, "ddp --timeout 25", ("model = Net()", HANGS_ON_RANKS), env=env)
+    assert status == 1 and "did not finish in 25 s" in row
+    assert [is_running(file.name.removeprefix("pid-")) for file in tmp_path.glob("pid-*")] == [False, False]

@@ -23,7 +23,7 @@ def test_each_byte_crosses_once_in_its_final_dtype_to_the_ranks_that_keep_it(job
     model = job.build_alone(stack)
     with job.counting() as counts:
         job.prepare(model, sgd(model), precision=precision)
-    share = (0.5 if job.shards_weights else 1) * (1 if precision == "fp32" else 0.5)
+    share = (1 / job.size if job.shards_weights else 1) * (1 if precision == "fp32" else 0.5)
     assert counts["bytes_in"] == pytest.approx(share * MODEL_BYTES, rel=0.01)
     assert counts["bytes_out"] < 1000
 
@@ -61,7 +61,7 @@ def test_a_steady_step_adds_nothing_to_the_hand_written_one(job):
     assert sw.world().peers.meetings == meetings
     model = job.build(WithConstants).to(job.device)
     if job.engine == "ddp":
-        model = nn.parallel.DistributedDataParallel(model, [job.rank], broadcast_buffers=False)
+        model = nn.parallel.DistributedDataParallel(model, [job.device], broadcast_buffers=False)
     elif job.engine == "fsdp":
         for module in (*model.blocks, model):
             fully_shard(module)

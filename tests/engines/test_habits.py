@@ -101,7 +101,7 @@ def test_adapters_on_an_fp16_base_train_under_a_loss_scale(job):
     assert_close({key: value.float() for key, value in job.weights(model).items()}, expected, 1e-3)
 
 
-@on_ranks(2, ["ddp", "fsdp", "zero3"])
+@on_ranks(2, ["ddp", "fsdp", "zero3"], one_rank=True)
 def test_adapters_on_a_meta_base(job):
     base = job.build_alone(real.llama)
     with sw.world(job.device_type).main_first():
@@ -130,7 +130,7 @@ def test_models_without_weights_or_without_a_forward(job):
     job.assert_weights(towers, job.run_alone(alone, sgd(alone), loss=loss))
 
 
-@on_ranks(2, ALL, ["cpu"])
+@on_ranks(2, ALL, ["cpu", "cuda"])
 def test_channels_last_weights_train_and_resume(job):
     def make():
         return plain.ConvNet().to(memory_format=torch.channels_last)
@@ -144,7 +144,7 @@ def test_channels_last_weights_train_and_resume(job):
     job.assert_weights(model, train_alone(make, job.size, adamw))
 
 
-@on_ranks(2, ALL, ["cpu"], settings=[{"fused": True}, {"foreach": True}, {"amsgrad": True}])
+@on_ranks(2, ALL, ["cpu", "cuda"], settings=[{"fused": True}, {"foreach": True}, {"amsgrad": True}])
 def test_the_optimizers_own_implementations(job, settings):
     job.assert_trains_as_alone(plain.OddShapes, lambda m: torch.optim.AdamW(m.parameters(), 0.01, eps=1e-3, **settings))
 
@@ -158,7 +158,7 @@ def test_torch_compile_around_the_prepared_model(job):
     job.assert_weights(compiled, train_alone(Net, job.size))
 
 
-@on_ranks(2, DISTRIBUTED, through_data=[False, True])
+@on_ranks(2, DISTRIBUTED, one_rank=True, through_data=[False, True])
 def test_clamping_weights_by_hand_is_right_or_refused(job, through_data):
     def clamp(model):
         with torch.no_grad():

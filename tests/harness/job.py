@@ -33,7 +33,7 @@ class Job:
     def __init__(self, engine, device_type, folder):
         self.engine, self.device_type, self.folder = engine, device_type, folder
         self.rank, self.size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-        self.device = torch.device(device_type, None if device_type == "cpu" else self.rank)
+        self.device = torch.device(device_type, None if device_type == "cpu" else int(os.environ.get("LOCAL_RANK", 0)))
         self.shards_weights = engine in SHARDED_WEIGHTS
         self.options = {**ENGINES[engine], "device": device_type}
         if ENGINES[engine]["engine"] in ("deepspeed", "fairscale"):
@@ -105,6 +105,6 @@ class Job:
         import simgpu
 
         names = ("bytes_in", "bytes_out", "syncs", "collectives", "collective_bytes")
-        counts = {name: getattr(simgpu.books(self.rank), name) for name in names}
+        counts = {name: getattr(simgpu.books(self.device), name) for name in names}
         yield counts
-        counts.update({name: getattr(simgpu.books(self.rank), name) - counts[name] for name in names})
+        counts.update({name: getattr(simgpu.books(self.device), name) - counts[name] for name in names})

@@ -22,6 +22,9 @@ from pathlib import Path
 
 import pytest
 
+from harness import gpus
+from harness.gpus import GPU, cuda_devices
+
 TESTS = Path(__file__).parents[1]
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["harness.warm"])
@@ -43,18 +46,17 @@ def _why_no_sim():
     return f"the simulated devices did not build:\n{built.stderr[-2000:]}" if built.returncode else ""
 
 
-@functools.cache
-def cuda_devices():
-    import torch
-
-    return torch.cuda.device_count()
+def stop_forking():
+    """Starts every later rank from nothing, which takes seconds each."""
+    global _context
+    _context = multiprocessing.get_context("spawn")
 
 
 def require(device, ranks=1):
     if device == "sim" and _why_no_sim():
         (pytest.fail if os.environ.get("CI") else pytest.skip)(_why_no_sim())
-    if device == "cuda" and cuda_devices() < ranks:
-        pytest.skip(f"needs {ranks} CUDA devices")
+    if device == GPU:
+        gpus.require(ranks)
 
 
 def run_on_ranks(body, ranks, engine, device, folder, *, fresh=False, timeout=60, env=None, **arguments):
@@ -100,17 +102,14 @@ class Pool:
     def __init__(self, ranks, device, env):
         self.logs = tempfile.TemporaryDirectory()
         self.pipes, self.processes = [], []
-        port = free_port()
+        port, shared, visible = free_port(), None, max(ranks, 2)
+        if device == GPU:
+            shared, visible, device = gpus.shared_by(ranks), gpus.devices().count, gpus.devices().type
         for rank in range(ranks):
             ours, theirs = _context.Pipe()
             variables = {"RANK": rank, "LOCAL_RANK": rank, "WORLD_SIZE": ranks} if ranks > 1 else {}
-            variables |= {
-                "MASTER_ADDR": "127.0.0.1",
-                "MASTER_PORT": port,
-                "SIMGPU_DEVICES": max(ranks, 2),
-                **(env or {}),
-            }
-            process = _context.Process(target=_serve, args=(theirs, variables, device, self.log(rank)))
+            variables |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "SIMGPU_DEVICES": visible, **(env or {})}
+            process = _context.Process(target=_serve, args=(theirs, variables, device, shared, self.log(rank)))
             process.start()
             theirs.close()
             self.pipes.append(ours)
@@ -122,7 +121,7 @@ class Pool:
     def run(self, task, timeout):
         for pipe in self.pipes:
             pipe.send(task)
-        answers, deadline = {}, time.monotonic() + timeout
+        answers, deadline = {}, time.monotonic() + min(timeout, gpus.seconds_left())
         while len(answers) < len(self.pipes) and (left := deadline - time.monotonic()) > 0:
             for pipe in wait([p for rank, p in enumerate(self.pipes) if rank not in answers], left):
                 try:
@@ -132,10 +131,14 @@ class Pool:
                 answers[self.pipes.index(pipe)] = answer
                 if answer[0] not in ("done", "skipped"):
                     deadline = min(deadline, time.monotonic() + 1)  # its peers may wait for it for ever
+        for state, text in answers.values():
+            if state == "left out":  # what the other ranks say follows from it
+                pytest.skip(text)
         failures = [
             f"rank {rank} {state}\n{text}" for rank, (state, text) in answers.items() if state in ("failed", "died")
         ]
         if hung := [rank for rank in range(len(self.pipes)) if rank not in answers] * (not failures):
+            gpus.require_time()
             for rank in hung:
                 os.kill(self.processes[rank].pid, signal.SIGUSR2)  # prints its stack
             time.sleep(0.5)
@@ -162,7 +165,7 @@ def end_all():
         _pools.popitem()[1].end()
 
 
-def _serve(pipe, variables, device, log):
+def _serve(pipe, variables, device, shared, log):
     os.environ.update({name: str(value) for name, value in variables.items()})
     output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1), os.dup2(output, 2)
@@ -173,6 +176,8 @@ def _serve(pipe, variables, device, log):
     from harness.warm import add_devices
 
     add_devices(device)
+    if shared:
+        shared.share(int(os.environ["RANK"]))
     gc.freeze()
     while True:
         body, engine, folder, arguments = pipe.recv()
@@ -183,8 +188,10 @@ def _serve(pipe, variables, device, log):
                 answer = "done", body.find()(Job(engine, device, folder), **arguments)
         except pytest.skip.Exception as reason:
             answer = "skipped", str(reason)
-        except BaseException:
+        except BaseException as error:
             answer = "failed", traceback.format_exc()
+            if shared and str(error).startswith("gloo cannot run"):
+                answer = "left out", str(error).partition("\n")[0]
         sys.stdout.flush(), sys.stderr.flush()
         gc.collect()
         gc.freeze()  # DeepSpeed never lets go of a model, and later collections would scan them all

@@ -5,6 +5,8 @@ import importlib
 import os
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+# A library that asks on import whether there is a GPU would otherwise start CUDA, which no fork could then use.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 
 import torch
 
@@ -12,7 +14,7 @@ for name in (
     *("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "pytest", "shardwright"),
     *("transformers.models.llama.modeling_llama", "peft", "fairscale"),
 ):
-    with contextlib.suppress(ImportError):
+    with contextlib.suppress(Exception):  # a library that is broken fails the tests that use it, and no others
         importlib.import_module(name)
 if not torch.backends.cuda.is_built():
     with contextlib.suppress(ImportError):

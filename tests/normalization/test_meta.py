@@ -69,7 +69,7 @@ def test_weights_that_rank_0_alone_holds_reach_the_others(job):
     job.assert_weights(model, train_alone(make, job.size))
 
 
-@on_ranks(2, ["fsdp", "zero3"], make=[Net, real.llama])
+@on_ranks(2, ["fsdp", "zero3"], one_rank=True, make=[Net, real.llama])
 def test_without_weights_the_models_initializer_gives_the_same_start_on_every_engine(job, make):
     sharded, whole = (
         job.start(lambda: on_meta(make), **options)[0] for options in ({}, {"engine": "ddp", "zero_stage": None})

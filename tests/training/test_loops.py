@@ -67,7 +67,7 @@ def test_a_pass_that_ran_out_of_memory_can_be_skipped(job, where, accumulate):
     job.assert_weights(model, train_alone(Hungry, job.size, accumulate=accumulate))
 
 
-@on_ranks(2, ["ddp", "zero2"], ["cpu", "sim"])
+@on_ranks(2, ["ddp", "zero2"], ["cpu", "sim"], one_rank=True)
 def test_so_it_can_when_a_bucket_is_on_its_way(job):
     model, opt = job.start(HungryAndLarge, lambda model: sgd(model, 0.01))
     for step in range(3):
@@ -107,13 +107,16 @@ def fused(model):
     return torch.optim.SGD(model.parameters(), 0.1, momentum=0.9, fused=True)
 
 
-@on_ranks(2, ["single", "ddp", "fsdp", "zero2"], ["cpu"], case=["plain", "clipped", "accumulated", "fused and clipped"])
+SCALED = ["plain", "clipped", "accumulated", "fused and clipped"]
+
+
+@on_ranks(2, ["single", "ddp", "fsdp", "zero2"], ["cpu", "cuda"], case=SCALED)
 def test_the_scripts_own_grad_scaler(job, case):
     options = {"accumulate": 2} if case == "accumulated" else {"max_grad_norm": 0.05} if "clipped" in case else {}
     if job.engine == "fsdp" and "fused" in case:
         pytest.skip("fused SGD is refused there")
     optimizer = fused if "fused" in case else sgd
-    (model, opt), scaler = job.start(Net, optimizer, **options), torch.amp.GradScaler("cpu")
+    (model, opt), scaler = job.start(Net, optimizer, **options), torch.amp.GradScaler(job.device_type)
 
     def train():
         for step in range(3):

@@ -212,7 +212,7 @@ def test_a_line_search_sees_one_loss_on_all_ranks(job):
     job.assert_weights(model, alone, 1e-4)
 
 
-@on_ranks(2, DISTRIBUTED)
+@on_ranks(2, DISTRIBUTED, one_rank=True)
 def test_a_group_added_later_trains(job):
     def first(model):
         return torch.optim.SGD(model.head.parameters(), 0.1)

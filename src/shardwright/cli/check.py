@@ -1,19 +1,24 @@
 """`shardwright check`: a script's first steps in one process, and on several ranks with each engine."""
 
 import argparse
+import contextlib
 import importlib.util
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from shardwright.cli.sharing import Devices, find_sharing
 from shardwright.engines import ENGINES
 from shardwright.errors import ShardwrightError, suggest
 from shardwright.options import values
 
+_GRACE = 15  # seconds for the launcher to end its ranks after a timeout
 _NAMED = {traits.engine: traits for traits in reversed(ENGINES) if not traits.one_process}  # each one's default stage
 _NAMED |= {f"{t.engine}:{t.stage}": t for t in ENGINES if t.stage}
 _NAMED |= {f"zero{t.stage}": t for t in ENGINES if t.operands == "flat"}
@@ -48,7 +53,7 @@ def run(chosen: argparse.Namespace) -> int:
         if name not in _NAMED:
             raise ShardwrightError(f"there is no engine {name!r} to check.", suggest(name, sorted(_NAMED)))
     ranks, timeout = values.count("--nproc", chosen.nproc), values.seconds("--timeout", chosen.timeout)
-    job = {
+    job: dict[str, Any] = {
         "argv": [chosen.script, *chosen.script_arguments],
         "ranks": ranks,
         "steps": values.count("--steps", chosen.steps),
@@ -61,6 +66,10 @@ def run(chosen: argparse.Namespace) -> int:
             print(oracle.get("detail") or "the script took no step with a prepared optimizer; nothing can be compared")
             return 2
         print(f"{oracle['steps']} steps, on the micro-batches of {ranks} ranks, with dropout off")
+        if oracle["devices"] and (devices := Devices(**oracle["devices"])).count < ranks:
+            sharing = find_sharing(devices)
+            job["shared"] = asdict(sharing.devices)
+            print(f"{f'{ranks} ranks':<20}share {devices.count} × {devices.type} {sharing.describe()}")
         verdicts = []
         for traits in map(_NAMED.__getitem__, names):
             print(f"{traits.label:<20}", end="", flush=True)
@@ -80,13 +89,24 @@ def _run(folder: Path, job: dict[str, Any], ranks: int, timeout: float) -> dict[
     (result := folder / "result.json").unlink(missing_ok=True)
     launch = ["-m", "shardwright", "launch", "--nproc", str(ranks)] if job["engine"] else []
     command = [sys.executable, *launch, "-m", "shardwright.cli.rehearsal", str(folder)]
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=timeout)
-    except subprocess.TimeoutExpired:
-        return {"verdict": "failed", "detail": f"it did not finish in {timeout:g} s (--timeout)"}
+    errors = folder / "stderr"
+    with errors.open("w") as log, subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=log) as process:
+        try:
+            process.wait(timeout)
+        except subprocess.TimeoutExpired:
+            return {"verdict": "failed", "detail": f"it did not finish in {timeout:g} s (--timeout)"}
+        finally:
+            if job["engine"]:
+                _interrupt(process)
+            process.kill()
     if result.exists():
         return json.loads(result.read_text())
-    return {
-        "verdict": "failed",
-        "detail": "\n    ".join(["the script ended with:", *done.stderr.strip().splitlines()[-8:]]),
-    }
+    lines = errors.read_text(errors="replace").strip().splitlines()
+    return {"verdict": "failed", "detail": "\n    ".join(["the script ended with:", *lines[-8:]])}
+
+
+def _interrupt(launcher: subprocess.Popen[bytes]) -> None:
+    """Has a launcher that still runs end its ranks. Only on Linux do they end with one that is killed."""
+    launcher.send_signal(signal.SIGINT)
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        launcher.wait(_GRACE)

@@ -6,6 +6,7 @@ import json
 import os
 import runpy
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -16,6 +17,7 @@ from torch.utils.data import DataLoader
 
 import shardwright
 from shardwright.cli import standin
+from shardwright.cli.sharing import Devices
 from shardwright.cli.standin import around
 from shardwright.engines import ENGINES
 from shardwright.engines.base import live
@@ -38,12 +40,15 @@ class Rehearsal:
         self.folder, self.job = folder, json.loads((folder / "job.json").read_text())
         self.is_oracle = self.job["engine"] is None
         self.steps = 0  # real ones, of all optimizers
+        self.devices: dict[str, Any] | None = None  # the accelerators, if the script steps on one
         self.start: dict[Any, torch.Tensor] = {}
         self.noisy: dict[Any, torch.Tensor] = {}
         self.random: set[int] = set()
         self.remarks: dict[str, set[str]] = {"doubts": set(), "notes": set(), "hints": set()}
 
     def run(self) -> NoReturn:
+        if shared := self.job.get("shared"):
+            Devices(**shared).share(world_rank())
         _without_dropout()
         self.without_saving()
         around(importlib.import_module("shardwright.prepare"), "resolve", self.with_engine)
@@ -73,6 +78,7 @@ class Rehearsal:
             "verdict": verdict,
             "detail": detail,
             "steps": self.steps,
+            "devices": self.devices,
             **{k: sorted(v) for k, v in self.remarks.items()},
         }
         if world_rank() == 0 or verdict == "refused":
@@ -123,6 +129,8 @@ class Rehearsal:
         weights = [weight for weight in stepper.window.weights if weight.trains]
         if self.is_oracle:
             self.look_for_doubts()
+            if (device := stepper.window.here.device).type != "cpu":
+                self.devices = asdict(Devices.like(device))
             self.start |= {w: w.param.detach().to("cpu", copy=True) for w in weights if w not in self.start}
         result = step(stepper, *args)
         if not stepper.window.stepped:

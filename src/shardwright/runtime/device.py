@@ -58,11 +58,12 @@ def _pass_over(wanted: str, why: str) -> Choice:
 
 
 def identity(device: torch.device) -> str:
-    """Text that two ranks share only if they are on the same physical accelerator."""
+    """Text that two ranks share only if they are on the same physical accelerator, and NCCL would refuse that."""
     describe = getattr(torch.get_device_module(device), "get_device_properties", None)
     uuid = getattr(describe(device.index), "uuid", "") if describe else ""
     masks = sorted(item for item in os.environ.items() if item[0].endswith(("_VISIBLE_DEVICES", "_AFFINITY_MASK")))
-    return f"{socket.gethostname()} {device} {uuid} {masks}"
+    # NCCL takes ranks with different NCCL_HOSTIDs for different hosts, which is how `check` shares a GPU.
+    return f"{socket.gethostname()} {os.environ.get('NCCL_HOSTID', '')} {device} {uuid} {masks}"
 
 
 def capacity(device: torch.device, ranks_on_node: int = 1) -> int | None:
