@@ -32,7 +32,7 @@ def test_over_gloo_a_dtensor_is_gathered_by_another_call_and_a_send_is_refused(j
     Devices("sim", 1, "gloo", "harness.simgloo").share(job.rank)
     job.assert_trains_as_alone(OddShapes)
     mine = torch.full((2, 3), float(job.rank), device="sim").T
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         whole = DTensor.from_local(mine, DeviceMesh.from_group(sw.world().group, "sim"), [Shard(0)]).full_tensor()
     assert whole.tolist() == [[0, 0]] * 3 + [[1, 1]] * 3
     calls = {event.name for event in profile.events() if event.name.startswith("c10d::")}
