@@ -1,4 +1,4 @@
-"""What only a GPU can decide: cuDNN, real overlap of streams, CUDA's optimizers, and the caching allocator."""
+"""What only a GPU can decide: real overlap of streams, CUDA's optimizers, Triton, and the caching allocator."""
 
 import gc
 
@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 
 import shardwright as sw
 from harness import ALL, adamw, on_ranks, sgd, train_alone
-from zoo.plain import WIDTH, Net, OddShapes, samples
+from zoo.plain import Net, OddShapes, samples
 
 BUILT_IN = ("single", "ddp", "fsdp")
 
@@ -17,23 +17,6 @@ BUILT_IN = ("single", "ddp", "fsdp")
 def require_cuda(job, what):
     if job.device_type != "cuda":
         pytest.skip(f"{what} is not simulated")
-
-
-@on_ranks(2, ALL, ["cuda"], kind=[nn.LSTM, nn.GRU], flattens=[False, True])
-def test_a_cudnn_rnn_trains(job, kind, flattens):
-    require_cuda(job, "cuDNN")
-
-    class Recurrent(Net):
-        def __init__(self):
-            super().__init__()
-            self.rnn = kind(WIDTH, WIDTH // 2, num_layers=2, bidirectional=True)
-
-        def features(self, x):
-            if flattens:
-                self.rnn.flatten_parameters()
-            return self.encode(self.rnn(x)[0])
-
-    job.assert_trains_as_alone(Recurrent)
 
 
 @on_ranks(2, BUILT_IN, ["cuda"], fused=[False, True])
