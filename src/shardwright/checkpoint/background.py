@@ -60,6 +60,9 @@ def start(work: Callable[[], None]) -> Future[None]:
         else:
             saving.set_result(None)
 
+    # The last handler runs first, and those that end the job must know of a failure.
+    atexit.unregister(_fail_at_exit)
+    atexit.register(_fail_at_exit)
     threading.Thread(target=run, name="shardwright save", daemon=False).start()
     return saving
 
@@ -72,11 +75,11 @@ def wait() -> None:
         saving.result()
 
 
-@atexit.register
 def _fail_at_exit() -> None:
     """Python has joined the thread by now. An exception here would leave the exit status 0."""
     if _pending and _pending.done() and _pending.exception() and not _pending.reported:
         print(f"ShardwrightError: {_pending.exception()}", file=sys.stderr)
+        sys.last_value = _pending.exception()  # as for an uncaught exception, after which no peer is waited for
         atexit.unregister(_fail_at_exit)
         atexit._run_exitfuncs()
         sys.stdout.flush()

@@ -1,32 +1,30 @@
 """`shardwright launch`: a front on `torch.distributed.run` that ends with the first failure's own error."""
 
 import argparse
-import contextlib
 import json
-import logging
 import os
 import re
 import signal
 import socket
 import sys
 import tempfile
-import time
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
+from torch.distributed.elastic.multiprocessing.api import SignalException
+
+from shardwright.cli.agent import Agent
+from shardwright.cli.attempts import Attempt, Nodes
+from shardwright.cli.failures import Evidence, Report
 from shardwright.cli.flags import add_option_flags, given_options
 from shardwright.cli.nodes import Shape, cpu_count, shape_of
 from shardwright.errors import ShardwrightError
 from shardwright.options import values
 from shardwright.options.config import read_config
 from shardwright.options.sources import PREFIX
-from shardwright.runtime.groups import open_store
+from shardwright.runtime.launcher import STOP_SIGNALS, in_slurm_step
 
-_GRACE = 3  # seconds between SIGTERM and SIGKILL for the ranks that are left
-_ECHO = re.compile(
-    r"Connection (closed|reset)|Broken pipe|Timed out waiting \d+ms|NCCL"
-    r"|did not arrive at|a rank left|rank \d+ (failed in|left)"
-)
+_PREEMPTED = 128 + signal.SIGTERM
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -58,99 +56,85 @@ def run(chosen: argparse.Namespace) -> int:
 
     os.environ.update({PREFIX + name.upper(): text for name, text in options.items()})
     os.environ.setdefault("OMP_NUM_THREADS", str(max(cpu_count() // shape.nproc, 1)))
-    with tempfile.TemporaryDirectory(prefix="shardwright-") as name:
-        folder = Path(name)
-        job = {"argv": [chosen.script, *chosen.script_arguments], "module": chosen.module}
-        (folder / "job.json").write_text(json.dumps(job))  # torchrun would substitute `${local_rank}` in arguments
-        _pass_on_signals(folder)
-        return _run_agent(shape, restarts, folder)
-
-
-def _pass_on_signals(folder: Path) -> None:
-    """A scheduler's warning goes to the ranks, which may save first, and not to the agent, which would kill them."""
-
-    def pass_on(number: int, _frame: Any) -> None:
-        (folder / "stopping").touch()
-        for file in folder.glob("pid-*"):
-            with contextlib.suppress(OSError, ValueError):
-                os.waitid(os.P_PID, int(file.read_text()), os.WEXITED | os.WNOHANG | os.WNOWAIT)  # it is our child
-                os.kill(int(file.read_text()), number)
-
-    for number in (signal.SIGTERM, signal.SIGUSR1):
-        signal.signal(number, pass_on)
-
-
-def _rendezvous(shape: Shape) -> tuple[list[str], Any]:
-    """torchrun's flags, and a store to hold while it runs."""
-    if shape.node_rank is None:
-        return ["--rdzv-backend=c10d", f"--rdzv-endpoint={shape.host}:{shape.port}", "--rdzv-id=shardwright"], None
-    store, port = None, shape.port
     if shape.nnodes == 1:
         for name in (name for _, name in socket.if_nameindex() if re.fullmatch(r"lo0?", name)):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
-        try:  # the agent shares this server, instead of opening one on every interface
-            store = open_store(shape.host, port, serves=True, timeout=60, multi_tenant=True)
-        except OSError as error:
-            raise ShardwrightError(f"port {port} is not free ({error}).", "Leave out --rdzv-endpoint.") from error
-        port = store.port
-    return [f"--node-rank={shape.node_rank}", f"--master-addr={shape.host}", f"--master-port={port}"], store
-
-
-def _run_agent(shape: Shape, restarts: int, folder: Path) -> int:
-    from torch.distributed import run as torchrun
-    from torch.distributed.elastic.multiprocessing import api, errors
-
-    logging.getLogger("torch.distributed").setLevel(logging.CRITICAL)
-    # Ranks that listen for `should_stop` outlast SIGTERM, and the agent would wait half a minute for them.
-    context: Any = api.PContext
-    close = context.close
-    closed_at: dict[object, float] = {}  # for each attempt, when the agent began to end its ranks
-
-    def close_soon(self: object, death_sig: signal.Signals | None = None, timeout: int | None = None) -> None:
-        closed_at.setdefault(self, time.time())
-        close(self, death_sig, _GRACE)
-
-    context.close = close_soon
-    meeting, _store = _rendezvous(shape)
-    flags = [f"--nproc-per-node={shape.nproc}", f"--nnodes={shape.nnodes}", f"--max-restarts={restarts}", *meeting]
-    flags += ["--signals-to-handle=SIGINT,SIGHUP,SIGQUIT", f"--log-dir={folder / 'logs'}"]
     try:
-        torchrun.run(torchrun.parse_args([*flags, str(Path(__file__).with_name("rank.py")), str(folder)]))
-    except api.SignalException as error:
+        report = _Launcher(shape, [chosen.script, *chosen.script_arguments], chosen.module, restarts).run()
+    except SignalException as error:
         return 128 + error.sigval
-    except errors.ChildFailedError as error:
-        statuses = {rank: failure.exitcode for rank, failure in error.failures.items()}
-        status, account = _first_failure(statuses, folder, restarts, max(closed_at.values(), default=time.time()))
-        print(f"\nshardwright: {account}", file=sys.stderr)
-        return status
-    except (RuntimeError, OSError) as error:
-        raise ShardwrightError(
-            f"the nodes did not meet, or lost each other, at {shape.host}:{shape.port} ({error}).",
-            "Start the launcher on every node, and check that they reach that port.",
-        ) from error
-    return 0
+    if report.status:
+        print(f"\nshardwright: {report.account}", file=sys.stderr)
+    elif report.preempted and _must_be_started_again(shape):
+        print(f"shardwright: stopped on a signal. Exit status {_PREEMPTED} asks for a new start.", file=sys.stderr)
+        return _PREEMPTED
+    return report.status
 
 
-def _notes(folder: Path, pattern: str) -> list[dict[str, Any]]:
-    return sorted((json.loads(file.read_text()) for file in folder.glob(pattern)), key=lambda note: note["time"])
+def _must_be_started_again(shape: Shape) -> bool:
+    """Whether a pre-empted job's launchers must not exit with 0.
+
+    A scheduler that restarts nodes one by one, as Kubernetes does, would take those that were not pre-empted for
+    finished, and the others' replacements would wait for them. SLURM requeues a whole job, whatever its status.
+    """
+    return "JOB_COMPLETION_INDEX" in os.environ or (shape.nnodes > 1 and not in_slurm_step(os.environ))
 
 
-def _first_failure(statuses: dict[int, int], folder: Path, attempt: int, closed_at: float) -> tuple[int, str]:
-    """Returns the exit status and the cause. Most errors are echoes: a broken connection, or a wait that ran out."""
-    notes = _notes(folder, f"failure-{attempt}-*")
-    own = [n for n in notes if not n["stall"] and not _ECHO.search(n["text"].strip().rpartition("\n  File ")[2])]
-    # A later account only describes the agent's own signals, or a death that it has seen itself.
-    stalls = [n for n in (*notes, *_notes(folder, f"stall-{attempt}-*")) if n["stall"] and n["time"] < closed_at]
-    if stalls and not any(note["time"] < closed_at for note in own):
-        return 1, stalls[0]["stall"]
-    silent = {rank: status for rank, status in statuses.items() if all(note["rank"] != rank for note in notes)}
-    rank = next((rank for rank, status in silent.items() if status != -signal.SIGTERM), None)
-    if own or (notes and rank is None):
-        note = (own or notes)[0]
-        return max(statuses.get(note["rank"], 1), 1), f"rank {note['rank']} failed first:\n{note['text'].rstrip()}"
-    rank = min(silent) if rank is None else rank
-    if silent[rank] > 0:
-        return silent[rank], f"rank {rank} ended first, with exit status {silent[rank]}."
-    memory = " That is often the kernel, when the host runs out of memory." * (silent[rank] == -signal.SIGKILL)
-    return 128 - silent[rank], f"rank {rank} was killed by {signal.Signals(-silent[rank]).name}.{memory}"
+class _Launcher:
+    """Runs attempts on this node until one succeeds or no restart is left."""
+
+    def __init__(self, shape: Shape, argv: list[str], as_module: bool, restarts: int) -> None:
+        self.shape, self.restarts = shape, restarts
+        self.job = {"argv": argv, "module": as_module, "restarts": restarts}
+        self.signals: list[int] = []
+        # A scheduler's warning goes to the ranks, which may save first, and not to the agent, which would kill them.
+        for number in STOP_SIGNALS:
+            signal.signal(number, lambda number, _frame: self.signals.append(number))
+
+    def run(self) -> Report:
+        nodes, number = Nodes(self.shape, self._raise_if_signalled), 0
+        while True:
+            try:
+                attempt = nodes.join(number)
+            except ShardwrightError:
+                raise
+            except RuntimeError as error:
+                raise nodes.lost(error) from error
+            report = self._wait_out(attempt) if attempt.late else self._take_part(nodes, attempt, number)
+            if not report.status or report.final or number == self.restarts:
+                return report
+            number += 1
+            print(f"shardwright: {report.account}\nshardwright: restart {number} of {self.restarts}.", file=sys.stderr)
+
+    def _raise_if_signalled(self) -> None:
+        """Ends a launcher that is waiting, and so has no ranks to pass the signal to."""
+        if self.signals:
+            raise SignalException("stopped while waiting for the other nodes", signal.SIGTERM)
+
+    def _wait_out(self, attempt: Attempt) -> Report:
+        """Waits for the end of an attempt that began without this launcher."""
+        if attempt.is_spare:
+            return attempt.conclude(Report(), self._raise_if_signalled)
+        account = f"node {attempt.node} was replaced, or two launchers were given --node-rank {attempt.node}."
+        return attempt.conclude(Report(status=1, account=account, evidence=Evidence.CAUSE), self._raise_if_signalled)
+
+    def _take_part(self, nodes: Nodes, attempt: Attempt, number: int) -> Report:
+        shape = self.shape
+        host = f"[{shape.host}]" if ":" in shape.host else shape.host
+        flags = [f"--nproc-per-node={shape.nproc}", f"--nnodes={shape.nnodes}", f"--node-rank={attempt.node}"]
+        flags += [f"--master-addr={host}", f"--master-port={nodes.store.port}", "--max-restarts=0"]
+        with tempfile.TemporaryDirectory(prefix="shardwright-") as name:
+            folder = Path(name)
+            # Not as arguments, in which torchrun would substitute `${local_rank}`.
+            (folder / "job.json").write_text(json.dumps({**self.job, "attempt": number}))
+            try:
+                own = Agent(folder, self.signals, lambda: attempt.failed).run(flags)
+            except SignalException as error:
+                account = f"the launcher of node {attempt.node} got {error.sigval.name}."
+                attempt.conclude(Report(128 + error.sigval, account, Evidence.CAUSE, final=True))
+                raise
+            except (RuntimeError, OSError) as error:
+                own = Report(status=2, account=str(nodes.lost(error)), evidence=Evidence.ECHO, final=True)
+            preempted = (folder / "told-to-stop").exists() or signal.SIGTERM in self.signals
+        return attempt.conclude(replace(own, final=own.final or preempted or bool(self.signals), preempted=preempted))

@@ -11,7 +11,7 @@ import torch
 from shardwright.errors import ShardwrightError
 from shardwright.options import values
 from shardwright.options.document import Entry
-from shardwright.runtime.launcher import first_slurm_host, in_slurm_step, job_port
+from shardwright.runtime.launcher import first_slurm_host, in_slurm_step, job_port, under_mpirun
 
 DEFAULT_PORT = 29500
 
@@ -53,7 +53,7 @@ def shape_of(chosen: argparse.Namespace, config: Mapping[str, Entry], device: st
 
 
 def _from_slurm(env: Mapping[str, str]) -> dict[str, Any]:
-    if not in_slurm_step(env):
+    if not in_slurm_step(env) or under_mpirun(env):
         return {}
     nodes = values.count("SLURM_STEP_NUM_NODES", env.get("SLURM_STEP_NUM_NODES", env.get("SLURM_NNODES", 1)))
     tasks = values.count("SLURM_STEP_NUM_TASKS", env.get("SLURM_STEP_NUM_TASKS", nodes))
@@ -77,7 +77,7 @@ def _split(endpoint: str) -> tuple[str, int]:
     host, port = (host, port) if colon and not endpoint.endswith("]") else (endpoint, str(DEFAULT_PORT))
     if not host or not port.isdecimal() or int(port) > 65535:
         raise ShardwrightError(f"--rdzv-endpoint {endpoint!r} is not valid.", "Use HOST:PORT.")
-    return host, int(port)
+    return host.strip("[]"), int(port)
 
 
 def cpu_count() -> int:

@@ -51,16 +51,35 @@ class _StallNotes(logging.Handler):
             _leave_note(self.file, self.rank, "", stall=stall)
 
 
+def _end_with_launcher() -> None:
+    """Ends this process when the launcher ends, even if that is killed."""
+    launcher = os.getppid()
+    with contextlib.suppress(AttributeError, OSError, TypeError):  # only Linux has prctl
+        if ctypes.CDLL(None).prctl(_PARENT_DEATH_SIGNAL, signal.SIGKILL) == 0:
+            return
+
+    def watch() -> None:
+        while os.getppid() == launcher:
+            time.sleep(0.5)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="launcher watch", daemon=True).start()
+
+
+def _note_preemption(folder: Path) -> None:
+    world = sys.modules.get("shardwright.runtime.world")
+    if world and world.was_told_to_stop():
+        with contextlib.suppress(OSError):
+            (folder / "told-to-stop").touch()
+
+
 def main(folder: Path) -> None:
-    rank, attempt = os.environ["RANK"], os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    with contextlib.suppress(AttributeError, OSError):  # ends with the launcher, even if that is killed
-        ctypes.CDLL(None).prctl(_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-    (folder / f"pid-{rank}").write_text(str(os.getpid()))
-    if (folder / "stopping").exists():  # no restart after the scheduler's signal
-        sys.exit(128 + signal.SIGTERM)
-    job = json.loads((folder / "job.json").read_text())
+    _end_with_launcher()
+    rank, job = os.environ["RANK"], json.loads((folder / "job.json").read_text())
+    # The agent runs one attempt, and knows of no other.
+    os.environ.update(TORCHELASTIC_RESTART_COUNT=str(job["attempt"]), TORCHELASTIC_MAX_RESTARTS=str(job["restarts"]))
     sys.argv = job["argv"]
-    logging.getLogger("shardwright").addHandler(_StallNotes(folder / f"stall-{attempt}-{rank}", rank))
+    logging.getLogger("shardwright").addHandler(_StallNotes(folder / f"stall-{rank}", rank))
     try:
         _run(sys.argv[0], job["module"])
     except BaseException as error:
@@ -71,15 +90,18 @@ def main(folder: Path) -> None:
             frames = frames.tb_next
         error = error.with_traceback(frames)
         text = "".join(traceback.format_exception(error))
-        _leave_note(folder / f"failure-{attempt}-{rank}", rank, text, stall=str(getattr(error, "stall", "")))
-        timer = threading.Timer(_GRACE, os._exit, [1])
+        _leave_note(folder / f"failure-{rank}", rank, text, stall=str(getattr(error, "stall", "")))
+        status = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
+        timer = threading.Timer(_GRACE, os._exit, [status])
         timer.daemon = True
         timer.start()
+        sys.last_value = error  # as for any uncaught exception; exit handlers read it
         if isinstance(error, SystemExit):
             raise
-        sys.last_value = error  # as for any uncaught exception; exit handlers read it
         sys.excepthook(type(error), error, frames)
         sys.exit(1)
+    finally:
+        _note_preemption(folder)
 
 
 if __name__ == "__main__":

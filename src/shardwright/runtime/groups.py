@@ -1,12 +1,13 @@
 """Starts or adopts the process group. The private names of `torch.distributed` that we use are here."""
 
 import atexit
+import json
 import os
-import signal
 import socket
-import sys
 import time
 import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -14,39 +15,89 @@ import torch
 import torch.distributed as dist
 
 from shardwright.errors import ShardwrightError
-from shardwright.runtime import board
+from shardwright.runtime import addresses, board, ending, interface
 from shardwright.runtime.launcher import Launch
 from shardwright.runtime.monitor import Monitor
-from shardwright.runtime.peers import Peers, never_arrived
+from shardwright.runtime.peers import Peers
 from shardwright.runtime.stalls import Record
+from shardwright.runtime.store import connect, host_of, roll_call
 
-_LOOPBACK = ("127.0.0.1", "localhost")
-_EXIT_GRACE = 60  # seconds that a rank may take to exit after an uncaught exception
 _timed: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()  # the groups that follow `timeout`
 
 
-def start_group(launch: Launch, timeout: float, device_type: str | None) -> None:
-    """Starts the default group. `device_type` is what this rank means to use, or None if it has no device."""
-    store = _connect(launch, timeout) if launch.size > 1 else dist.HashStore()
-    kinds = _roll_call(dist.PrefixStore("shardwright/roll", store), launch, timeout, device_type or "")
+def start_alone(device_type: str, timeout: float) -> None:
+    """Starts a default group of one rank."""
+    _init(backend_for(device_type), dist.HashStore(), Launch(), timeout)
+
+
+def start_group(launch: Launch, timeout: float, device_type_of: Callable[[list[str]], str]) -> list[str]:
+    """Starts the default group, and returns each rank's host name.
+
+    `device_type_of` is given those names, and returns what this rank means to use, or "" if it has no device.
+    """
+    store = connect(launch, timeout)
+    hosts = _meet_nodes(dist.PrefixStore("shardwright/nodes", store), launch, launch.address, timeout)
+    roll = dist.PrefixStore("shardwright/roll", store)
+    kinds = roll_call(roll, launch.rank, launch.size, timeout, device_type_of(hosts))
     # Ranks that disagree start with gloo alone, over which `World` tells them all what is wrong.
-    backend = backend_for(device_type) if device_type and len(set(kinds)) == 1 else "gloo"
-    dist.init_process_group(
-        backend, store=store, rank=launch.rank, world_size=launch.size, timeout=timedelta(seconds=timeout)
-    )
-    atexit.register(_end_group, os.getpid())
+    _init(backend_for(kinds[0]) if kinds[0] and len(set(kinds)) == 1 else "gloo", store, launch, timeout)
+    return hosts
 
 
-def _end_group(owner: int) -> None:
-    if os.getpid() != owner or not dist.is_initialized():
-        return
-    if dist.get_world_size() == 1 or getattr(sys, "last_value", None) is None:
-        dist.destroy_process_group()
-    elif hasattr(signal, "alarm"):
-        # NCCL's shutdown waits for the other ranks, which wait for this one, so the launcher would see no failure.
-        # The alarm also ends a destructor that waits, when no Python thread can run any more.
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(_EXIT_GRACE)
+def adopt_group(launch: Launch, timeout: float) -> list[str]:
+    """Gets ready to add gloo groups to the script's own default group, and returns each rank's host name."""
+    if launch.size == 1:
+        return [socket.gethostname()]
+    store = _unused_keys("adoptions")
+    return _meet_nodes(store, launch, host_of(store) or os.environ.get("MASTER_ADDR", ""), timeout)
+
+
+def _meet_nodes(store: dist.Store, launch: Launch, master: str, timeout: float) -> list[str]:
+    mine = json.dumps([socket.gethostname(), addresses.source_towards(master) if master else ""])
+    nodes = [interface.Node(*json.loads(each)) for each in roll_call(store, launch.rank, launch.size, timeout, mine)]
+    interface.choose_interface(store, launch.rank, nodes)
+    return [node.host for node in nodes]
+
+
+def _init(backend: str, store: dist.Store, launch: Launch, timeout: float) -> None:
+    with _naming_the_interface():
+        dist.init_process_group(
+            backend, store=store, rank=launch.rank, world_size=launch.size, timeout=timedelta(seconds=timeout)
+        )
+    ending.destroy_at_exit()
+
+
+@contextmanager
+def _naming_the_interface() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        if "gloo" not in str(error).lower():
+            raise
+        raise ShardwrightError(
+            f"gloo could not connect the ranks ({error}).", "If no other rank has failed:", interface.ADVICE
+        ) from error
+
+
+def _unused_keys(purpose: str) -> dist.Store:
+    """Returns the default group's store under a new prefix, which is the same on all ranks."""
+    store = dist.distributed_c10d._get_default_store()
+    number = store.add(f"shardwright/{purpose}/{dist.get_rank()}", 1)
+    return dist.PrefixStore(f"shardwright/{purpose}-{number}", store)
+
+
+def connect_devices(group: dist.ProcessGroup, device: torch.device) -> None:
+    """Runs one tiny all-reduce. NCCL connects and allocates at its first collective, which would be at peak memory."""
+    try:
+        total = torch.ones(1, device=device)
+        dist.all_reduce(total, group=group)
+        total.item()
+    except RuntimeError as error:
+        raise ShardwrightError(
+            f"the first collective on {device} failed ({error}).",
+            "If no other rank has failed, run with NCCL_DEBUG=INFO for the cause. "
+            "On several nodes, set NCCL_SOCKET_IFNAME to the interface that reaches the others.",
+        ) from error
 
 
 def _let_workers_finish() -> None:
@@ -62,47 +113,6 @@ def backend_for(device_type: str) -> str:
     return "gloo" if backend == "gloo" else f"cpu:gloo,{device_type}:{backend}"
 
 
-def _connect(launch: Launch, timeout: float) -> Any:
-    serves = launch.rank == 0 and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    try:
-        store = open_store(launch.address, launch.port, serves, timeout)
-    except (RuntimeError, OSError) as error:
-        where = f"{launch.address}:{launch.port}"
-        if serves:
-            raise ShardwrightError(f"rank 0 cannot listen at {where} ({error}).", "Set a free MASTER_PORT.") from error
-        raise never_arrived([0], f"the start of the job, at {where}", timeout) from error
-    # An agent's store outlives a restart, and still holds the addresses of the ranks that died.
-    return dist.PrefixStore(f"attempt{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-
-
-def open_store(address: str, port: int, serves: bool, timeout: float, multi_tenant: bool = False) -> Any:
-    # Left to itself, the store listens on every interface whatever its address.
-    listener = socket.create_server(("127.0.0.1", port)) if serves and address in _LOOPBACK else None
-    return dist.TCPStore(
-        "127.0.0.1" if listener else address,
-        listener.getsockname()[1] if listener else port,
-        is_master=serves,
-        timeout=timedelta(seconds=timeout),
-        wait_for_workers=False,
-        multi_tenant=multi_tenant,
-        master_listen_fd=listener.detach() if listener else None,
-    )
-
-
-def _roll_call(store: Any, launch: Launch, timeout: float, value: str) -> list[bytes]:
-    names = [str(rank) for rank in range(launch.size)]
-    store.set(names[launch.rank], value)
-    try:
-        store.wait(names, timedelta(seconds=timeout))
-        return store.multi_get(names)
-    except RuntimeError as error:
-        try:
-            absent = [int(name) for name in names if not store.check([name])]
-        except RuntimeError:
-            raise ShardwrightError("rank 0 left before the job had started.", "See its log.") from error
-        raise never_arrived(absent, "the start of the job (the first prepare() or world())", timeout) from error
-
-
 def connect_peers(timeout: float, monitored: bool = False) -> Peers:
     """A new, separate line of host exchanges among all ranks of the default group.
 
@@ -113,14 +123,14 @@ def connect_peers(timeout: float, monitored: bool = False) -> Peers:
     rank, size = dist.get_rank(), dist.get_world_size()
     atexit.unregister(_let_workers_finish)
     atexit.register(_let_workers_finish)
-    store = dist.distributed_c10d._get_default_store()
-    number = store.add(f"shardwright/lines/{rank}", 1)
-    store = dist.PrefixStore(f"shardwright/{number}", store)
+    store = _unused_keys("lines")
     if monitored:
         store.set(board.key_of(rank), board.encode(Record()))  # reading a key that is not there would block
-    _roll_call(store, Launch(rank=rank, size=size), timeout, "")
-    peers = Peers(rank, size, dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)), store, timeout)
+    roll_call(store, rank, size, timeout)
+    with _naming_the_interface():
+        peers = Peers(rank, size, dist.new_group(backend="gloo", timeout=timedelta(seconds=timeout)), store, timeout)
     if monitored:
+        ending.use_control_group(peers.group)
         peers.monitor = Monitor(store, rank, size, timeout, _timeout_of(dist.group.WORLD) or timeout)
     return peers
 

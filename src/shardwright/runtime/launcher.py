@@ -2,11 +2,15 @@
 
 import os
 import re
+import signal
 import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from shardwright.errors import ShardwrightError, listing
+
+# How schedulers warn of a job's end. Windows has no SIGUSR1.
+STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasattr(signal, name)]
 
 
 @dataclass(frozen=True)
@@ -35,6 +39,8 @@ _OPEN_MPI = _Dialect("mpirun", f"{_OMPI}RANK", f"{_OMPI}SIZE", f"{_OMPI}LOCAL_RA
 _MPICH = _Dialect("mpirun", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", ("MPI_LOCALNRANKS",))
 _SLURM = _Dialect("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", ())
 _JOB_IDS = ("SLURM_JOB_ID", "SLURM_STEP_ID", "PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "PMI_KVSNAME")
+# mpirun starts its daemons with srun, but not on its own node, so these differ among its ranks.
+_OF_STEP = ("SLURM_STEP_", "SLURM_NNODES")
 _SPECIAL_STEPS = 0xFFFFFFF0  # SLURM numbers its batch, extern and interactive steps from here
 
 
@@ -52,6 +58,8 @@ def read_launch(env: Mapping[str, str] = os.environ) -> Launch:
         _refuse_half_set(dialects, env)
         return Launch()
     dialect = spoken[0]
+    if dialect in (_OPEN_MPI, _MPICH):
+        env = {name: value for name, value in env.items() if not name.startswith(_OF_STEP)}
     rank, size = _integer(env, dialect.rank), _integer(env, dialect.size)
     _require_below(env, dialect.rank, dialect.size)
     _refuse_contradictions(dialect, env)
@@ -65,6 +73,11 @@ def in_slurm_step(env: Mapping[str, str]) -> bool:
     """A batch script and a shell inherit the job's task count, but only `srun` starts that many of us."""
     step = env.get("SLURM_STEP_ID", env.get("SLURM_STEPID", ""))
     return "SLURM_PROCID" in env and step.isdigit() and int(step) < _SPECIAL_STEPS and "SLURM_PTY_PORT" not in env
+
+
+def under_mpirun(env: Mapping[str, str]) -> bool:
+    """Whether mpirun started this process. A SLURM step around it is then that of mpirun's daemons."""
+    return _OPEN_MPI.rank in env or _MPICH.local_rank in env
 
 
 def _integer(env: Mapping[str, str], name: str) -> int:

@@ -2,10 +2,9 @@
 
 import os
 import signal
-import socket
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any
@@ -17,7 +16,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.log import warn
 from shardwright.runtime import groups
 from shardwright.runtime.device import CPU, capacity, choose_device, identity
-from shardwright.runtime.launcher import Launch, read_launch
+from shardwright.runtime.launcher import STOP_SIGNALS, Launch, read_launch
 from shardwright.runtime.peers import Peers
 
 DEFAULT_TIMEOUT = 1800.0
@@ -56,13 +55,14 @@ class World:
     def should_stop(self) -> bool:
         """Whether SIGTERM or SIGUSR1 has reached any rank. From the first call on, neither ends the process."""
         _signals.listen()
-        return bool(self.peers.meet("should_stop()", int(_signals.received))[1])
+        _signals.announced = bool(self.peers.meet("should_stop()", int(_signals.received))[1])
+        return _signals.announced
 
     @property
     def group(self) -> Any:
         """The group for collectives on this device. One process gets its own when an engine first asks."""
         if not dist.is_initialized():
-            groups.start_group(Launch(), self.peers.timeout or DEFAULT_TIMEOUT, self.device.type)
+            groups.start_alone(self.device.type, self.peers.timeout or DEFAULT_TIMEOUT)
             self._group = None
         if self._group is None:
             self._group = dist.group.WORLD
@@ -75,6 +75,7 @@ class World:
 
 class _Signals:
     received = False
+    announced = False  # should_stop() has returned True
     listening = False
 
     def listen(self) -> None:
@@ -82,7 +83,7 @@ class _Signals:
             return
         if threading.current_thread() is not threading.main_thread():
             raise ShardwrightError("should_stop() was first called outside the main thread.", "Call it there once.")
-        for number in (signal.SIGTERM, signal.SIGUSR1):
+        for number in STOP_SIGNALS:
             earlier = signal.getsignal(number)
 
             def note(*arguments: Any, earlier: Any = earlier) -> None:
@@ -103,6 +104,7 @@ class _Job:
     worlds: dict[str, World] = field(default_factory=dict)
     pinned: str = "auto"  # what `world(device=)` asked for
     latest: str = "auto"
+    connected: set[str] = field(default_factory=set)  # the device types that have run a collective
 
 
 _signals = _Signals()
@@ -112,14 +114,31 @@ _job: _Job | None = None
 def world(device: str | torch.device | None = None, timeout: float | None = None) -> World:
     """This process's rank and device. Starts the process group if need be, or adopts the user's."""
     if device is None:
-        return world_on(_job.latest if _job and _job.key == _key() else "auto", timeout)
-    here = world_on(str(device).lower(), timeout)
+        return _world(_job.latest if _job and _job.key == _key() else "auto", timeout)
+    here = _world(str(device).lower(), timeout)
     assert _job is not None
     _job.pinned = _job.latest
     return here
 
 
 def world_on(wanted: str, timeout: float | None) -> World:
+    """Returns the world to train in, with its devices connected."""
+    here = _world(wanted, timeout)
+    assert _job is not None
+    kind = here.device.type
+    if here.size > 1 and kind != "cpu" and kind not in _job.connected and groups.backends().get(kind) != "gloo":
+        here.peers.meet("prepare() or Accelerator()")  # unlike the device's collective, it names an absent rank
+        groups.connect_devices(here.group, here.device)
+        _job.connected.add(kind)
+    return here
+
+
+def was_told_to_stop() -> bool:
+    """Whether `should_stop` has returned True in this process."""
+    return _signals.announced
+
+
+def _world(wanted: str, timeout: float | None) -> World:
     global _job
     if timeout is not None and (isinstance(timeout, bool) or not isinstance(timeout, (int, float)) or not timeout > 0):
         raise ShardwrightError(f"timeout={timeout!r} is not valid.", "Use a number of seconds above 0.")
@@ -179,16 +198,23 @@ def _adopted() -> Launch:
 
 def _join(wanted: str, timeout: float) -> _Job:
     launch = _adopted() if dist.is_initialized() else read_launch()
+
+    def local_rank(hosts: list[str]) -> int:
+        return hosts[: launch.rank].count(hosts[launch.rank]) if launch.local_rank is None else launch.local_rank
+
+    def device_type(hosts: list[str]) -> str:
+        try:
+            return choose_device(wanted, local_rank(hosts)).device.type
+        except ShardwrightError:  # `_settle` raises it again, when the other ranks can hear
+            return ""
+
     if launch.size > 1 and not dist.is_initialized():
-        device_type = None
-        with suppress(ShardwrightError):  # `_settle` raises it again, when the other ranks can hear
-            device_type = choose_device(wanted, launch.local_rank or 0).device.type
-        groups.start_group(launch, timeout, device_type)
+        hosts = groups.start_group(launch, timeout, device_type)
+    else:
+        hosts = groups.adopt_group(launch, timeout)
     peers = groups.connect_peers(timeout, monitored=True)
-    hosts = peers.gather("the start of the job", socket.gethostname())
-    neighbours = [rank for rank, host in enumerate(hosts) if host == hosts[peers.rank]]
-    local_rank = neighbours.index(peers.rank) if launch.local_rank is None else launch.local_rank
-    return _Job(peers, local_rank, len(neighbours), _key())
+    peers.meet("the start of the job")  # a rank that exits must not break a connection that another is still making
+    return _Job(peers, local_rank(hosts), hosts.count(hosts[launch.rank]), _key())
 
 
 def _settle(job: _Job, wanted: str) -> World:
