@@ -1,4 +1,5 @@
 # Two pods of eight GPUs each. Set the image, the volume claim and the script, then: kubectl apply -f kubernetes.yaml
+# The script resumes with sw.load(..., missing_ok=True), and saves and ends when world().should_stop().
 apiVersion: v1
 kind: Service
 metadata:
@@ -18,6 +19,14 @@ spec:
   completions: 2  # with `parallelism` and `--nnodes`, the number of nodes
   parallelism: 2
   backoffLimit: 6
+  # When one pod is pre-empted, all save and exit with 143, and all are replaced.
+  podReplacementPolicy: Failed  # not while the old pod is still saving
+  podFailurePolicy:  # a pre-emption does not count towards backoffLimit
+    rules:
+      - action: Ignore
+        onPodConditions: [{type: DisruptionTarget}]
+      - action: Ignore
+        onExitCodes: {containerName: train, operator: In, values: [143]}
   template:
     spec:
       subdomain: train

@@ -6,11 +6,11 @@ import time
 
 import psutil
 import pytest
-import yaml
 
 from harness.launched import TRAIN, assert_trained, reports
-from harness.programs import ROOT, SHARDWRIGHT, finish, is_running, run, shardwright, started, tool, until
+from harness.programs import ROOT, SHARDWRIGHT, finish, is_running, run, shardwright, started, until
 from harness.ranks import free_port
+from harness.tools import ci_tool
 
 LAUNCH = (*SHARDWRIGHT, "launch", "--nproc", 2)
 
@@ -107,24 +107,28 @@ def test_two_nodes_by_slurms_variables(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_kubernetes_jobs_command_runs(tmp_path):
-    _, job = yaml.safe_load_all((ROOT / "launch/kubernetes.yaml").read_text())
-    (container,), endpoint = job["spec"]["template"]["spec"]["containers"], f"127.0.0.1:{free_port()}"
+@pytest.mark.parametrize(
+    ("env", "status"),
+    [({"JOB_COMPLETION_INDEX": 0}, 143), ({"SLURM_STEP_ID": 0, "SLURM_PROCID": 0, "SLURM_STEP_NUM_NODES": 1}, 0)],
+    ids=["Kubernetes", "SLURM"],
+)
+def test_a_stop_that_only_the_rank_was_signalled_for_is_no_success_to_kubernetes(tmp_path, env, status):
+    (tmp_path / "stops.py").write_text(
+        "import signal, shardwright as sw\nsw.world().should_stop()\n"
+        "signal.raise_signal(signal.SIGTERM)\nassert sw.world().should_stop()"
+    )
+    assert shardwright("launch", "--nproc", 1, tmp_path / "stops.py", env=env, check=False).returncode == status
 
-    def command(node):
-        words = (
-            word.replace("$(NODE_RANK)", str(node)).replace("train-0.train:29500", endpoint)
-            for word in container["args"][:-1]
-        )
-        return *container["command"], *words, TRAIN, tmp_path
 
-    on_two_nodes(command)
-    assert_trained(tmp_path, job["spec"]["completions"])
+@pytest.mark.slow
+def test_a_group_that_the_script_starts_itself_survives_a_restart(tmp_path):
+    run(*LAUNCH, "--max-restarts", 1, TRAIN, tmp_path, "--fault", "kill once", "--own-group", timeout=120)
+    assert [report["restarts"] for report in assert_trained(tmp_path)] == [1, 1]
 
 
 def test_the_scripts_pass_shellcheck():
     scripts = [*ROOT.glob("launch/*.sh"), ROOT / "launch/slurm.sbatch", ROOT / ".ci/run"]
-    assert run(tool("shellcheck"), *scripts).stdout == ""
+    assert run(ci_tool("shellcheck"), *scripts).stdout == ""
 
 
 @pytest.mark.parametrize(

@@ -6,16 +6,19 @@ import pytest
 
 from harness import run_on_ranks
 from harness.launched import TRAIN, assert_trained
-from harness.programs import python, run, tool
+from harness.programs import python, run
 from harness.ranks import free_port
+from harness.tools import ci_tool
 from shardwright import ShardwrightError
+from shardwright.cli import parser_for
+from shardwright.cli.nodes import shape_of
 from shardwright.runtime.launcher import first_slurm_host, read_launch
 
 MPI_ANYWHERE = {"OMPI_ALLOW_RUN_AS_ROOT": 1, "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1, "PRTE_ALLOW_RUN_AS_ROOT": 1}
 COMMANDS = {
     "torchrun": lambda: ("torchrun", "--nproc-per-node", 2, "--master-port", free_port()),
     "deepspeed": lambda: ("deepspeed", "--num_accelerators", 2, "--master_port", free_port()),
-    "mpirun": lambda: (tool("mpirun"), "--oversubscribe", "--bind-to", "none", "-n", 2, sys.executable),
+    "mpirun": lambda: (ci_tool("mpirun"), "--oversubscribe", "--bind-to", "none", "-n", 2, sys.executable),
 }
 
 
@@ -68,6 +71,27 @@ def test_plain_python_in_an_allocation_is_one_process(tmp_path):
 def test_what_the_variables_mean(variables, expected):
     launch = read_launch(variables)
     assert (launch.rank, launch.size, launch.local_rank, launch.address) == expected
+
+
+ALLOCATION = {"SLURM_JOB_ID": "7", "SLURM_JOB_NODELIST": "n[1-2]", "SLURM_NNODES": "2", "SLURM_PROCID": "0"}
+# mpirun starts its daemon with srun on the second node only.
+DAEMONS_STEP = {"SLURM_STEP_ID": "0", "SLURM_STEP_NODELIST": "n2", "SLURM_STEP_NUM_NODES": "1", "SLURM_NNODES": "1"}
+OPEN_MPI = ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_SIZE")
+MPICH = ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
+
+
+@pytest.mark.parametrize("names", [OPEN_MPI, MPICH], ids=["Open MPI", "MPICH"])
+@pytest.mark.parametrize(("told", "address"), [({}, "n1"), ({"MASTER_ADDR": "head"}, "head")])
+def test_mpiruns_ranks_in_an_allocation_meet_at_one_place(names, told, address):
+    first = read_launch({**ALLOCATION, **told, **dict(zip(names, ("0", "16", "0", "8"), strict=True))})
+    ninth = read_launch({**ALLOCATION, **DAEMONS_STEP, **told, **dict(zip(names, ("8", "16", "0", "8"), strict=True))})
+    assert (first.address, ninth.address, ninth.port, ninth.rank) == (address, address, first.port, 8)
+
+
+def test_a_launcher_under_mpirun_does_not_take_its_number_from_the_daemons_step():
+    chosen = parser_for("launch").parse_args(["--nnodes=2", "--nproc=1", "--rdzv-endpoint=n1:1234", "train.py"])
+    env = {**ALLOCATION, **DAEMONS_STEP, "SLURM_NODEID": "0", **dict(zip(OPEN_MPI, "1201", strict=True))}
+    assert shape_of(chosen, {}, "cpu", env).node_rank is None
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import time
 import numpy
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import shardwright as sw
 from harness import on_ranks, refusal
@@ -19,6 +20,25 @@ def test_auto_takes_the_ranks_own_device_and_an_absent_one_is_an_error(job):
     assert job.device_type == "cpu" or torch.empty(1, device=job.device_type).device == job.device
     with refusal("device='xpu' was asked for"):
         job.start(Net, device="xpu")
+
+
+@on_ranks(2, env={"LOCAL_RANK": ""})
+def test_without_a_local_rank_no_rank_touches_anothers_device(job):
+    import simgpu
+
+    assert sw.world().device == job.device
+    assert simgpu.books(job.rank).syncs > 0 and simgpu.books(1 - job.rank).syncs == 0
+
+
+@on_ranks(2, fresh=True)
+def test_the_first_prepare_connects_the_devices_and_world_does_not(job):
+    def prepare():
+        job.prepare(DataLoader(range(4)))
+
+    for call, collectives in ((sw.world, 0), (prepare, 1), (prepare, 0)):
+        with job.counting() as counts:
+            call()
+        assert counts["collectives"] == collectives
 
 
 @on_ranks(3, env={"SIMGPU_DEVICES": 2})

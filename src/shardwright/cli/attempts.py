@@ -16,7 +16,9 @@ import json
 import socket
 import threading
 import time
+import uuid
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch.distributed as dist
 
@@ -70,18 +72,23 @@ class Nodes:
     def join(self, number: int) -> "Attempt":
         """Waits until all nodes are ready for this attempt. A launcher that finds every seat taken is a spare."""
         keys = dist.PrefixStore(f"{_PREFIX}/{number}", self.store)
-        node = keys.add("arrivals", 1) if self.node_rank is None else self.node_rank
-        if node >= self.shape.nnodes or keys.check(["begun"]):
-            return Attempt(keys, node, self.shape.nnodes, late=True)
         seats = [f"seat/{each}" for each in range(self.shape.nnodes)]
-        keys.set(seats[node], "")
+        node = _take_free_seat(keys, seats) if self.node_rank is None else self.node_rank
+        if node == len(seats) or (self.node_rank is not None and keys.check(["begun"])):
+            return Attempt(keys, node, len(seats), late=True)
+        keys.set(seats[node], "taken")
         deadline = time.monotonic() + _JOIN_TIMEOUT
-        while not keys.check(seats if node == 0 else ["begun"]):
-            self.check_cancelled()
-            if time.monotonic() > deadline:
-                absent = [each for each, seat in enumerate(seats) if not keys.check([seat])]
-                raise self.lost(f"node {listing(absent)} did not come in {_JOIN_TIMEOUT:g} s")
-            time.sleep(_POLL)
+        try:
+            while not keys.check(seats if node == 0 else ["begun"]):
+                self.check_cancelled()
+                if time.monotonic() > deadline:
+                    absent = [each for each, seat in enumerate(seats) if not keys.check([seat])]
+                    raise self.lost(f"node {listing(absent)} did not come in {_JOIN_TIMEOUT:g} s")
+                time.sleep(_POLL)
+        except BaseException:
+            with suppress(RuntimeError):
+                keys.delete_key(seats[node])  # so that the others wait for a replacement
+            raise
         if node == 0:
             if number:
                 self._forget_dead_ranks()
@@ -93,6 +100,15 @@ class Nodes:
         for key in self.store.list_keys():
             if not key.startswith(_PREFIX):
                 self.store.delete_key(key)
+
+
+def _take_free_seat(keys: dist.Store, seats: list[str]) -> int:
+    """Returns the number of the first free seat after node 0's, or the number of seats if none is free."""
+    token = uuid.uuid4().hex
+    for node in range(1, len(seats)):
+        if keys.compare_set(seats[node], "", token).decode() == token:
+            return node
+    return len(seats)
 
 
 class Attempt:

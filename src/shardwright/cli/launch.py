@@ -123,7 +123,8 @@ class _Launcher:
         shape = self.shape
         host = f"[{shape.host}]" if ":" in shape.host else shape.host
         flags = [f"--nproc-per-node={shape.nproc}", f"--nnodes={shape.nnodes}", f"--node-rank={attempt.node}"]
-        flags += [f"--master-addr={host}", f"--master-port={nodes.store.port}", "--max-restarts=0"]
+        flags += [f"--master-addr={host}", f"--master-port={nodes.store.port}"]
+        flags += ["--max-restarts=0", "--rdzv-conf=timeout=60"]  # all nodes are known to be ready
         with tempfile.TemporaryDirectory(prefix="shardwright-") as name:
             folder = Path(name)
             # Not as arguments, in which torchrun would substitute `${local_rank}`.
@@ -135,6 +136,6 @@ class _Launcher:
                 attempt.conclude(Report(128 + error.sigval, account, Evidence.CAUSE, final=True))
                 raise
             except (RuntimeError, OSError) as error:
-                own = Report(status=2, account=str(nodes.lost(error)), evidence=Evidence.ECHO, final=True)
+                own = Report(status=2, account=str(nodes.lost(error)), evidence=Evidence.ECHO)
             preempted = (folder / "told-to-stop").exists() or signal.SIGTERM in self.signals
         return attempt.conclude(replace(own, final=own.final or preempted or bool(self.signals), preempted=preempted))

@@ -15,6 +15,7 @@ import torch.distributed as dist
 from shardwright.runtime.stalls import Record
 
 T = TypeVar("T")
+RESTARTED = "shardwright/restarted"  # counts, outside any prefix, the ranks that torchrun has started again
 _SILENT = "no heartbeat, so killed, stopped, cut off, or in a call that holds the GIL"
 _STORE_LOST = "keeps the job's store, which no longer answers, so it has exited, or was killed or stopped"
 
@@ -32,6 +33,12 @@ def _decode(text: bytes) -> Record:
     return Record(*values)
 
 
+def without_prefixes(store: dist.Store) -> dist.Store:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store
+
+
 def _silence(interval: float) -> float:
     """Seconds without a heartbeat or an answer, after which a rank or the store counts as lost."""
     return max(5 * interval, 1.0)
@@ -42,13 +49,13 @@ class Board:
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         self.rank, self.size, self.interval = rank, size, 0.0
-        base = store
-        while isinstance(base, dist.PrefixStore):
-            base = base.underlying_store
+        base = without_prefixes(store)
         self.in_file = isinstance(base, dist.FileStore)
         self.on_rank_0 = isinstance(base, dist.TCPStore) and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
         self.shared = store  # on rank 0 this keeps the server alive
         self.store = store.clone() if isinstance(base, dist.TCPStore) else store  # type: ignore[attr-defined]
+        may_restart = not self.on_rank_0 and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+        self.restarted = base.add(RESTARTED, 0) if may_restart else None
         self.seen: dict[int, tuple[Record, float]] = {}  # each with the time when its heartbeat was first read
         self.closed = False
         self.overdue: futures.Future | None = None
@@ -120,6 +127,12 @@ class Board:
             if not newer.keys() >= set(stale):  # the store was lost meanwhile
                 break
         return found
+
+    def job_has_restarted(self) -> bool:
+        """Whether another node's ranks have been started again since this rank joined the job."""
+        if self.restarted is None:
+            return False
+        return (self._ask(lambda: without_prefixes(self.store).add(RESTARTED, 0)) or 0) > self.restarted
 
     def _sign_off(self) -> None:
         self._ask(lambda: self.store.add("progress/signed off", 1))

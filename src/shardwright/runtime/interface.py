@@ -8,7 +8,8 @@ nodes first try those addresses with plain sockets.
 import json
 import os
 import socket
-from contextlib import ExitStack
+import time
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 import torch.distributed as dist
@@ -50,7 +51,18 @@ def choose_interface(store: dist.Store, rank: int, nodes: list[Node]) -> None:
     if replacement and not _named_interfaces():
         _use(replacement, rank, failure.splitlines()[0].rstrip("."))
     if failure := _try_ring(dist.PrefixStore("second", store), rank, nodes, routed):
+        _let_all_hear(store, rank, len(nodes))
         raise ShardwrightError(*failure.splitlines(), ADVICE)
+
+
+def _let_all_hear(store: dist.Store, rank: int, size: int) -> None:
+    """Keeps rank 0, whose store may end with it, until the others have read the failure."""
+    heard, deadline = 0, time.monotonic() + _CONNECT_TIMEOUT
+    with suppress(RuntimeError):
+        heard = store.add("heard", 1)
+    while rank == 0 and heard < size and time.monotonic() < deadline:
+        time.sleep(0.02)
+        heard = store.add("heard", 0)
 
 
 def _named_interfaces() -> list[str]:

@@ -119,6 +119,10 @@ class Monitor:
                 logger.info("shardwright: rank %d no longer waits.", self.rank, extra={"stall": ""})
             mine = self._sample()
             self._publish(self.failed or mine)
+            if self.board.job_has_restarted():
+                # With fixed node numbers torchrun tells no other node, and NCCL would wait for the whole timeout.
+                logger.error("shardwright: another node has restarted its ranks, so rank %d ends too.", self.rank)
+                os._exit(1)
             if mine.idle:
                 self._look_around(mine)
             self.wake.wait(self.interval)

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from shardwright.errors import ShardwrightError
 from shardwright.log import logger
+from shardwright.runtime.board import RESTARTED, without_prefixes
 from shardwright.runtime.launcher import Launch
 from shardwright.runtime.peers import never_arrived
 
@@ -83,7 +84,17 @@ def connect(launch: Launch, timeout: float) -> dist.Store:
         raise never_arrived([0], f"the start of the job, at {where}", timeout, _ADVICE) from error
     except (RuntimeError, OSError) as error:
         raise ShardwrightError(f"rank {launch.rank} cannot connect to {where} ({error}).", _ADVICE) from error
-    return _keys_of_this_start(store, launch, timeout) if of_agent else store
+    if not of_agent:
+        return store
+    _announce_restart(store, launch.rank)
+    return _keys_of_this_start(store, launch, timeout)
+
+
+def _announce_restart(store: dist.Store, rank: int) -> None:
+    """Tells ranks that are left from before a restart to end. A process that connects again says nothing."""
+    count = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    if count != "0" and store.add(f"{RESTARTED}/{rank}/{count}", 1) == 1:
+        store.add(RESTARTED, 1)
 
 
 def _keys_of_this_start(store: dist.Store, launch: Launch, timeout: float) -> dist.Store:
@@ -130,6 +141,5 @@ def roll_call(store: dist.Store, rank: int, size: int, timeout: float, value: st
 
 def host_of(store: dist.Store) -> str:
     """Returns the host that this rank was told to find the store at, or "" if it is not on the network."""
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
-    return store.host if isinstance(store, dist.TCPStore) else ""
+    base = without_prefixes(store)
+    return base.host if isinstance(base, dist.TCPStore) else ""
