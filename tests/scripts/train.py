@@ -48,7 +48,7 @@ def main(arguments):
         if opt.steps == 2 and flags.fault == "kill unnoticed" and not resumed:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
             here.barrier()
-            time.sleep(0.2 if here.rank == flags.culprit else 600)  # as under NCCL, the others do not crash
+            time.sleep(0.2 if here.rank == flags.culprit else 130)  # as under NCCL, the others do not crash
             os.kill(os.getpid(), signal.SIGKILL)
         if here.rank == flags.culprit and opt.steps == 2:
             if flags.fault == "stall":
