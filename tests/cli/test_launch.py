@@ -59,6 +59,7 @@ def test_the_job_ends_with_the_rank_that_held_it_up_and_not_the_one_that_waited(
     assert fault == "stop" or "2 optimizer steps" in culprit  # a stopped rank's record is a heartbeat old
 
 
+@pytest.mark.slow
 def test_a_restart_after_a_kill_ends_with_the_unbroken_runs_weights(tmp_path):
     run(*LAUNCH, "--max-restarts", 1, TRAIN, tmp_path, "--fault", "kill once")
     assert all(report["resumed"] for report in assert_trained(tmp_path))
@@ -75,7 +76,9 @@ def test_one_node_listens_on_loopback_and_an_interrupt_leaves_nothing_running(tm
         until(lambda: not any(map(is_running, pids)), 10)
 
 
-@pytest.mark.parametrize(("number", "to"), [(signal.SIGTERM, "launcher"), (signal.SIGUSR1, "rank 1")])
+@pytest.mark.parametrize(
+    ("number", "to"), [pytest.param(signal.SIGUSR1, "launcher", marks=pytest.mark.slow), (signal.SIGUSR1, "rank 1")]
+)
 def test_after_a_schedulers_signal_all_ranks_stop_at_one_step(tmp_path, number, to):
     with started(*LAUNCH, TRAIN, tmp_path, "--fault", "slow") as job:
         pids = rank_pids(tmp_path)

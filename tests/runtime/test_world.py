@@ -41,6 +41,16 @@ def test_the_first_prepare_connects_the_devices_and_world_does_not(job):
         assert counts["collectives"] == collectives
 
 
+@on_ranks(2, env={"SIMGPU_DEVICES": 2})
+def test_a_first_collective_that_fails_names_nccls_variable(job):
+    here = sw.world("sim")
+    if job.rank == 1:
+        here.peers.meet("prepare() or Accelerator()")  # the host arrives, and the device never does
+        return time.sleep(2)
+    with refusal("the first collective on sim:0 failed", "NCCL_SOCKET_IFNAME"):
+        job.prepare(DataLoader(range(4)), timeout=1)
+
+
 @on_ranks(3, env={"SIMGPU_DEVICES": 2})
 def test_more_ranks_than_devices_is_refused_on_all(job):
     with refusal("only 2 sim devices"):

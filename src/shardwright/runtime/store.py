@@ -118,7 +118,7 @@ def _keys_of_this_start(store: dist.Store, launch: Launch, timeout: float) -> di
         if time.monotonic() > deadline:
             raise never_arrived([rank for rank, key in receipts.items() if not tickets.check([key])], _START, timeout)
         if new := [str(ticket + 1) for ticket in range(answered, tickets.add("taken", 0))]:
-            tickets.multi_set(new, [str(mine)] * len(new))
+            tickets.multi_set(new, [str(mine)] * len(new))  # type: ignore[attr-defined]
             answered += len(new)
         time.sleep(0.02)
     return dist.PrefixStore(f"start{mine}", store)
