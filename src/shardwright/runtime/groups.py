@@ -87,11 +87,9 @@ def _unused_keys(purpose: str) -> dist.Store:
 
 
 def connect_devices(group: dist.ProcessGroup, device: torch.device) -> None:
-    """Runs one tiny all-reduce. NCCL connects and allocates at its first collective, which would be at peak memory."""
+    """Runs one barrier. NCCL connects and allocates at its first collective, which would be at peak memory."""
     try:
-        total = torch.ones(1, device=device)
-        dist.all_reduce(total, group=group)
-        total.item()
+        dist.barrier(group, device_ids=[device.index])
     except RuntimeError as error:
         raise ShardwrightError(
             f"the first collective on {device} failed ({error}).",
