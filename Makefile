@@ -31,7 +31,7 @@ bench: $(VENV)/installed
 
 # These install nothing and need no network: they use the environment that is there.
 test-gpu:
-	PYTHONPATH=src $(PYTHON) -m pytest --real-devices
+	PYTHONPATH=src $(PYTHON) -m pytest --real-devices $(if $(PART),--part=$(PART)) $(if $(RESULTS),--results=$(RESULTS)) $(ARGS)
 
 bench-gpu:
 	PYTHONPATH=src $(PYTHON) -m benchmarks.gpu $(ARGS)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-pytest_plugins = ["harness.gpu_plugin"]
+pytest_plugins = ["harness.gpu_plugin", "harness.quick_plugin"]
 
 TESTS = Path(__file__).parent
 # For the ranks and the scripts that tests start.

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 
 from harness.programs import ROOT, SHARDWRIGHT, finish, python, run, started, until
 
+pytestmark = pytest.mark.slow
 transformers = pytest.importorskip("transformers")
 LAUNCH, EXAMPLES = (*SHARDWRIGHT, "launch", "--nproc", 2), ROOT / "examples"
 DEMO = EXAMPLES / "demo.py"
@@ -25,7 +26,6 @@ def kill_a_rank_after(job, checkpoint):
     os.kill(psutil.Process(job.pid).children()[-1].pid, signal.SIGKILL)
 
 
-@pytest.mark.slow
 def test_the_demo_is_killed_resumed_on_another_engine_and_rank_count_and_exported(tmp_path):
     with started(*LAUNCH, "--engine", "deepspeed", DEMO, tmp_path) as job:
         kill_a_rank_after(job, tmp_path / "step-4")

@@ -90,7 +90,10 @@ def test_an_fp16_tower_hidden_in_a_list(job):
     job.run(model, opt)
     weight = next(model.vision_tower[0].parameters())
     assert (weight.device, weight.dtype, weight.requires_grad) == (job.device, torch.float32, False)
-    assert (weight.numel() == 0 or weight.to_local().numel() < weight.numel()) if job.shards_weights else weight.numel()
+    if job.shards_weights and job.size > 1:
+        assert weight.numel() == 0 or weight.to_local().numel() < weight.numel()
+    elif not job.shards_weights:
+        assert weight.numel()
     job.assert_weights(model, train_alone(widened, job.size))
 
 

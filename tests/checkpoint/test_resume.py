@@ -79,7 +79,7 @@ def test_on_the_same_set_up_it_is_bit_for_bit(job, stop, options):
     assert_close(run.until(7).result(), expected, 0)
 
 
-@on_ranks(2, ["ddp", "fsdp", "zero3"], options=[{"precision": "fp16"}, {"precision": "bf16-true"}])
+@on_ranks(2, ["ddp", "fsdp", "zero3"], options=[{"precision": "fp16"}, {"precision": "bf16-true"}], one_rank=True)
 def test_so_it_is_in_half_precision_from_a_background_save(job, options):
     expected = unbroken(job, Net, 8, 4, {"background": True}, **options)
     run = Run(job, Net, 1, **options)
@@ -96,12 +96,12 @@ def assert_resumes_with_offload(job, offload):
     assert_close(run.until(5).result(), expected, 0)
 
 
-@on_ranks(2, ["fsdp", "zero1", "zero2", "zero3"])
+@on_ranks(2, ["fsdp", "zero1", "zero2", "zero3"], one_rank=True)
 def test_so_it_is_with_the_optimizer_offloaded(job):
     assert_resumes_with_offload(job, "optimizer")
 
 
-@on_ranks(2, ["fsdp", "zero3"])
+@on_ranks(2, ["fsdp", "zero3"], one_rank=True)
 def test_so_it_is_with_the_weights_offloaded_too(job):
     assert_resumes_with_offload(job, "all")
 

@@ -21,7 +21,9 @@ def test_hybrid_sharding_trains_and_resumes(job):
     job.assert_weights(model, train_alone(plain.OddShapes, 4, adamw, max_grad_norm=0.05))
 
 
-@on_ranks(2, ["fsdp", "zero1", "zero2", "zero3"], ["cpu", "sim"], make=[plain.OddShapes, plain.Captioner])
+@on_ranks(
+    2, ["fsdp", "zero1", "zero2", "zero3"], ["cpu", "sim"], make=[plain.OddShapes, plain.Captioner], one_rank=True
+)
 def test_offload_keeps_the_state_on_the_host(job, make):
     for offload in ("optimizer", *["all"] * job.shards_weights):
         _, opt = job.assert_trains_as_alone(make, adamw, offload=offload, accumulate=2, max_grad_norm=0.05)

@@ -60,7 +60,7 @@ def test_weights_are_read_only_after_they_were_written(job):
     train_and_evaluate(job)
 
 
-@on_ranks(2, SHARDED_WEIGHTS, offload=["optimizer", "all"])
+@on_ranks(2, SHARDED_WEIGHTS, offload=["optimizer", "all"], one_rank=True)
 def test_the_host_writes_offloaded_weights_only_after_they_were_sent(job, offload):
     train_and_evaluate(job, offload=offload)
 

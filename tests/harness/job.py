@@ -104,7 +104,7 @@ class Job:
             pytest.skip("only simulated devices keep counts")
         import simgpu
 
-        names = ("bytes_in", "bytes_out", "syncs", "collectives", "collective_bytes")
+        names = ("bytes_in", "bytes_out", "syncs", "host_waits", "collectives", "collective_bytes")
         counts = {name: getattr(simgpu.books(self.device), name) for name in names}
         yield counts
         counts.update({name: getattr(simgpu.books(self.device), name) - counts[name] for name in names})

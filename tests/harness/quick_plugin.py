@@ -1,8 +1,8 @@
 """Divides the suite between `make test` and `make test-slow`, by marking cases as slow.
 
-Every test stays in `make test` unless it was marked by hand. Of a test that runs on several engines or devices, it keeps
-just enough cases to have every value of the test's own arguments, and two engines. Which engines differs from test to
-test, so each feature is tried, and each engine on its share of them.
+Every test stays in `make test` unless it was marked by hand. Of a test that runs on several engines or devices, it
+keeps just enough cases to have every value of the test's own arguments, and two engines. Which engines differs from
+test to test, so each feature is tried, and each engine on its share of them.
 """
 
 import zlib

@@ -165,6 +165,10 @@ def end_all():
         _pools.popitem()[1].end()
 
 
+def _take_races():
+    return sys.modules["simgpu"].take_races() if "simgpu" in sys.modules else []
+
+
 def _serve(pipe, variables, device, shared, log):
     os.environ.update({name: str(value) for name, value in variables.items()})
     output = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
@@ -186,6 +190,7 @@ def _serve(pipe, variables, device, shared, log):
             arguments = {name: v.find() if isinstance(v, _Named) else v for name, v in arguments.items()}
             with warnings.catch_warnings():
                 answer = "done", body.find()(Job(engine, device, folder), **arguments)
+            assert not (races := _take_races()), f"something caught this error: {races[0]}"
         except pytest.skip.Exception as reason:
             answer = "skipped", str(reason)
         except BaseException as error:

@@ -11,6 +11,7 @@ os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 import torch
 
 for name in (
+    *("shardwright.training.assemble", "shardwright.engines.fsdp", "shardwright.checkpoint.save"),
     *("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "pytest", "shardwright"),
     *("transformers.models.llama.modeling_llama", "peft", "fairscale"),
 ):
@@ -20,6 +21,7 @@ if not torch.backends.cuda.is_built():
     with contextlib.suppress(ImportError):
         os.environ["DS_ACCELERATOR"] = "cpu"
         importlib.import_module("deepspeed")
+        importlib.import_module("torch._inductor.compile_fx")  # seconds of each rank's first DeepSpeed engine
     del os.environ["DS_ACCELERATOR"]
 
 

@@ -24,6 +24,8 @@ class Kind:
 def can_split(tensor: TensorPlan) -> bool:
     """A weight that a list also points at must stay the object it is, so every rank keeps it whole."""
     found = tensor.found
+    if not (tensor.dtype.is_floating_point or tensor.dtype.is_complex) and torch.__version__ < "2.13":
+        return False  # there FSDP makes each shard require gradients at first, which integers cannot
     return found.kind == "parameter" and not found.loose and len(tensor.shape) > 0 and tensor.shape.numel() > 0
 
 
