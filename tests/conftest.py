@@ -12,6 +12,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     [str(TESTS), *(os.path.abspath(path) for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path)]
 )
 os.environ.setdefault("OMP_NUM_THREADS", "1")
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of hundreds of processes would compile the package again
 # `make test-gpu` uses whatever is installed.
 collect_ignore = [] if importlib.util.find_spec("hypothesis") else ["normalization/test_generated.py"]
 

@@ -155,6 +155,7 @@ print(model.device.type == sys.modules["deepspeed"].get_accelerator().device_nam
 """
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("how", ["without", "prepare", "Accelerator"])
 def test_a_vendor_plugin_without_its_hardware(how, broken_habana):
     done = python("-c", PLUGIN_USER, how, env=broken_habana, check=False)

@@ -3,6 +3,8 @@
 import shutil
 import zipfile
 
+import pytest
+
 from harness.programs import ROOT, python
 
 SCRIPT = """
@@ -21,6 +23,7 @@ assert all(torch.allclose(before[key] - after[key], torch.tensor(step)) for key,
 """
 
 
+@pytest.mark.slow
 def test_the_wheel_trains_on_two_ranks(tmp_path):
     source, site = tmp_path / "source", tmp_path / "site"
     shutil.copytree(ROOT / "src/shardwright", source / "src/shardwright")

@@ -25,6 +25,7 @@ def trained(job, accelerator, make=Net, accumulate=1):
     return model
 
 
+@pytest.mark.sampled(1)
 @on_ranks(2, ["fsdp"], fresh=True, one_rank=True, version=[1, 2])
 def test_the_fsdp_plugin(job, version):
     plugin = utils.FullyShardedDataParallelPlugin(version, cpu_offload=True, transformer_cls_names_to_wrap=["Block"])

@@ -25,6 +25,7 @@ def result(body, folder, engine="ddp", device="cpu", **settings):
     return run_on_ranks(body, 2, engine, device, folder, fresh=True, **settings)[0]
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("style", ["accumulate", "by hand", "split"])
 def test_weights_rates_and_metrics_are_accelerates_on_every_engine(style, tmp_path):
     expected = result(theirs, tmp_path / "theirs", style=style)
@@ -39,6 +40,7 @@ def test_so_they_are_in_bf16(tmp_path):
     torch.testing.assert_close(actual["weights"], expected["weights"], atol=1e-5, rtol=0)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("saver", "style"), [(theirs, "by hand"), (theirs, "split"), (ours, "split")])
 @pytest.mark.parametrize("engine", ["fsdp", "zero3"])
 def test_a_run_resumes_from_either_classs_checkpoint(saver, style, engine, tmp_path):

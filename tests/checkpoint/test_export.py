@@ -76,6 +76,7 @@ def test_a_failure_to_write_reaches_every_rank(job):
         sw.export(model, job.folder / "file")
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("ema", [False, True])
 def test_the_command_exports_the_stored_sample(tmp_path, ema):
     sample = __file__.replace("test_export.py", "format-1")

@@ -165,6 +165,7 @@ def legs():
         yield pytest.param(before, after, id=f"{before} to {after}")
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize(("before", "after"), list(legs()))
 def test_on_another_engine_and_rank_count_it_is_the_unbroken_run(before, after, tmp_path):
     expected = run_on_ranks(first_leg, 1 if before == "single" else 2, before, "sim", tmp_path)[0]

@@ -221,6 +221,7 @@ def test_after_a_kill_at_any_moment_the_last_finished_checkpoint_loads(job, seed
         assert_close({"weight": model.weight}, {"weight": torch.full((300, 300), float(step))}, 0)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_background_save_finishes_or_fails_aloud_at_exit(tmp_path, fails):
     script = f"""

@@ -11,6 +11,7 @@ import traceback
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import pytest
 import torch
 from safetensors.torch import load_file
 
@@ -186,6 +187,7 @@ def test_jobs_that_race_through_one_series_leave_its_last_checkpoint(job):
     assert {value_at(job.folder / "last"), value_at(job.folder / "step-39")} <= {0, 1, 2}
 
 
+@pytest.mark.slow
 @on_ranks(2, ["fsdp"], ["cpu"], background=[False, True])
 def test_a_job_of_two_ranks_shares_a_path_with_another_job(job, background):
     model, _ = job.start(Net)

@@ -46,6 +46,7 @@ def check(tmp_path, engines, *edits, env=None):
     return done.returncode, done.stdout.splitlines()[1:]
 
 
+@pytest.mark.slow
 def test_torchs_clipping_is_equal_under_fsdp_and_refused_under_zero(tmp_path):
     status, (fsdp, zero) = check(tmp_path, "fsdp deepspeed:3")
     assert status == 1 and fsdp.split() == ["fsdp", "equal"]

@@ -36,6 +36,7 @@ def test_options_reach_prepare_and_the_scripts_arguments_stay_as_they_are(tmp_pa
         assert report["threads"] == max(len(os.sched_getaffinity(0)) // 2, 1)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("fault", "last"), [("raise", "ValueError: the data is bad"), ("kill", "rank 1 was killed by SIGKILL")]
 )
@@ -47,6 +48,7 @@ def test_when_a_rank_dies_the_job_ends_soon_with_that_ranks_error(tmp_path, faul
     assert not any(map(is_running, pids))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "last"), [("stall", "in the script for"), ("stop", "no heartbeat"), ("leave", "end of its script")]
 )
@@ -65,6 +67,7 @@ def test_a_restart_after_a_kill_ends_with_the_unbroken_runs_weights(tmp_path):
     assert all(report["resumed"] for report in assert_trained(tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL], ids=lambda number: number.name)
 def test_one_node_listens_on_loopback_and_an_interrupt_leaves_nothing_running(tmp_path, number):
     with started(*LAUNCH, TRAIN, tmp_path, "--fault", "slow") as job:
@@ -99,6 +102,7 @@ def test_two_nodes_by_the_script_for_several(tmp_path):
     assert [report["local_rank"] for report in assert_trained(tmp_path)] == [0, 0]
 
 
+@pytest.mark.slow
 def test_two_nodes_by_slurms_variables(tmp_path):
     step = {"SLURM_JOB_ID": os.getpid(), "SLURM_STEP_ID": 0, "SLURM_STEP_NUM_NODES": 2, "SLURM_STEP_NUM_TASKS": 2}
     step["SLURM_STEP_NODELIST"] = "127.0.0.[1-2]"
@@ -134,6 +138,7 @@ def test_the_scripts_pass_shellcheck():
     assert run(ci_tool("shellcheck"), *scripts).stdout == ""
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("flags", "phrase"),
     [(["--engine", "fsd"], "Did you mean 'fsdp'"), (["--nnodes", 2], "--rdzv-endpoint"), (["--nproc", 0], "--nproc")],

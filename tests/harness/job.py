@@ -33,7 +33,8 @@ class Job:
     def __init__(self, engine, device_type, folder):
         self.engine, self.device_type, self.folder = engine, device_type, folder
         self.rank, self.size = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-        self.device = torch.device(device_type, None if device_type == "cpu" else int(os.environ.get("LOCAL_RANK", 0)))
+        local_rank = int(os.environ.get("LOCAL_RANK") or self.rank)
+        self.device = torch.device(device_type, None if device_type == "cpu" else local_rank)
         self.shards_weights = engine in SHARDED_WEIGHTS
         self.options = {**ENGINES[engine], "device": device_type}
         if ENGINES[engine]["engine"] in ("deepspeed", "fairscale"):

@@ -2,13 +2,16 @@
 
 Every test stays in `make test` unless it was marked by hand. Of a test that runs on several engines or devices, it
 keeps just enough cases to have every value of the test's own arguments, and two engines. Which engines differs from
-test to test, so each feature is tried, and each engine on its share of them.
+test to test, so each feature is tried, and each engine on its share of them. A test whose cases are costly or very many
+is marked `sampled(n)`, and keeps only its first n.
 """
 
 import zlib
 from collections import defaultdict
 
 import pytest
+
+from harness.gpus import GPU, GPU_ALONE
 
 ENGINES_KEPT = 2
 
@@ -18,17 +21,24 @@ def pytest_collection_modifyitems(items):
     by_test = defaultdict(list)
     for item in items:
         params = item.callspec.params if hasattr(item, "callspec") else {}
-        if params.get("device") in ("cpu", "sim") and "engine" in params and not item.get_closest_marker("slow"):
-            by_test[item.function].append(item)
-        elif str(params.get("device")).startswith("cuda"):
+        if params.get("device") in (GPU, GPU_ALONE):
             item.add_marker(pytest.mark.slow)
+        elif not item.get_closest_marker("slow"):
+            by_test[item.nodeid.partition("[")[0]].append(item)
     for cases in by_test.values():
-        for item in set(cases) - choose(cases):
+        for item in set(cases) - set(choose(cases)):
             item.add_marker(pytest.mark.slow)
 
 
 def choose(cases):
-    """The same cases in every run. A simulated device shows more than a CPU, so it comes first."""
+    """The same cases in every run."""
+    if sampled := cases[0].get_closest_marker("sampled"):
+        return cases[: sampled.args[0]]
+    return _cover(cases) if hasattr(cases[0].function, "ranks") else cases
+
+
+def _cover(cases):
+    """For a test made by `on_ranks`. A simulated device shows more than a CPU, so it comes first."""
     cases = sorted(cases, key=lambda item: (item.callspec.params["device"] != "sim", zlib.crc32(item.name.encode())))
     missing = set().union(*map(_values, cases))
     engines = {_engine(item) for item in cases}

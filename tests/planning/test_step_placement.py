@@ -3,6 +3,7 @@
 import ctypes
 
 import numpy
+import pytest
 import torch
 
 from harness import adamw, on_ranks, refusal
@@ -26,6 +27,7 @@ def device_only(model):
     return DeviceOnly(model.parameters())
 
 
+@pytest.mark.sampled(1)
 @on_ranks(2, ["fsdp", "zero2", "zero3"], optimizer=[capturable, device_only])
 def test_offload_refuses_an_optimizer_that_needs_a_device(job, optimizer):
     cause = "capturable=True" if optimizer is capturable else "no kernel for the CPU"

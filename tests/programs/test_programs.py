@@ -20,6 +20,7 @@ def quick_slice():
     return chosen
 
 
+@pytest.mark.sampled(12)
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler.step")
 @pytest.mark.parametrize("program", quick_slice(), ids=lambda program: f"{program.seed}-{program.engines[0]}")
 def test_a_random_program_ends_as_in_plain_pytorch_or_is_refused(program):

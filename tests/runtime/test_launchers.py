@@ -28,6 +28,7 @@ def test_two_ranks(launcher, tmp_path):
     assert [report["local_rank"] for report in assert_trained(tmp_path)] == [0, 1]
 
 
+@pytest.mark.slow
 def test_accelerate_launch_with_its_config_file(tmp_path):
     config = tmp_path / "fsdp.yaml"
     config.write_text(
@@ -38,6 +39,7 @@ def test_accelerate_launch_with_its_config_file(tmp_path):
     assert assert_trained(tmp_path)[0]["class"] == "FSDPNet"
 
 
+@pytest.mark.slow
 def test_notebook_launcher(tmp_path):
     cell = f"""
 import sys, accelerate
@@ -52,6 +54,7 @@ STEP = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": "0", "SLURM_PROCID": "5", "SLURM_L
 TORCH = {"RANK": "1", "WORLD_SIZE": "2", "LOCAL_RANK": "1", "MASTER_ADDR": "a", "MASTER_PORT": "1234"}
 
 
+@pytest.mark.slow
 def test_plain_python_in_an_allocation_is_one_process(tmp_path):
     python(TRAIN, tmp_path, env={"SLURM_JOB_ID": 7, "SLURM_PROCID": 0, "SLURM_NTASKS": 8, "SLURM_NNODES": 2})
     assert_trained(tmp_path, 1)

@@ -65,6 +65,7 @@ def test_a_stall_is_logged_before_the_backends_error_leaves_a_plain_backward(job
     assert STALL in line_of(1, account) and "2 backward passes and 2 optimizer steps" in line_of(1, account)
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(("engine", "phase"), [("ddp", "backward"), ("fsdp", "forward"), ("zero1", "step")])
 def test_a_stall_inside_a_phase_is_raised_with_its_line(engine, phase, tmp_path):
     run_on_ranks(stall_inside, 2, engine, "cpu", tmp_path, fresh=True, timeout=30, phase=phase)
@@ -104,6 +105,7 @@ def until_rank_0_has_raised(job, work):
         time.sleep(0.05)
 
 
+@pytest.mark.sampled(1)
 @on_ranks(2, ["ddp", "fsdp"], fresh=True, timeout=30)
 def test_a_meeting_that_can_never_complete_raises_long_before_the_timeout(job):
     if job.device_type == "cuda":
@@ -151,6 +153,7 @@ def test_a_branch_that_all_take_for_the_first_time_waits_for_a_slow_rank(job):
     assert messages == []
 
 
+@pytest.mark.slow
 @on_ranks(2, devices=["cpu"], fresh=True)
 def test_long_work_that_keeps_no_rank_waiting_is_left_alone(job):
     messages, (model, opt) = logged(), in_step(job, timeout=1.5)
@@ -195,6 +198,7 @@ def without_a_launcher(*command):
         yield [stack.enter_context(started(sys.executable, *command, env=env)) for env in envs]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "phrase"), [("leave", "end of its script"), ("kill", "keeps the job's store"), ("stop", "job's store")]
 )
@@ -221,6 +225,7 @@ else:
 """
 
 
+@pytest.mark.slow
 def test_after_a_deadlock_both_ranks_exit_without_waiting_for_the_timeout():
     with without_a_launcher("-c", SCRIPT, "skip") as ranks:
         ahead, behind = (finish(rank, check=False, timeout=45) for rank in ranks)
@@ -229,6 +234,7 @@ def test_after_a_deadlock_both_ranks_exit_without_waiting_for_the_timeout():
     assert "2 optimizer steps" in line_of(1, behind.stderr) and "and never will" in behind.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rank", [0, 1])
 def test_a_rank_may_work_on_alone_after_the_others_have_ended(rank):
     with without_a_launcher("-c", SCRIPT, rank) as ranks:

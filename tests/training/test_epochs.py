@@ -2,6 +2,7 @@
 
 import itertools
 
+import pytest
 import torch
 from torch.utils import data
 
@@ -129,6 +130,7 @@ def a_pass_a_step(script, first):
 SET_UPS = [("shuffled", "prepared"), ("own generator", "unprepared"), ("distributed sampler", "none")]
 
 
+@pytest.mark.sampled(1)
 @on_ranks(2, devices=["cpu"], set_up=SET_UPS)
 def test_however_an_epoch_is_looped_over_it_resumes(job, set_up):
     kind, optimizer = set_up
@@ -153,6 +155,7 @@ def test_a_peek_counts_no_epoch_and_loses_no_resumed_position(job, set_up):
         assert len(assert_resumes_from_every_save(job, program, own_counter, kind=kind, optimizer=optimizer)) == 12
 
 
+@pytest.mark.sampled(1)
 @on_ranks(
     2,
     devices=["cpu"],
@@ -179,6 +182,7 @@ def test_each_iter_shuffles_anew_as_in_one_process(job, kind, optimizer):
         assert_resumes_from_every_save(job, a_pass_a_step, kind=kind, optimizer=optimizer)
 
 
+@pytest.mark.sampled(1)
 @on_ranks(2, devices=["cpu"], how=[("shuffled", False), ("own generator", True), ("distributed sampler", True)])
 def test_evaluating_on_the_training_loader_changes_nothing(job, how):
     kind, grad = how

@@ -51,6 +51,7 @@ STREAMS = {
 }
 
 
+@pytest.mark.sampled(1)
 @on_ranks(2, devices=["cpu"], kind=list(STREAMS))
 def test_a_stream_gives_every_sample_once_wherever_it_is_resumed(job, kind):
     def run(loader, folder=None):
