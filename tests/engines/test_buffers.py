@@ -140,7 +140,7 @@ class Stateful(Net):
         self.blocks = nn.ModuleList(Annealed() for _ in range(2))
 
 
-@on_ranks(2, ALL, ["cpu"])
+@on_ranks(2, ALL, ["cpu", "sim"])
 def test_recomputation_changes_no_state(job):
     (plain, plain_opt), (model, opt) = job.start(Stateful), job.start(Stateful, activation_checkpointing=True)
     job.run(plain, plain_opt), job.run(model, opt)

@@ -149,7 +149,7 @@ def test_the_optimizers_own_implementations(job, settings):
     job.assert_trains_as_alone(plain.OddShapes, lambda m: torch.optim.AdamW(m.parameters(), 0.01, eps=1e-3, **settings))
 
 
-@pytest.mark.slow
+@pytest.mark.sampled(1)
 @on_ranks(2, ["single", "ddp", "fsdp"], ["cpu"], timeout=300)
 def test_torch_compile_around_the_prepared_model(job):
     model, opt = job.start(Net)

@@ -79,6 +79,19 @@ def test_the_loop_may_run_on_a_stream_of_its_own(job):
     job.assert_weights(model, train_alone(Net, job.size))
 
 
+@on_ranks(2, ["single", "ddp"])
+def test_the_script_may_refill_a_pinned_buffer_that_it_gave_the_model(job):
+    model, opt = job.start(Net, audit=False)
+    staging = {name: value.pin_memory() for name, value in job.batch(model).items()}
+    for step in range(3):
+        for name, value in job.batch(model, step).items():
+            staging[name].copy_(value)
+        model(**staging).backward()
+        opt.step()
+        opt.zero_grad()
+    job.assert_weights(model, train_alone(Net, job.size))
+
+
 @on_ranks(2, ["zero3"], fresh=True)
 def test_the_simulator_catches_a_zero3_step_that_the_gathers_do_not_wait_for(job):
     if job.device_type != "sim" or job.size == 1:

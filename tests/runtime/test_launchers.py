@@ -22,6 +22,7 @@ COMMANDS = {
 }
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("launcher", COMMANDS)
 def test_two_ranks(launcher, tmp_path):
     run(*COMMANDS[launcher](), TRAIN, tmp_path, env=MPI_ANYWHERE)

@@ -58,6 +58,8 @@ class Boundary:
         elif dtype is torch.float32 and dtype not in self.weight_dtypes and self.compute.dtype in HALVES:
             self.autocast_now = True  # narrowing it here would also round targets and time steps
         if self.moves_inputs and tensor.device != self.device:
+            if tensor.is_cpu and tensor.is_pinned():  # the device reads it later, when the script may have refilled it
+                tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
             return tensor.to(self.device, non_blocking=tensor.is_cpu)
         return tensor
 
