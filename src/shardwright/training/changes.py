@@ -12,7 +12,7 @@ from torch import nn
 from shardwright.engines import ENGINES, engine_class, replicating
 from shardwright.engines.base import Engine, live
 from shardwright.engines.contents import survey_prepared
-from shardwright.engines.recurrent import arrange_recurrent
+from shardwright.engines.recurrent import hold_recurrent_weights
 from shardwright.engines.weights import Weight, weight_of
 from shardwright.errors import ShardwrightError, listing
 from shardwright.log import dtype_text
@@ -34,7 +34,8 @@ def start_engine(kind: type[Engine], model: ModelPlan, plan: Plan, staged: Stage
     with torch.inference_mode(False), torch.enable_grad():
         engine = kind(model, plan, here)
         engine.gradient_state = GradientState(engine)
-        arrange_recurrent(engine.module, may_move=not engine.holds_storage)
+        if engine.holds_storage:
+            hold_recurrent_weights(engine.module)
         engine.wrap(model, staged)
     engine.follow_changes = Changes(engine, model)
     return engine
