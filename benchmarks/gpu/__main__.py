@@ -40,7 +40,7 @@ def starting_results(flags):
         importlib.import_module("simgpu")
     machine, file = describe(), flags.out / FILE
     if machine["device_type"] == "cpu":
-        sys.exit("torch finds no accelerator, so there is nothing to measure. --simulated rehearses without one.")
+        sys.exit("torch finds no accelerator, so there is nothing to measure. ARGS=--simulated needs none.")
     results = {"machine": machine, "tiny": flags.tiny, "parts": {}}
     if flags.only and file.exists():
         earlier = json.loads(file.read_text())

@@ -86,9 +86,22 @@ def tensors_in(value: Any, objects: bool = False) -> list[torch.Tensor]:
     return found
 
 
-def to_device(value: Any, device: torch.device) -> Any:
-    """The value with its tensors on the device. Copies from the host do not wait for the device."""
-    return map_tensors(value, lambda t: t if t.device == device else t.to(device, non_blocking=t.is_cpu), objects=True)
+def to_device(value: Any, device: torch.device, private: bool = False) -> Any:
+    """The value with its tensors on the device, each moved by `move`."""
+    return map_tensors(value, lambda tensor: move(tensor, device, private), objects=True)
+
+
+def move(tensor: torch.Tensor, device: torch.device, private: bool = False) -> torch.Tensor:
+    """The tensor on the device. A copy from the host does not wait for the device.
+
+    The device reads pinned memory later, when the script may have refilled it. So that is first copied on the host,
+    unless it is `private`, which says that nothing else can write to it.
+    """
+    if tensor.device == device:
+        return tensor
+    if tensor.is_cpu and not private and tensor.layout == torch.strided and tensor.is_pinned():
+        tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+    return tensor.to(device, non_blocking=tensor.is_cpu)
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:

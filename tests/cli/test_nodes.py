@@ -63,6 +63,7 @@ def test_when_one_nodes_rank_dies_both_start_again(nodes, tmp_path, launcher, nu
 
 
 @SLOW
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("fault", "last"), [("kill unnoticed", "rank 1 was killed by SIGKILL"), ("raise", "ValueError: the data is bad")]
 )
@@ -104,7 +105,8 @@ def test_a_killed_nodes_replacement_restarts_the_job(nodes, tmp_path):
         assert "node 1 was replaced" in finish(first, timeout=30).stderr
 
 
-@pytest.mark.parametrize("preempted", [1, pytest.param(0, marks=SLOW)])
+@SLOW
+@pytest.mark.parametrize("preempted", [1, 0])
 def test_the_kubernetes_job_survives_the_preemption_of_one_pod(nodes, tmp_path, preempted):
     _, manifest = yaml.safe_load_all((ROOT / "launch/kubernetes.yaml").read_text())
     spec = manifest["spec"]

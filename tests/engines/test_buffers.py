@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import shardwright as sw
-from harness import ALL, on_ranks, sgd, train_alone
+from harness import ALL, assert_close, batches_for, on_ranks, sgd, train_alone
 from shardwright.engines import buffers
 from zoo.plain import WIDTH, Block, Net
 
@@ -147,3 +147,26 @@ def test_recomputation_changes_no_state(job):
     assert model.blocks[0].calls == 3
     job.assert_weights(model, train_alone(Stateful, 1, sgd) if job.size == 1 else job.weights(plain), 1e-6)
     assert sw.gather([buffers_of(model)]) == [buffers_of(plain)] * job.size
+
+
+class Normalized(Block):
+    def __init__(self):
+        super().__init__()
+        self.statistics = nn.BatchNorm1d(WIDTH)
+
+    def forward(self, x):
+        return super().forward(self.statistics(x))
+
+
+class WithBatchNorm(Net):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Normalized() for _ in range(2))
+
+
+@on_ranks(2, ALL, ["cpu", "sim"])
+def test_recomputed_batch_norm_counts_rank_0s_batches_once(job):
+    (model, opt), alone = job.start(WithBatchNorm, activation_checkpointing=True), job.build_alone(WithBatchNorm)
+    job.run(model, opt, range(1))
+    alone(**batches_for(alone, 0, job.size)[0][0])
+    assert_close(dict(model.named_buffers()), dict(alone.named_buffers()))

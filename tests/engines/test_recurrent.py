@@ -62,3 +62,24 @@ def test_a_layer_that_is_held_in_place_still_pickles(job):
     model, _ = job.start(Lstm)
     inputs = torch.ones(2, WIDTH, device=job.device)
     assert torch.equal(pickle.loads(pickle.dumps(model.rnn))(inputs)[0], model.rnn(inputs)[0])
+
+
+class StartsFromZeros(Lstm):
+    def first_state(self):
+        return torch.zeros(4, 1, WIDTH // 2, device=sw.device_of(self))
+
+    def features(self, x):
+        lengths = torch.full((1,), len(x), device=x.device)
+        packed = nn.utils.rnn.pack_padded_sequence(x[:, None], lengths.cpu())
+        return self.encode(self.rnn(packed, (self.first_state(), self.first_state()))[0].data)
+
+
+@on_ranks(2, ["ddp", "fsdp", "zero3"])
+def test_the_documented_ways_to_make_a_state_and_to_pack_work(job):
+    job.assert_trains_as_alone(StartsFromZeros)
+
+
+@on_ranks(2, ["zero3"])
+def test_a_state_may_be_made_like_a_released_weight(job):
+    model, _ = job.start(Lstm)
+    assert torch.equal(next(model.parameters()).new_zeros(2, 3), torch.zeros(2, 3, device=job.device))

@@ -78,6 +78,40 @@ def test_a_table_may_go_unused_on_a_rank(job):
     job.assert_trains_as_alone(SometimesSparse, plain_sgd, find_unused=True)
 
 
+class TakesTurns(SkipGram):
+    def forward(self, ids):
+        return (self.words if ids[0, 0] % 2 else self.contexts)(ids).square().mean()
+
+
+@on_ranks(2, ["ddp"], ["cpu", "sim"])
+def test_ranks_may_use_different_tables_of_a_model_that_has_nothing_else(job):
+    model, opt = job.start(TakesTurns, plain_sgd, find_unused=True)
+    job.run(model, opt, range(6))
+    job.assert_weights(model, train_alone(TakesTurns, job.size, plain_sgd, steps=6))
+
+
+class LooksUpByHand(Net):
+    def __init__(self):
+        super().__init__()
+        self.table, self.sparse = nn.Parameter(torch.randn(2, WIDTH)), True
+
+    def features(self, x):
+        return self.encode(x + nn.functional.embedding((x[:, 0] > 0).long(), self.table, sparse=self.sparse))
+
+
+def looks_up_densely():
+    model = LooksUpByHand()
+    model.sparse = False
+    return model
+
+
+@on_ranks(2, ALL[1:], ["cpu"], fresh=True)
+def test_a_sparse_gradient_that_no_module_announced_is_refused(job):
+    job.assert_trains_as_alone(looks_up_densely)
+    with refusal("model.table got a sparse gradient", "Leave out sparse=True"):
+        job.run(*job.start(LooksUpByHand, plain_sgd))
+
+
 @on_ranks(2, ALL[2:], ["cpu"])
 def test_the_sharding_engines_refuse_them(job):
     with refusal("model.table.weight has sparse gradients", "engine='ddp'"):

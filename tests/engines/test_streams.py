@@ -1,9 +1,11 @@
 """Loops in which the host never waits for the device, so that only the engines' own waits order their streams."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 import shardwright as sw
 from harness import ALL, SHARDED_WEIGHTS, assert_close, on_ranks, sgd, train_alone
@@ -90,6 +92,13 @@ def test_the_script_may_refill_a_pinned_buffer_that_it_gave_the_model(job):
         opt.step()
         opt.zero_grad()
     job.assert_weights(model, train_alone(Net, job.size))
+
+
+@on_ranks(2, ["single"], pin_memory=[False, True])
+def test_so_may_a_collator(job, pin_memory):
+    staging = torch.empty(2).pin_memory()
+    loader = DataLoader(torch.arange(6.0), 2, collate_fn=partial(torch.stack, out=staging), pin_memory=pin_memory)
+    assert torch.cat(list(job.prepare(loader))).tolist() == [0, 1, 2, 3, 4, 5]
 
 
 @on_ranks(2, ["zero3"], fresh=True)

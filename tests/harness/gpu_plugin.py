@@ -34,7 +34,7 @@ def pytest_configure(config):
             raise pytest.UsageError("--part needs --real-devices or --rehearse-gpu")
         return
     if not gpus.devices().count:
-        raise pytest.UsageError("--real-devices: torch finds no CUDA device. --rehearse-gpu needs none")
+        raise pytest.UsageError("--real-devices: torch finds no CUDA device. ARGS=--rehearse-gpu needs none")
     if config.getoption("numprocesses", None):
         raise pytest.UsageError("the GPU cases keep one clock and one results file: leave out -n")
     use_loopback()

@@ -109,6 +109,10 @@ class Engine:
     def begin_backward(self, sync: bool) -> None:
         """Before the first gradient of a backward pass. Without `sync`, reducing may be put off."""
 
+    def takes_sparse(self, weight: Weight) -> bool:
+        """Whether the weight's gradient may be sparse."""
+        return self.traits.one_process
+
     def on_gradient(self, weight: Weight, gradient: torch.Tensor | None, repeated: bool) -> torch.Tensor | None:
         """Returns what to add to `.grad`. Under reentrant checkpointing, one weight can get several in a pass."""
         return gradient

@@ -18,7 +18,7 @@ from shardwright.engines.autograd import in_backward
 from shardwright.engines.base import Engine
 from shardwright.engines.whole import load_whole
 from shardwright.errors import ShardwrightError
-from shardwright.nested import map_tensors, tensors_in
+from shardwright.nested import map_tensors, move, tensors_in
 from shardwright.normalization.islands import Override
 from shardwright.normalization.wrappers import unwrap
 from shardwright.planning.dtypes import HALVES, Compute
@@ -58,9 +58,7 @@ class Boundary:
         elif dtype is torch.float32 and dtype not in self.weight_dtypes and self.compute.dtype in HALVES:
             self.autocast_now = True  # narrowing it here would also round targets and time steps
         if self.moves_inputs and tensor.device != self.device:
-            if tensor.is_cpu and tensor.is_pinned():  # the device reads it later, when the script may have refilled it
-                tensor = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
-            return tensor.to(self.device, non_blocking=tensor.is_cpu)
+            return move(tensor, self.device)
         return tensor
 
     def call(self, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:

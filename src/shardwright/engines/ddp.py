@@ -65,6 +65,8 @@ class Ddp(Engine):
         self.buckets = [{weights[place].index for place in bucket} for bucket in buckets if weights]
         for weight in weights:
             self.gradient_state.attach(weight, weight.param).register_hook(self.marker(weight.index))
+        for weight in self.sparse:
+            self.gradient_state.attach(weight, weight.param)
         wrapper.stand_for(self.module)
 
     def marker(self, index: int) -> Callable[..., None]:
@@ -81,6 +83,9 @@ class Ddp(Engine):
         if self.sync and self.places:
             self.reducer.prepare_for_backward([])
             self.unmarked = dict(self.places)
+
+    def takes_sparse(self, weight: Weight) -> bool:
+        return weight in self.sparse
 
     def on_gradient(self, weight: Weight, gradient: torch.Tensor | None, repeated: bool) -> torch.Tensor | None:
         if not (repeated and self.sync) or gradient is None or weight in self.sparse:

@@ -191,6 +191,11 @@ class GradientState:
         self.arrived.add(index)
         if gradient is not None:
             self.used.add(index)
+            if gradient.is_sparse and not self.engine.takes_sparse(self.engine.weights[index]):
+                raise ShardwrightError(
+                    f"{shown(self.engine.weights[index].path)} got a sparse gradient, but was prepared for dense ones.",
+                    "Leave out sparse=True, or make it the weight of an nn.Embedding(sparse=True) under engine='ddp'.",
+                )
             if current.scaling is not None and current.scaling.weightless is not False:
                 gradient = _zeroed(gradient, current.scaling.weightless)
         return self.engine.on_gradient(self.engine.weights[index], gradient, repeated)

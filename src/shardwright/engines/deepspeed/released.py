@@ -10,6 +10,8 @@ from torch import nn
 from shardwright.errors import ShardwrightError
 from shardwright.nested import tensors_in
 
+_NEED_NO_VALUES = ("grad", "_grad", "requires_grad_", "new_zeros", "new_ones", "new_full", "new_empty", "new_tensor")
+
 
 class _Released(nn.Parameter):
     @classmethod
@@ -18,7 +20,7 @@ class _Released(nn.Parameter):
         name = function.__self__.__name__ if name in ("__get__", "__set__") else name
         with torch._C.DisableTorchFunctionSubclass():
             empty = any(type(t) is cls and not t.numel() and t.ds_numel for t in tensors_in(args))  # type: ignore[attr-defined]
-            refused = empty and name not in ("grad", "_grad", "requires_grad_") and _comes_from_the_script()
+            refused = empty and name not in _NEED_NO_VALUES and _comes_from_the_script()
             result = None if refused and name == "data" else function(*args, **kwargs or {})
         if refused and (name in ("data", "__setitem__") or name.startswith("_foreach") or tensors_in(result)):
             raise ShardwrightError(

@@ -54,11 +54,12 @@ class Feed:
     def run(self, owner: Any, current: Pass) -> Generator[Any, None, None]:
         cursor = self.cursors[current] = cursors.Cursor(owner, observe=current.resumed)
         batches = self.source.batches(current)
+        private = owner.pin_memory and owner.num_workers > 0  # a worker's batch is pinned into new memory
         try:
             for batch, hand in batches:
                 self.progress.advance(current, hand)
                 self.shown, current.batch = current, batch
-                on_device = to_device(batch, self.here.device)
+                on_device = to_device(batch, self.here.device, private)
                 cursor.advance(on_device, hand.last)
                 yield on_device
             current.ended = current.exhausted = True
