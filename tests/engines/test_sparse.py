@@ -35,6 +35,13 @@ class TiedToADenseLayer(Sparse):
         return super().features(x) + self.out(x)[:, :WIDTH]
 
 
+class SometimesTied(TiedToADenseLayer):
+    """The table's gradient is dense for some batches and sparse for others."""
+
+    def features(self, x):
+        return super().features(x) if x[0, 0] > 0 else Sparse.features(self, x)
+
+
 class SkipGram(nn.Module):
     def __init__(self):
         super().__init__()
@@ -73,9 +80,9 @@ def test_they_stay_sparse_for_an_optimizer_that_needs_it(job):
     job.assert_trains_as_alone(SkipGram, lambda model: torch.optim.SparseAdam(model.parameters(), 0.01, eps=1e-3))
 
 
-@on_ranks(2, ["ddp"], ["cpu", "sim"])
-def test_a_table_may_go_unused_on_a_rank(job):
-    job.assert_trains_as_alone(SometimesSparse, plain_sgd, find_unused=True)
+@on_ranks(2, ["ddp"], ["cpu", "sim"], make=[SometimesSparse, SometimesTied])
+def test_ranks_may_use_a_table_in_different_ways(job, make):
+    job.assert_trains_as_alone(make, plain_sgd, find_unused=True)
 
 
 class TakesTurns(SkipGram):

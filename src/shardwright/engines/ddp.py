@@ -16,10 +16,11 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from shardwright.engines.base import Engine
+from shardwright.engines.sparse import is_sparse_table, no_rows, sparse_mean
 from shardwright.engines.weights import Weight
 from shardwright.engines.whole import average
 from shardwright.normalization.place import Staged
-from shardwright.planning.plan import ModelPlan, TensorPlan
+from shardwright.planning.plan import ModelPlan
 
 
 class Ddp(Engine):
@@ -32,7 +33,7 @@ class Ddp(Engine):
         self.late: dict[Weight, torch.Tensor] = {}  # gradients that came after the weight's first had been sent
         self.sync = False
         # The reducer would hand sparse gradients to the backend as they are, which NCCL refuses.
-        self.sparse = [weight for tensor, weight in enlisted.items() if weight.trains and _is_sparse(tensor)]
+        self.sparse = [weight for tensor, weight in enlisted.items() if weight.trains and is_sparse_table(tensor)]
         if self.trained:  # DDP refuses a frozen model, which has nothing to reduce
             self.replicate()
 
@@ -126,22 +127,21 @@ class Ddp(Engine):
         for weight in weights:
             param = weight.param
             if param.grad is None:
-                param.grad = _no_rows(param) if weight in self.sparse else torch.zeros_like(param)
+                param.grad = no_rows(param) if weight in self.sparse else torch.zeros_like(param)
         self.reduce_assigned(weights, after_backward=False)
 
     def reduce_assigned(self, weights: list[Weight], after_backward: bool) -> None:
-        if not after_backward:
-            average([weight.param.grad for weight in weights if weight.param.grad is not None], self.here)
-
-
-def _is_sparse(tensor: TensorPlan) -> bool:
-    return all(isinstance(home, (nn.Embedding, nn.EmbeddingBag)) and home.sparse for home, _ in tensor.found.homes)
-
-
-def _no_rows(param: torch.Tensor) -> torch.Tensor:
-    """A sparse gradient of zeros, laid out as an embedding's."""
-    indices, values = param.new_empty(1, 0, dtype=torch.long), param.new_empty(0, *param.shape[1:])
-    return torch.sparse_coo_tensor(indices, values, param.shape, check_invariants=False)
+        if after_backward:
+            return
+        dense = []
+        for weight in weights:
+            if (gradient := weight.param.grad) is None:
+                continue
+            if gradient.is_sparse or weight in self.sparse:
+                weight.param.grad = sparse_mean(gradient, self.here)
+            else:
+                dense.append(gradient)
+        average(dense, self.here)
 
 
 def _compress(wrapper: DistributedDataParallel, how: str) -> None:

@@ -18,35 +18,11 @@ from shardwright.runtime.world import World
 def average(tensors: list[torch.Tensor], here: World) -> None:
     """Replaces each with its mean over ranks, in one collective for each dtype."""
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors) if here.size > 1 else ():
-        alike = [tensor for tensor in tensors if tensor.dtype == dtype and not tensor.is_sparse]
-        if alike:
-            flat = torch.cat([tensor.reshape(-1) for tensor in alike]).div_(here.size)
-            dist.all_reduce(flat, group=here.group)
-            for tensor, part in zip(alike, flat.split([tensor.numel() for tensor in alike]), strict=True):
-                tensor.copy_(part.view(tensor.shape))
-    for tensor in tensors if here.size > 1 else ():
-        if tensor.is_sparse:
-            _average_sparse(tensor, here)
-
-
-def _average_sparse(tensor: torch.Tensor, here: World) -> None:
-    """NCCL takes no sparse tensor, so the ranks gather each other's indices and values."""
-    own = tensor.coalesce()
-    count = torch.full((1,), len(own.values()), device=tensor.device)
-    counts = _gather_rows(count, [1] * here.size, here).tolist()
-    if any(counts):
-        indices = _gather_rows(own.indices().T, counts, here).T
-        values = _gather_rows(own.values() / here.size, counts, here)
-        tensor.copy_(torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=False).coalesce())
-
-
-def _gather_rows(rows: torch.Tensor, counts: list[int], here: World) -> torch.Tensor:
-    """Every rank's rows, joined. They travel padded to one length."""
-    padded = rows.new_zeros(max(counts), *rows.shape[1:])
-    padded[: len(rows)] = rows
-    parts = [torch.empty_like(padded) for _ in counts]
-    dist.all_gather(parts, padded, group=here.group)
-    return torch.cat([part[:count] for part, count in zip(parts, counts, strict=True)])
+        alike = [tensor for tensor in tensors if tensor.dtype == dtype]
+        flat = torch.cat([tensor.reshape(-1) for tensor in alike]).div_(here.size)
+        dist.all_reduce(flat, group=here.group)
+        for tensor, part in zip(alike, flat.split([tensor.numel() for tensor in alike]), strict=True):
+            tensor.copy_(part.view(tensor.shape))
 
 
 def on_main(weight: Weight, part: torch.Tensor | None = None) -> torch.Tensor | None:
