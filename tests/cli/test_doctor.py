@@ -2,13 +2,11 @@ import importlib.util
 import json
 import os
 
-import pytest
 import torch
 
 from harness.programs import shardwright
 
 
-@pytest.mark.slow
 def test_it_runs_a_step_on_every_engine():
     ranks = min(torch.accelerator.device_count(), 2) or 2  # a device each, or two on the CPU
     report = json.loads(shardwright("doctor", "--nproc", ranks, "--json").stdout)

@@ -48,7 +48,7 @@ def test_when_a_rank_dies_the_job_ends_soon_with_that_ranks_error(tmp_path, faul
     assert not any(map(is_running, pids))
 
 
-@pytest.mark.slow
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize(
     ("fault", "last"), [("stall", "in the script for"), ("stop", "no heartbeat"), ("leave", "end of its script")]
 )

@@ -105,7 +105,7 @@ def test_a_killed_nodes_replacement_restarts_the_job(nodes, tmp_path):
         assert "node 1 was replaced" in finish(first, timeout=30).stderr
 
 
-@SLOW
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("preempted", [1, 0])
 def test_the_kubernetes_job_survives_the_preemption_of_one_pod(nodes, tmp_path, preempted):
     _, manifest = yaml.safe_load_all((ROOT / "launch/kubernetes.yaml").read_text())

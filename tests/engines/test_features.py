@@ -39,7 +39,7 @@ def test_activation_checkpointing_runs_blocks_twice_and_changes_no_number(job, m
     assert len(calls) == 2
 
 
-@pytest.mark.slow
+@pytest.mark.sampled(1)
 @on_ranks(2, ["single", "ddp", "fsdp", "zero3"], ["cpu"], timeout=400)
 def test_compiled_blocks_keep_their_keys(job):
     torch._dynamo.reset()

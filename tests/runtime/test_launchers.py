@@ -29,7 +29,6 @@ def test_two_ranks(launcher, tmp_path):
     assert [report["local_rank"] for report in assert_trained(tmp_path)] == [0, 1]
 
 
-@pytest.mark.slow
 def test_accelerate_launch_with_its_config_file(tmp_path):
     config = tmp_path / "fsdp.yaml"
     config.write_text(
@@ -40,7 +39,6 @@ def test_accelerate_launch_with_its_config_file(tmp_path):
     assert assert_trained(tmp_path)[0]["class"] == "FSDPNet"
 
 
-@pytest.mark.slow
 def test_notebook_launcher(tmp_path):
     cell = f"""
 import sys, accelerate
