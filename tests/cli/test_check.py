@@ -81,6 +81,7 @@ ONE_DEVICE = {"SIMGPU_DEVICES": 1, "CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_
 PLACES_BY_HAND = ("model = Net()", "torch.accelerator.set_device_index(int(os.getenv('LOCAL_RANK', 0)))\nmodel = Net()")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", ["sim", "cuda"])
 def test_two_ranks_share_the_only_device_and_it_says_how(tmp_path, device):
     require(device, 2)
