@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, IterableDataset
 
 import shardwright as sw
 from harness import ALL, SHARDED_WEIGHTS, assert_close, on_ranks, sgd, train_alone
@@ -99,6 +99,19 @@ def test_so_may_a_collator(job, pin_memory):
     staging = torch.empty(2).pin_memory()
     loader = DataLoader(torch.arange(6.0), 2, collate_fn=partial(torch.stack, out=staging), pin_memory=pin_memory)
     assert torch.cat(list(job.prepare(loader))).tolist() == [0, 1, 2, 3, 4, 5]
+
+
+class Counts(IterableDataset):
+    def __iter__(self):
+        return iter(torch.arange(12.0))
+
+
+@on_ranks(2)
+def test_so_may_one_of_a_stream_that_workers_read_and_each_rank_collates(job):
+    staging = torch.empty(2).pin_memory()
+    loader = DataLoader(Counts(), 2, collate_fn=partial(torch.stack, out=staging), num_workers=1, pin_memory=True)
+    mine = torch.cat(list(job.prepare(loader))).tolist()
+    assert sorted(sw.gather(mine)) == list(range(12))
 
 
 @on_ranks(2, ["zero3"], fresh=True)

@@ -54,7 +54,7 @@ class Feed:
     def run(self, owner: Any, current: Pass) -> Generator[Any, None, None]:
         cursor = self.cursors[current] = cursors.Cursor(owner, observe=current.resumed)
         batches = self.source.batches(current)
-        private = owner.pin_memory and owner.num_workers > 0  # a worker's batch is pinned into new memory
+        private = owner.pin_memory and self.source.collates_in_workers()  # such a batch is pinned into new memory
         try:
             for batch, hand in batches:
                 self.progress.advance(current, hand)

@@ -66,6 +66,9 @@ class Source:
         self.shared = shard and not any(vars(part).get("num_replicas", 1) > 1 for part in parts)
         self.idle: list[Any] = []  # copies of the loader, which keep their persistent workers between passes
 
+    def collates_in_workers(self) -> bool:
+        return self.loader.num_workers > 0
+
     def batches(self, start: Pass) -> Generator[tuple[Any, Hand], None, None]:
         inner = self.idle.pop() if self.idle else self.new_inner()  # passes that overlap cannot share one
         try:
@@ -296,6 +299,9 @@ class StreamSource(Source):
         first = Hand(start.opening[:1], 0, position, snapshot=snapshot) if start.opening else None
         for hand in self.hands(noting(self.dealer.deal(items, position, start.opening)), first):
             yield self.pinned(self.loader.collate_fn(hand.items)) if self.unit == "samples" else hand.items[0], hand
+
+    def collates_in_workers(self) -> bool:
+        return self.unit != "samples" and super().collates_in_workers()
 
     def pinned(self, batch: Any) -> Any:
         """Pins a batch that was collated here as the loader would have, so that its copy can overlap."""
