@@ -8,9 +8,8 @@ import psutil
 import pytest
 
 from harness.launched import TRAIN, assert_trained, reports
-from harness.programs import ROOT, SHARDWRIGHT, finish, is_running, run, shardwright, started, until
+from harness.programs import ROOT, SHARDWRIGHT, finish, is_running, run, shardwright, started, tool, until
 from harness.ranks import free_port
-from harness.tools import ci_tool
 
 LAUNCH = (*SHARDWRIGHT, "launch", "--nproc", 2)
 
@@ -135,7 +134,7 @@ def test_a_group_that_the_script_starts_itself_survives_a_restart(tmp_path):
 
 def test_the_scripts_pass_shellcheck():
     scripts = [*ROOT.glob("launch/*.sh"), ROOT / "launch/slurm.sbatch", ROOT / ".ci/run"]
-    assert run(ci_tool("shellcheck"), *scripts).stdout == ""
+    assert run(tool("shellcheck", in_ci=True), *scripts).stdout == ""
 
 
 @pytest.mark.sampled(1)

@@ -135,13 +135,7 @@ def test_channels_last_weights_train_and_resume(job):
     def make():
         return plain.ConvNet().to(memory_format=torch.channels_last)
 
-    model, opt = job.start(make, adamw)
-    job.run(model, opt, [0])
-    sw.save(job.folder, model, opt)
-    model, opt = job.start(make, adamw)
-    sw.load(job.folder, model, opt)
-    job.run(model, opt, [1, 2])
-    job.assert_weights(model, train_alone(make, job.size, adamw))
+    job.assert_resumes_as_alone(make, adamw)
 
 
 @on_ranks(2, ALL, ["cpu", "cuda"], settings=[{"fused": True}, {"foreach": True}, {"amsgrad": True}])

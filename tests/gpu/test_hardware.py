@@ -24,13 +24,7 @@ def test_a_capturable_optimizer_trains_and_resumes(job, fused):
     def capturable(model):
         return torch.optim.AdamW(model.parameters(), 0.01, eps=1e-3, capturable=True, fused=fused)
 
-    model, opt = job.start(OddShapes, capturable)
-    job.run(model, opt, [0])
-    sw.save(job.folder, model, opt)
-    model, opt = job.start(OddShapes, capturable)
-    sw.load(job.folder, model, opt)
-    job.run(model, opt, [1, 2])
-    job.assert_weights(model, train_alone(OddShapes, job.size, adamw))
+    job.assert_resumes_as_alone(OddShapes, capturable, oracle_optimizer=adamw)
 
 
 def keep_busy(device):

@@ -98,6 +98,16 @@ class Job:
         self.assert_weights(model, train_alone(make, self.size, optimizer, loss=loss, **step), tolerance)
         return model, opt
 
+    def assert_resumes_as_alone(self, make, optimizer, oracle_optimizer=None):
+        """One step, a save, and two more in a new model and optimizer."""
+        model, opt = self.start(make, optimizer)
+        self.run(model, opt, [0])
+        sw.save(self.folder, model, opt)
+        model, opt = self.start(make, optimizer)
+        sw.load(self.folder, model, opt)
+        self.run(model, opt, [1, 2])
+        self.assert_weights(model, train_alone(make, self.size, oracle_optimizer or optimizer))
+
     @contextmanager
     def counting(self):
         """Yields a dict that holds, after the block, what the simulated device counted inside it."""

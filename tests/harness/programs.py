@@ -73,6 +73,7 @@ def is_running(pid):
         return False
 
 
-def tool(name):
-    """A program from outside Python, without which the test is skipped."""
-    return shutil.which(name) or pytest.skip(f"{name} is not installed")
+def tool(name, in_ci=False):
+    """A program from outside Python, without which the test is skipped. If CI installs it, there the test fails."""
+    missing = pytest.fail if in_ci and os.environ.get("CI") else pytest.skip
+    return shutil.which(name) or missing(f"{name} is not installed")

@@ -6,9 +6,8 @@ import pytest
 
 from harness import run_on_ranks
 from harness.launched import TRAIN, assert_trained
-from harness.programs import python, run
+from harness.programs import python, run, tool
 from harness.ranks import free_port
-from harness.tools import ci_tool
 from shardwright import ShardwrightError
 from shardwright.cli import parser_for
 from shardwright.cli.nodes import shape_of
@@ -18,7 +17,7 @@ MPI_ANYWHERE = {"OMPI_ALLOW_RUN_AS_ROOT": 1, "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": 1
 COMMANDS = {
     "torchrun": lambda: ("torchrun", "--nproc-per-node", 2, "--master-port", free_port()),
     "deepspeed": lambda: ("deepspeed", "--num_accelerators", 2, "--master_port", free_port()),
-    "mpirun": lambda: (ci_tool("mpirun"), "--oversubscribe", "--bind-to", "none", "-n", 2, sys.executable),
+    "mpirun": lambda: (tool("mpirun", in_ci=True), "--oversubscribe", "--bind-to", "none", "-n", 2, sys.executable),
 }
 
 

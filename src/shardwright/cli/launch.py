@@ -3,9 +3,7 @@
 import argparse
 import json
 import os
-import re
 import signal
-import socket
 import sys
 import tempfile
 from dataclasses import replace
@@ -22,6 +20,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.options import values
 from shardwright.options.config import read_config
 from shardwright.options.sources import PREFIX
+from shardwright.runtime.addresses import loopback_interface
 from shardwright.runtime.launcher import STOP_SIGNALS, in_slurm_step
 
 _PREEMPTED = 128 + signal.SIGTERM
@@ -56,10 +55,9 @@ def run(chosen: argparse.Namespace) -> int:
 
     os.environ.update({PREFIX + name.upper(): text for name, text in options.items()})
     os.environ.setdefault("OMP_NUM_THREADS", str(max(cpu_count() // shape.nproc, 1)))
-    if shape.nnodes == 1:
-        for name in (name for _, name in socket.if_nameindex() if re.fullmatch(r"lo0?", name)):
-            os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
+    if shape.nnodes == 1 and (name := loopback_interface()):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
     try:
         report = _Launcher(shape, [chosen.script, *chosen.script_arguments], chosen.module, restarts).run()
     except SignalException as error:

@@ -8,7 +8,6 @@ import contextlib
 import importlib
 import json
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -23,6 +22,7 @@ import torch.distributed as dist
 
 from shardwright.errors import ShardwrightError
 from shardwright.nested import tensors_in
+from shardwright.runtime.addresses import loopback_interface
 from shardwright.runtime.groups import backend_for
 
 PROBE_TIMEOUT = 30.0  # seconds for the collectives
@@ -102,9 +102,8 @@ def find_sharing(devices: Devices, backends: Sequence[str] = (), timeout: float 
 
 def use_loopback() -> None:
     """Keeps both backends off the network, which the machine may lack."""
-    for _, name in socket.if_nameindex():
-        if name in ("lo", "lo0"):
-            os.environ.update(GLOO_SOCKET_IFNAME=name, NCCL_SOCKET_IFNAME=name)
+    if name := loopback_interface():
+        os.environ.update(GLOO_SOCKET_IFNAME=name, NCCL_SOCKET_IFNAME=name)
 
 
 def _guard_gloo(device_type: str) -> None:

@@ -10,6 +10,11 @@ def is_loopback(address: str) -> bool:
     return ipaddress.ip_address(address.partition("%")[0]).is_loopback
 
 
+def loopback_interface() -> str:
+    """Returns the name of the loopback interface on Linux and macOS, or "" elsewhere."""
+    return next((name for _, name in socket.if_nameindex() if name in ("lo", "lo0")), "")
+
+
 def _resolve(host: str) -> list[str]:
     """Returns the host's addresses, in the order that the system prefers."""
     try:
