@@ -129,13 +129,13 @@ def fabric(engine):
     from lightning_fabric import Fabric
     from lightning_fabric.strategies import DDPStrategy, ModelParallelStrategy
 
-    here = sw.world()
+    world = sw.world()
     strategy = {
         "single": lambda: "auto",
         "ddp": lambda: DDPStrategy(gradient_as_bucket_view=True),
-        "fsdp": lambda: ModelParallelStrategy(lambda model, grid: shard(model, grid["data_parallel"]), here.size, 1),
+        "fsdp": lambda: ModelParallelStrategy(lambda model, grid: shard(model, grid["data_parallel"]), world.size, 1),
     }[engine]()
-    made = Fabric(accelerator=here.device.type, strategy=strategy, devices=here.size)
+    made = Fabric(accelerator=world.device.type, strategy=strategy, devices=world.size)
     made.launch()
     return made
 

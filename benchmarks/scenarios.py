@@ -25,13 +25,13 @@ from benchmarks.models import Llama, Trifle, bytes_of, seeded
 from benchmarks.timing import against, host_peak, in_turns, seconds, spread
 
 STAGES = {"make_plan": "plan", "agree": "agree", "stage": "compare, cast and copy", "apply_plan": "register and place"}
-STAGES |= {"wrap": "wrap", "rebind_all": "rebind"}
+STAGES |= {"_wrap": "wrap", "_rebind": "rebind"}
 COUNTED_STEP = 6  # a steady one: ranks are audited on steps 1, 2, 4, 8 and so on
 
 
 def tokens(rows=4, length=32):
-    here = sw.world()
-    return torch.randint(128, (rows, length), generator=torch.Generator().manual_seed(here.rank)).to(here.device)
+    world = sw.world()
+    return torch.randint(128, (rows, length), generator=torch.Generator().manual_seed(world.rank)).to(world.device)
 
 
 def imports(rounds):
@@ -56,8 +56,8 @@ def imports(rounds):
 
 
 def step(engine, shape, rounds):
-    here, tiny = sw.world(), shape == "trifle"
-    batch, length = (seeded(torch.randn, 8, 32).to(here.device), 50) if tiny else (tokens(), 2)
+    world, tiny = sw.world(), shape == "trifle"
+    batch, length = (seeded(torch.randn, 8, 32).to(world.device), 50) if tiny else (tokens(), 2)
     steps = {
         name: setup(seeded(Trifle) if tiny else seeded(Llama, shape), engine)
         for name, setup in contenders(engine).items()
@@ -69,7 +69,7 @@ def step(engine, shape, rounds):
 
     def measure(one):
         with nullcontext() if one is steps["shardwright"] else without_our_hooks():
-            return seconds(partial(repeat, one), here.barrier)[0] / length
+            return seconds(partial(repeat, one), world.barrier)[0] / length
 
     def repeat(one):
         for _ in range(length):
@@ -79,7 +79,7 @@ def step(engine, shape, rounds):
 
 
 def _time_stages():
-    pipeline, totals = importlib.import_module("shardwright.prepare"), collections.defaultdict(list)
+    pipeline, totals = importlib.import_module("shardwright.pipeline"), collections.defaultdict(list)
 
     def timed(label, function, *args, **kwargs):
         duration, result = seconds(lambda: function(*args, **kwargs))
@@ -94,15 +94,15 @@ def _time_stages():
 
 
 def prepare(shape, rounds):
-    here, original, batch = sw.world(), seeded(Llama, shape), tokens(1, 16)
+    world, original, batch = sw.world(), seeded(Llama, shape), tokens(1, 16)
     stages, first_steps, losses = _time_stages(), collections.defaultdict(list), {}
 
     def measure(name, setup):
         model = copy.deepcopy(original)
         gc.collect()
-        duration, one = seconds(lambda: setup(model, "fsdp"), here.barrier)
-        if here.device.type != "sim":  # whose arithmetic takes a time that means nothing
-            first, loss = seconds(lambda: one(batch), here.barrier)
+        duration, one = seconds(lambda: setup(model, "fsdp"), world.barrier)
+        if world.device.type != "sim":  # whose arithmetic takes a time that means nothing
+            first, loss = seconds(lambda: one(batch), world.barrier)
             first_steps[name].append(duration + first)
             losses[name] = loss.item()
         require_engine(name, one, "fsdp")
@@ -134,7 +134,7 @@ def checkpoint(shape, rounds):
     import torch.distributed.checkpoint as dcp
     from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-    here, folder = sw.world(), Path(sys.argv[1]).parent
+    world, folder = sw.world(), Path(sys.argv[1]).parent
     steps = {name: setup(seeded(Llama, shape), "fsdp") for name, setup in list(contenders("fsdp").items())[:2]}
     for name, one in steps.items():
         require_engine(name, one, "fsdp")
@@ -149,7 +149,7 @@ def checkpoint(shape, rounds):
         set_state_dict(*theirs, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"])
 
     def timed(work):
-        duration, pending = seconds(work, here.barrier)
+        duration, pending = seconds(work, world.barrier)
         getattr(pending, "result", lambda: None)()
         return duration
 
@@ -171,29 +171,29 @@ def counts(shape):
     """Exact, on simulated devices."""
     import simgpu
 
-    here, found = sw.world(), {}
+    world, found = sw.world(), {}
     books, names = simgpu.books(), ("collectives", "syncs", "bytes_in", "bytes_out")
     for name, setup in contenders("fsdp").items():
         model, batch = seeded(Llama, shape), tokens(1, 8)
         gc.collect()
         size, copied, held = bytes_of(model), books.bytes_in, torch.accelerator.memory_allocated()
         torch.accelerator.reset_peak_memory_stats()
-        meetings = here.peers.meetings
+        meetings = world.control.meetings
         one = setup(model, "fsdp")
         found[name] = {
             "copied": (books.bytes_in - copied) / size,
             "peak": (torch.accelerator.max_memory_allocated() - held) / size,
         }
-        found[name]["prepare exchanges"] = here.peers.meetings - meetings
+        found[name]["prepare exchanges"] = world.control.meetings - meetings
         require_engine(name, one, "fsdp")
         for _ in range(COUNTED_STEP):
             before = [getattr(books, key) for key in names]
             one(batch)
         found[name]["step"] = {key: getattr(books, key) - was for key, was in zip(names, before, strict=True)}
         if setup is ours:
-            folder, meetings = Path(sys.argv[1]).parent / "counted", here.peers.meetings
+            folder, meetings = Path(sys.argv[1]).parent / "counted", world.control.meetings
             sw.save(folder, one.model, one.opt)
-            found[name]["save exchanges"] = here.peers.meetings - meetings
+            found[name]["save exchanges"] = world.control.meetings - meetings
             found[name]["written"] = max(file.stat().st_size for file in folder.rglob("rank-*")) / (3 * size)
             found[name]["manifest"] = (folder / "shardwright.json").stat().st_size
         del model, one

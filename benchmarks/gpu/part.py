@@ -28,7 +28,7 @@ def main():
     flags = parser.parse_args()
     if flags.simulated:
         importlib.import_module("simgpu")
-    from shardwright.runtime.world import world_rank
+    from shardwright.distributed.world import world_rank
 
     logging.getLogger("shardwright").setLevel(logging.WARNING)
     for row in rows_of(flags.part, flags.shapes, flags.tiny):

@@ -23,12 +23,12 @@ from benchmarks.contenders import accelerator
 from benchmarks.gpu.results import LIMIT, PLACEMENT_TARGET, judged
 from benchmarks.gpu.weights import Weights
 from benchmarks.timing import against, in_turns, seconds
+from shardwright.distributed.world import world_alone
 from shardwright.engines import ENGINES
-from shardwright.normalization.place import stage, transfer_settings
-from shardwright.normalization.transfer import MIB, Settings
+from shardwright.loading.place import stage, transfer_settings
+from shardwright.loading.transfer import MIB, Settings
 from shardwright.planning.planner import make_plan
 from shardwright.planning.survey import survey
-from shardwright.runtime.world import world_alone
 
 BF16, FP32 = torch.bfloat16, torch.float32
 NAMES = {BF16: "bf16", FP32: "fp32"}
@@ -41,15 +41,15 @@ class Case:
 
     def __init__(self, weights, dtype, ranks=1, folder=None):
         self.weights, self.dtype, self.ranks, self.folder = weights, dtype, ranks, folder
-        self.here = world_alone("auto", ranks)
-        self.device = self.here.device
+        self.world = world_alone("auto", ranks)
+        self.device = self.world.device
         self.nbytes = sum(weights.sizes.values()) // ranks * dtype.itemsize
         self.options = {
             "engine": "fsdp" if ranks > 1 else "single",
             "precision": "bf16-true" if dtype == BF16 else "fp32",
             "weights": str(folder) if folder else None,
         }
-        self.plan = make_plan([survey(self.model(), {})], [], sw.Options(**self.options), self.here, ENGINES, False)
+        self.plan = make_plan([survey(self.model(), {})], [], sw.Options(**self.options), self.world, ENGINES, False)
 
     def model(self):
         return self.weights.meta_model() if self.folder else self.weights.model()
@@ -62,12 +62,12 @@ class Case:
             "ranks": self.ranks,
             "source": "files" if self.folder else "memory",
             "bytes": self.nbytes,
-            "settings": asdict(transfer_settings(self.plan.models[0], self.plan, self.here)),
+            "settings": asdict(transfer_settings(self.plan.models[0], self.plan)),
         }
 
     def staging(self, settings=None):
         def work():
-            staged = stage(self.plan.models[0], self.plan, self.here, settings)
+            staged = stage(self.plan.models[0], self.plan, settings)
             return {tensor.found.key: value for tensor, value in staged.items()}
 
         return work

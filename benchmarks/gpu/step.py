@@ -56,14 +56,14 @@ def require_same_training(losses):
 
 
 def compare(shape, engine, precision, tiny):
-    here, size = sw.world(), (2, 8) if tiny else (4, 1024)
-    batch = torch.randint(SHAPES[shape][-1], size, generator=torch.Generator().manual_seed(here.rank)).to(here.device)
+    world, size = sw.world(), (2, 8) if tiny else (4, 1024)
+    batch = torch.randint(SHAPES[shape][-1], size, generator=torch.Generator().manual_seed(world.rank)).to(world.device)
     # Ours comes first, and starts the process group.
     steps = {"shardwright": ours(shape, engine, precision), "hand-written": by_hand(shape, engine, precision)}
 
     def run(name, count):
         with nullcontext() if name == "shardwright" else without_our_hooks():
-            return seconds(lambda: [steps[name](batch).detach() for _ in range(count)], here.barrier)
+            return seconds(lambda: [steps[name](batch).detach() for _ in range(count)], world.barrier)
 
     losses = {}
     for name, step in steps.items():
@@ -72,7 +72,7 @@ def compare(shape, engine, precision, tiny):
     require_same_training(losses)
     measures = {name: partial(lambda name: run(name, STEPS)[0] / STEPS, name) for name in steps}
     samples = in_turns(measures, 1 if tiny else 15, warm_up=0 if tiny else 1)
-    facts = {"shape": shape, "engine": engine, "precision": precision, "ranks": here.size, "tokens": batch.numel()}
+    facts = {"shape": shape, "engine": engine, "precision": precision, "ranks": world.size, "tokens": batch.numel()}
     return {**facts, "losses": losses, **judged(samples, "hand-written", STEP_TARGET)}
 
 

@@ -104,12 +104,12 @@ def move(tensor: torch.Tensor, device: torch.device, private: bool = False) -> t
     return tensor.to(device, non_blocking=tensor.is_cpu)
 
 
-def local(tensor: torch.Tensor) -> torch.Tensor:
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """What this rank holds of a tensor, outside autograd: a DTensor's shard, or the tensor itself."""
     return getattr(tensor, "_local_tensor", tensor).detach()
 
 
-def is_distributed(tensor: torch.Tensor) -> bool:
+def is_dtensor(tensor: torch.Tensor) -> bool:
     """Whether it is a DTensor, without the half second that importing the class takes."""
     return hasattr(tensor, "_local_tensor")
 

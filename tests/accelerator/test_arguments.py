@@ -55,7 +55,7 @@ def test_the_handlers(job):
     ]
     accelerator = sw.Accelerator(mixed_precision="fp16", kwargs_handlers=handlers)
     job.assert_weights(trained(job, accelerator, plain.Routed), train_alone(plain.Routed, 2), 2e-3)
-    assert (accelerator.scaler.get_scale(), sw.world().peers.timeout) == (16.0, 77)
+    assert (accelerator.scaler.get_scale(), sw.world().control.timeout) == (16.0, 77)
     assert not accelerator.optimizer_step_was_skipped
 
 

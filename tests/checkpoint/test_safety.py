@@ -83,7 +83,7 @@ def test_a_damaged_checkpoint_is_refused_on_every_rank_before_anything_changes(j
     model, opt = job.start(Net, adamw)
     job.run(model, opt, [0])
     sw.save(job.folder, model, opt)
-    name = sw.world().peers.broadcast(damage(job.folder, how) if job.rank == 0 else None)
+    name = sw.world().control.broadcast(damage(job.folder, how) if job.rank == 0 else None)
     job.run(model, opt, [1])
     with refusal(name):
         sw.load(job.folder, model, opt)

@@ -228,4 +228,4 @@ def test_a_part_of_a_prepared_model_is_stored_whole(job):
     (model, _), expected = job.start(Net), job.build_alone(Net).blocks[1].state_dict()
     sw.export(model.blocks[1], job.folder)
     assert_close(load_file(job.folder / "model.safetensors"), expected, 0)
-    assert_close(sw.world().peers.broadcast(sw.state_dict(model.blocks[1])), expected, 0)
+    assert_close(sw.world().control.broadcast(sw.state_dict(model.blocks[1])), expected, 0)

@@ -74,7 +74,7 @@ class Job:
         if not self.shards_weights:
             copies = sw.gather([[param.detach().float().cpu().tolist() for param in model.parameters()]])
             assert all(copy == copies[0] for copy in copies), "the ranks hold different weights"
-        return sw.world().peers.broadcast(sw.state_dict(model))
+        return sw.world().control.broadcast(sw.state_dict(model))
 
     def assert_weights(self, model, expected, tolerance=1e-5):
         """`expected` is the oracle's model, or a state dict."""

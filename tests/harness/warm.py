@@ -11,7 +11,7 @@ os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 import torch
 
 for name in (
-    *("shardwright.training.assemble", "shardwright.engines.fsdp", "shardwright.checkpoint.save"),
+    *("shardwright.pipeline", "shardwright.engines.fsdp", "shardwright.checkpoint.save"),
     *("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "pytest", "shardwright"),
     *("transformers.models.llama.modeling_llama", "peft", "fairscale"),
 ):

@@ -13,9 +13,9 @@ from safetensors.torch import save_file
 from torch import nn
 
 from harness import on_ranks, refusal, run_on_ranks, train_alone
-from shardwright.normalization import place, transfer
-from shardwright.normalization.files import open_weights
-from shardwright.normalization.transfer import MIB, Settings, Transfer, choose_settings
+from shardwright.loading import place, transfer
+from shardwright.loading.files import open_weights
+from shardwright.loading.transfer import MIB, Settings, Transfer, choose_settings
 from zoo.plain import Net, Wide
 
 BUFFER = 4096
@@ -86,8 +86,8 @@ def test_every_kind_of_tensor_arrives_once_through_a_few_pinned_buffers(job, dty
 @on_ranks(1, ["single"], size=[BUFFER // 2, BUFFER * 3])
 def test_threads_fill_at_the_same_time_across_tensors_and_within_one(job, size):
     sources = list(torch.randn(BUFFER * 3).split(size))
-    targets, together = targets_for(sources, job.device), threading.Barrier(THREADED.threads, timeout=20)
-    with before_each_fill(lambda _: together.wait()):
+    targets, propagating_errors = targets_for(sources, job.device), threading.Barrier(THREADED.threads, timeout=20)
+    with before_each_fill(lambda _: propagating_errors.wait()):
         send(targets, sources)
     assert_arrived(targets, sources)
 

@@ -6,7 +6,7 @@ import torch
 
 import shardwright as sw
 from harness import on_ranks, refusal, sgd, train_alone
-from shardwright.training.audit import is_due
+from shardwright.step.audit import is_due
 from zoo.plain import Net, OddShapes
 
 REPLICATED = ("ddp", "zero2", "fairscale2")
@@ -86,7 +86,7 @@ def test_a_difference_by_rounding_passes(job):
     if job.rank == 1:
         nudge(model.stem.weight, 5e-8)
     job.run(model, opt)
-    found = sw.world().peers.broadcast(sw.state_dict(model))
+    found = sw.world().control.broadcast(sw.state_dict(model))
     torch.testing.assert_close(found, dict(train_alone(Net, 2).state_dict()))
 
 

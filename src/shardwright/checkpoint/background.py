@@ -10,11 +10,11 @@ from concurrent.futures import Future
 import torch
 
 from shardwright.checkpoint.writer import Share
+from shardwright.distributed.control import ControlChannel
+from shardwright.distributed.groups import open_control_channel
 from shardwright.log import logger
-from shardwright.runtime.groups import connect_peers
-from shardwright.runtime.peers import Peers
 
-_lines: dict[Peers, Peers] = {}
+_lines: dict[ControlChannel, ControlChannel] = {}
 _pending: "_Saving | None" = None
 _staging = torch.empty(0, dtype=torch.uint8, device="cpu")
 
@@ -28,11 +28,11 @@ class _Saving(Future[None]):
         super().result()
 
 
-def line_beside(peers: Peers) -> Peers:
+def line_beside(control: ControlChannel) -> ControlChannel:
     """A group for the thread, whose exchanges must not interleave with the loop's."""
-    if peers not in _lines:
-        _lines[peers] = connect_peers(peers.timeout)
-    return _lines[peers]
+    if control not in _lines:
+        _lines[control] = open_control_channel(control.timeout)
+    return _lines[control]
 
 
 def detach(share: Share) -> None:

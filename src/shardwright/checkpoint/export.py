@@ -17,13 +17,13 @@ from shardwright.checkpoint.layout import Layout, items_of, layout_of
 from shardwright.checkpoint.load import well_formed
 from shardwright.checkpoint.reader import Checkpoint
 from shardwright.checkpoint.state import before_storing, engines_in
-from shardwright.engines.weights import Weight
-from shardwright.engines.whole import on_main
+from shardwright.distributed.world import current_world
+from shardwright.engines.full_tensors import gather_to_main
 from shardwright.errors import ShardwrightError, listing
 from shardwright.log import dtype_text, progress
-from shardwright.nested import local
+from shardwright.nested import local_tensor
 from shardwright.options import values
-from shardwright.runtime.world import world
+from shardwright.planning.tensor_info import TensorInfo
 
 SHARD_BYTES = 5 * 10**9
 _STEMS = ("model", "adapter_model", "diffusion_pytorch_model")
@@ -32,23 +32,23 @@ _CONFIGS = ("config.json", "generation_config.json", "adapter_config.json")
 
 def export(model: nn.Module, path: str | os.PathLike[str], dtype: torch.dtype | str | None = None) -> None:
     """Writes the weights as safetensors, in the layout that its `from_pretrained` reads. Every rank calls it."""
-    here = world()
-    with here.peers.together("export()"):
+    world = current_world()
+    with world.control.propagating_errors("export()"):
         if not isinstance(model, nn.Module):
             raise ShardwrightError(f"export() takes a model first, not a {type(model).__name__}.")
         target = Path(values.path("path", path)).expanduser()
     before_storing(engines_in(model), "export()")
     layout, items = layout_of(model), items_of(model)
-    with here.peers.together("export()"):
+    with world.control.propagating_errors("export()"):
         plan = _Export(layout, {key: (tuple(value.shape), value.dtype) for key, value in items.items()}, dtype, target)
 
     def whole(key: str) -> Any:
-        return on_main(items[key]) if isinstance(items[key], Weight) else local(items[key])
+        return gather_to_main(items[key]) if isinstance(items[key], TensorInfo) else local_tensor(items[key])
 
     tensors = map(whole, plan.order())
-    with here.peers.together("export()"):
+    with world.control.propagating_errors("export()"):
         try:
-            if here.is_main:
+            if world.is_main:
                 plan.write(tensors)
         finally:
             for _ in tensors:  # the other ranks send their parts, also if the disk has failed

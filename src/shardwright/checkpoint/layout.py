@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwright.engines.weights import Weight
-from shardwright.engines.whole import entries
-from shardwright.normalization.wrappers import unwrap
-from shardwright.paths import shown
-from shardwright.planning.dtypes import is_quantized
+from shardwright.engines.full_tensors import entries
+from shardwright.paths import display_path
+from shardwright.planning.formats import format_of
+from shardwright.planning.tensor_info import TensorInfo
+from shardwright.transforms.wrappers import unwrap
 
 
 @dataclass
@@ -26,12 +26,12 @@ class Layout:
 
 def items_of(model: nn.Module) -> dict[str, Any]:
     items = entries(unwrap(model))
-    return {key: value for key, value in items.items() if isinstance(value, (Weight, torch.Tensor))}
+    return {key: value for key, value in items.items() if isinstance(value, (TensorInfo, torch.Tensor))}
 
 
 def layout_of(model: nn.Module) -> Layout:
     items, module = items_of(model), unwrap(model)
-    params = {key: v.param if isinstance(v, Weight) else v for key, v in items.items() if _is_weight(v)}
+    params = {key: v.tensor if isinstance(v, TensorInfo) else v for key, v in items.items() if _is_weight(v)}
     layout, bases = Layout({key: key for key in items}, list(params)), {kind.__name__ for kind in type(module).__mro__}
     if "PeftModel" in bases:
         _as_adapter(module, items, params, layout)
@@ -41,13 +41,15 @@ def layout_of(model: nn.Module) -> Layout:
         config = {**json.loads(module.to_json_string()), "_class_name": _class_name(module)}  # type: ignore[operator]
         layout.stem, layout.configs = "diffusion_pytorch_model", {"config.json": json.dumps(config)}
     frozen = [key for key in layout.keys.values() if key in params and not params[key].requires_grad]
-    if quantized := [key for key in frozen if is_quantized(params[key])]:
-        layout.refusal = f"{shown(quantized[0])} is quantized; export a peft adapter, or use the library's own saving"
+    if quantized := [key for key in frozen if format_of(params[key]).library_owned]:
+        layout.refusal = (
+            f"{display_path(quantized[0])} is quantized; export a peft adapter, or use the library's own saving"
+        )
     return layout
 
 
 def _is_weight(value: Any) -> bool:
-    return isinstance(value, (Weight, nn.Parameter))
+    return isinstance(value, (TensorInfo, nn.Parameter))
 
 
 def _class_name(module: nn.Module) -> str:

@@ -14,11 +14,11 @@ from shardwright.checkpoint.codec import package_of
 from shardwright.checkpoint.reader import Checkpoint
 from shardwright.checkpoint.save import require_same_call
 from shardwright.checkpoint.slots import by_kind
+from shardwright.distributed import rng
+from shardwright.distributed.control import digest
+from shardwright.distributed.world import World, current_world
 from shardwright.errors import ShardwrightError
 from shardwright.log import logger, warn
-from shardwright.runtime import rng
-from shardwright.runtime.peers import digest
-from shardwright.runtime.world import World, world
 
 
 def load(path: str | os.PathLike[str], *objects: Any, missing_ok: bool = False) -> Any:
@@ -26,7 +26,7 @@ def load(path: str | os.PathLike[str], *objects: Any, missing_ok: bool = False) 
 
     Returns the extras (`{}` if there were none), or `None` if nothing is there and `missing_ok` is set.
     """
-    with world().peers.together("load()"):
+    with current_world().control.propagating_errors("load()"):
         kinds = by_kind(objects, "load()")
     return load_kinds(path, kinds, missing_ok)
 
@@ -34,36 +34,36 @@ def load(path: str | os.PathLike[str], *objects: Any, missing_ok: bool = False) 
 @torch.no_grad()
 def load_kinds(path: str | os.PathLike[str], kinds: dict[str, list[Any]], missing_ok: bool) -> Any:
     """A model that is None is passed over."""
-    here = world()
-    with here.peers.together("load()"):
+    world = current_world()
+    with world.control.propagating_errors("load()"):
         background.wait()
         asked = folder.absolute(path)
-        found = folder.find(asked) if here.is_main else None
-    require_same_call("load()", {"the path": str(asked)}, kinds, here.peers)
-    if (found := here.peers.broadcast(found)) is None:
+        found = folder.find(asked) if world.is_main else None
+    require_same_call("load()", {"the path": str(asked)}, kinds, world.control)
+    if (found := world.control.broadcast(found)) is None:
         if missing_ok:
             return None
         raise folder.absent(asked, "Check the path; pass missing_ok=True if the run may be starting afresh.")
 
-    with here.peers.together("load()"), well_formed(found):
+    with world.control.propagating_errors("load()"), well_formed(found):
         checkpoint = Checkpoint(found)
-        changes = _plan_changes(checkpoint, kinds, here)
-        states = _own_states(checkpoint, kinds, here)
-        extras, random = checkpoint.value(checkpoint.content["extras"]), _own(checkpoint, "random", here)
+        changes = _plan_changes(checkpoint, kinds, world)
+        states = _own_states(checkpoint, kinds, world)
+        extras, random = checkpoint.value(checkpoint.content["extras"]), _own(checkpoint, "random", world)
     # Only its own `load_state_dict` can tell whether an object takes its state, so these go first and can be undone.
     with ExitStack() as undo:
-        with here.peers.together("load()"):
+        with world.control.propagating_errors("load()"):
             for thing, state in states:
                 undo.callback(thing.load_state_dict, copy.deepcopy(thing.state_dict()))
                 thing.load_state_dict(state)
         undo.pop_all()
-    with here.peers.together("load()"):
+    with world.control.propagating_errors("load()"):
         for change in changes:
             change()
-    rng.seed_everything(digest((random["torch"].tolist(), here.rank, here.size)))
-    if checkpoint.content["ranks"] == here.size:
-        rng.restore(random, here.device)
-    if here.is_main:
+    rng.seed_everything(digest((random["torch"].tolist(), world.rank, world.size)))
+    if checkpoint.content["ranks"] == world.size:
+        rng.restore(random, world.device)
+    if world.is_main:
         series.note_resumed(kinds["model"], found, checkpoint.content)
         logger.info("shardwright: loaded %s", found)
     return extras
@@ -77,9 +77,9 @@ def well_formed(path: Path) -> Iterator[None]:
         raise folder.damaged(path / folder.MANIFEST, f"is malformed ({type(error).__name__}: {error})") from error
 
 
-def _plan_changes(checkpoint: Checkpoint, kinds: dict[str, list[Any]], here: World) -> list[restore.Change]:
+def _plan_changes(checkpoint: Checkpoint, kinds: dict[str, list[Any]], world: World) -> list[restore.Change]:
     content = checkpoint.content
-    for rank in range(here.rank, len(content["files"]), here.size):
+    for rank in range(world.rank, len(content["files"]), world.size):
         checkpoint.verify_file(rank)
     for kind, things in kinds.items():
         if len(things) > len(saved := content["classes"][kind]):
@@ -104,23 +104,23 @@ def _plan_changes(checkpoint: Checkpoint, kinds: dict[str, list[Any]], here: Wor
     return changes
 
 
-def _own_states(checkpoint: Checkpoint, kinds: dict[str, list[Any]], here: World) -> list[tuple[Any, Any]]:
+def _own_states(checkpoint: Checkpoint, kinds: dict[str, list[Any]], world: World) -> list[tuple[Any, Any]]:
     states, content = [], checkpoint.content
     for kind in ("scheduler", "loader", "other object"):
         for index, thing in enumerate(kinds[kind]):
             name = f"{kind} {index}"
-            states.append((thing, _own(checkpoint, name, here, package_of(thing))))
+            states.append((thing, _own(checkpoint, name, world, package_of(thing))))
             if (
                 kind != "loader"
-                and content["ranks"] != here.size
+                and content["ranks"] != world.size
                 and name in content["differ_by_rank"]
-                and here.is_main
+                and world.is_main
             ):
                 warn(f"the {type(thing).__name__} had another state on each rank. All ranks now get rank 0's.")
     return states
 
 
-def _own(checkpoint: Checkpoint, name: str, here: World, package: str = "") -> Any:
+def _own(checkpoint: Checkpoint, name: str, world: World, package: str = "") -> Any:
     content = checkpoint.content
-    rank = here.rank if content["ranks"] == here.size and name in content["differ_by_rank"] else 0
+    rank = world.rank if content["ranks"] == world.size and name in content["differ_by_rank"] else 0
     return checkpoint.value(checkpoint.json(f"rank {rank}/{name}.json"), package)

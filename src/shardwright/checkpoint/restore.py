@@ -16,6 +16,7 @@ from shardwright.checkpoint.slots import (
     editing,
     empty_buffers,
     first_slots_of,
+    flat_range,
     named_slots,
     slot_of,
     slots_of,
@@ -23,11 +24,11 @@ from shardwright.checkpoint.slots import (
 )
 from shardwright.checkpoint.writer import Run
 from shardwright.errors import ShardwrightError, listing
-from shardwright.normalization.state import follow, recast
-from shardwright.normalization.wrappers import device_of
-from shardwright.training.ema import EMA
-from shardwright.training.operands import conform, state_device
-from shardwright.training.optimizer import stepper_of
+from shardwright.step.ema import EMA
+from shardwright.step.optim_shards import conform, state_device
+from shardwright.step.optimizer import stepper_of
+from shardwright.transforms.optimizer_state import follow, recast
+from shardwright.transforms.wrappers import device_of
 
 Change = Callable[[], None]
 _OF_THIS_RUN = ("params", "param_names", "foreach", "fused", "capturable")  # how a group is stepped, not to where
@@ -96,11 +97,11 @@ def model(checkpoint: Checkpoint, name: str, entry: dict[str, Any], module: nn.M
 
 def ema(checkpoint: Checkpoint, name: str, entry: dict[str, Any], average: EMA) -> list[Change]:
     average._require_own_weights("load()")
-    slots, stored = {weight.key: slot_of(weight) for weight in average._averages}, set(entry["keys"])
+    slots, stored = {info.fqn: slot_of(info) for info in average._averages}, set(entry["keys"])
     found = {f"{name}/{key}": slot for key, slot in slots.items() if key in stored}
     problems: dict[str, Collection[str]] = {"Averaged in only one": stored ^ slots.keys()}
     _require_match("EMA", checkpoint, problems | {"Of another shape": _misshapen(checkpoint, found)})
-    fill = _fill(checkpoint, found, lambda slot: average._averages[slot.weight])  # type: ignore[index]
+    fill = _fill(checkpoint, found, lambda slot: average._averages[slot.info])  # type: ignore[index]
     return [fill, lambda: setattr(average, "decay", entry["decay"])]
 
 
@@ -149,15 +150,15 @@ def optimizer(checkpoint: Checkpoint, name: str, entry: Any, target: Optimizer, 
 
 
 def _steps(slot: Slot) -> bool:
-    return slot.weight is None or slot.weight.operand is not None
+    return slot.info is None or slot.info.optim_shard is not None
 
 
 def _span(slot: Slot) -> tuple[int, int]:
-    return slot.weight.operand_span if slot.weight else slot.span
+    return flat_range(slot.info.optim_spec) if slot.info else slot.span
 
 
 def _device(slot: Slot) -> torch.device:
-    return state_device(slot.weight) if slot.weight else slot.tensor.device
+    return state_device(slot.info) if slot.info else slot.tensor.device
 
 
 def _verifier(checkpoint: Checkpoint, slot: Slot) -> Callable[[Any], torch.Tensor]:
@@ -179,6 +180,6 @@ def _allocator(checkpoint: Checkpoint, slot: Slot, wanted: dict[str, Run]) -> Ca
         name, (start, stop) = reference["like_weight"], _span(slot)
         elements = torch.empty(stop - start, dtype=checkpoint.dtype(name), device=_device(slot))
         wanted[name] = Run(slot.shape, start, elements)
-        return slot.weight.engine.as_state(slot.weight, elements) if slot.weight else elements.view(slot.shape)
+        return slot.info.engine.as_state(slot.info, elements) if slot.info else elements.view(slot.shape)
 
     return allocate

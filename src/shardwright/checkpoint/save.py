@@ -14,12 +14,12 @@ from shardwright.checkpoint import drafts, folder, series, writer
 from shardwright.checkpoint.collect import Collector, states_in_rows
 from shardwright.checkpoint.slots import by_kind
 from shardwright.checkpoint.state import before_storing, engines_in
+from shardwright.distributed.control import ControlChannel
+from shardwright.distributed.world import World, current_world
 from shardwright.errors import ShardwrightError
 from shardwright.options import values
-from shardwright.runtime.peers import Peers
-from shardwright.runtime.world import World, world
-from shardwright.training.changes import require_state_to_fit
-from shardwright.training.rebind import engines_of
+from shardwright.step.changes import require_state_to_fit
+from shardwright.step.rebind import engines_of
 
 
 @torch.no_grad()
@@ -35,8 +35,8 @@ def save(
 
     With `background`, it returns a future as soon as the state has been copied to the host.
     """
-    here = world()
-    with here.peers.together("save()"):
+    world = current_world()
+    with world.control.propagating_errors("save()"):
         later.wait()
         target = folder.absolute(path)
         kinds = by_kind(objects, "save()")
@@ -46,31 +46,31 @@ def save(
             values.flag("trainable_only", trainable_only),
         )
     facts = {"the path": str(target), "background": str(background), "trainable_only": str(trainable_only)}
-    require_same_call("save()", facts, kinds, here.peers)
+    require_same_call("save()", facts, kinds, world.control)
     _audit(kinds)
-    share, content = _collect(kinds, extras, trainable_only, here)
+    share, content = _collect(kinds, extras, trainable_only, world)
 
-    content["data"] = here.peers.broadcast(folder.new_data_folder())
+    content["data"] = world.control.broadcast(folder.new_data_folder())
     run = series.run_of(kinds["model"])
     with ExitStack() as undo:
-        with here.peers.together("save()"):
-            if here.is_main:
+        with world.control.propagating_errors("save()"):
+            if world.is_main:
                 undo.callback(folder.withdraw, target / content["data"])
                 _make_folder(target / content["data"])
                 content["lineage"] = run.lineage_for(target)
             if background:
                 later.detach(share)
-        peers = later.line_beside(here.peers) if background else here.peers
+        control = later.line_beside(world.control) if background else world.control
         undo.pop_all()
     if not background:
-        _write(share, target, content, keep, run, peers)
+        _write(share, target, content, keep, run, control)
         return None
-    return later.start(lambda: _write(share, target, content, keep, run, peers))
+    return later.start(lambda: _write(share, target, content, keep, run, control))
 
 
-def require_same_call(call: str, facts: dict[str, str], kinds: dict[str, list[Any]], peers: Peers) -> None:
+def require_same_call(call: str, facts: dict[str, str], kinds: dict[str, list[Any]], control: ControlChannel) -> None:
     counts = {f"the number of {kind}s": str(len(things)) for kind, things in kinds.items()}
-    if difference := peers.first_difference(call, facts | counts):
+    if difference := control.first_difference(call, facts | counts):
         rank, name, first, other = difference
         raise ShardwrightError(
             f"in {call}, {name} is {first} on rank 0 and {other} on rank {rank}.",
@@ -86,12 +86,12 @@ def _audit(kinds: dict[str, list[Any]]) -> None:
     before_storing(list(dict.fromkeys([*engines, *stepped])), "save()")
 
 
-def _collect(kinds: dict[str, list[Any]], extras: Any, trainable_only: bool, here: World) -> tuple[writer.Share, Any]:
-    collector, models = Collector(here, trainable_only), kinds["model"]
+def _collect(kinds: dict[str, list[Any]], extras: Any, trainable_only: bool, world: World) -> tuple[writer.Share, Any]:
+    collector, models = Collector(world, trainable_only), kinds["model"]
     states = [states_in_rows(optimizer) for optimizer in kinds["optimizer"]]
-    with here.peers.together("save()"):
+    with world.control.propagating_errors("save()"):
         content: dict[str, Any] = {
-            "ranks": here.size,
+            "ranks": world.size,
             "live": True,
             "trainable_only": trainable_only,
             "classes": {kind: [type(thing).__name__ for thing in things] for kind, things in kinds.items()},
@@ -104,7 +104,7 @@ def _collect(kinds: dict[str, list[Any]], extras: Any, trainable_only: bool, her
             ],
         }
         digests = collector.own(kinds)
-    everyone = here.peers.gather("save()", (digests, [entry["state"] for entry in content["optimizer"]]))
+    everyone = world.control.gather("save()", (digests, [entry["state"] for entry in content["optimizer"]]))
     for index, entry in enumerate(content["optimizer"]):
         entry["state"] = {key: tree for _, trees in everyone for key, tree in trees[index].items()}
     content["differ_by_rank"] = [name for name in digests if any(d[name] != digests[name] for d, _ in everyone)]
@@ -133,12 +133,12 @@ def _cannot_rename(path: Path, error: drafts.CannotRename) -> ShardwrightError:
 
 
 def _write(
-    share: writer.Share, path: Path, content: dict[str, Any], keep: int | None, run: series.Run, peers: Peers
+    share: writer.Share, path: Path, content: dict[str, Any], keep: int | None, run: series.Run, control: ControlChannel
 ) -> None:
     try:
-        writer.write(share, path, content, peers)
+        writer.write(share, path, content, control)
     except BaseException as error:
-        if peers.rank == 0:
+        if control.rank == 0:
             folder.withdraw(path / content["data"])
         if not isinstance(error, CheckpointException):
             raise
@@ -151,8 +151,8 @@ def _write(
             f"rank {rank} could not write {path} ({type(cause).__name__}: {cause}).",
             "Earlier checkpoints are untouched. Check that the disk has room and that every rank can reach it.",
         ) from cause
-    with peers.together("the end of save()"):
-        if peers.rank == 0:
+    with control.propagating_errors("the end of save()"):
+        if control.rank == 0:
             run.add(path, content["lineage"])
             folder.remove_unused(path)
             if keep:

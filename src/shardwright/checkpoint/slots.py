@@ -9,19 +9,20 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from shardwright.data import PreparedLoader
+from shardwright.distributed.sharding import ShardSpec
+from shardwright.engines.base import ParamInfo, param_info_of
 from shardwright.engines.boundary import engine_of
 from shardwright.engines.contents import survey_prepared
-from shardwright.engines.weights import Span, Weight, weight_of
 from shardwright.errors import ShardwrightError
-from shardwright.nested import is_distributed, local
-from shardwright.normalization.wrappers import unwrap
-from shardwright.paths import join, shown
-from shardwright.planning.dtypes import is_quantized
-from shardwright.planning.survey import MARK, survey
-from shardwright.training.changes import refresh_records
-from shardwright.training.ema import EMA
-from shardwright.training.loader import PreparedLoader
-from shardwright.training.scheduler import is_scheduler
+from shardwright.nested import is_dtensor, local_tensor
+from shardwright.paths import display_path, join
+from shardwright.planning.formats import format_of
+from shardwright.planning.survey import PREPARED, survey
+from shardwright.step.changes import refresh_records
+from shardwright.step.ema import EMA
+from shardwright.step.scheduler import is_scheduler
+from shardwright.transforms.wrappers import unwrap
 
 KINDS = ("model", "optimizer", "EMA", "scheduler", "loader", "other object")
 
@@ -46,6 +47,17 @@ def _kind(thing: Any, where: str) -> str:
     return "scheduler" if is_scheduler(thing) else "other object"
 
 
+Span = tuple[int, int]
+
+
+def flat_range(spec: ShardSpec) -> Span:
+    """Format 1 stores a shard as one range of the flattened tensor."""
+    boxes, start = spec.boxes(), 0
+    for size, offset in zip(spec.shape, boxes[0].offsets if boxes else spec.shape, strict=True):
+        start = start * size + offset
+    return (start, start + spec.numel()) if boxes else (spec.shape.numel(),) * 2
+
+
 @dataclass(eq=False)
 class Slot:
     """A weight or a buffer."""
@@ -53,7 +65,7 @@ class Slot:
     keys: list[str]
     tensor: torch.Tensor
     trains: bool = False
-    weight: Weight | None = None  # if an engine runs it
+    info: ParamInfo | None = None  # if an engine runs it
 
     @property
     def key(self) -> str:
@@ -61,24 +73,24 @@ class Slot:
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(self.weight.shape if self.weight else self.tensor.shape)
+        return tuple(self.info.shape if self.info else self.tensor.shape)
 
     @property
     def span(self) -> Span:
-        return self.weight.span if self.weight else (0, self.tensor.numel())
+        return flat_range(self.info.spec) if self.info else (0, self.tensor.numel())
 
     @property
     def part(self) -> torch.Tensor:
-        return self.weight.engine.part(self.weight) if self.weight else local(self.tensor)
+        return self.info.engine.local_shard(self.info) if self.info else local_tensor(self.tensor)
 
     @property
     def shards(self) -> int:
         """Among how many ranks one copy is divided."""
-        return self.weight.engine.shards if self.weight and self.weight.split else 1
+        return self.info.spec.shards.size if self.info else 1
 
 
-def slot_of(weight: Weight) -> Slot:
-    return Slot(weight.keys, weight.param, weight.trains, weight)
+def slot_of(info: ParamInfo) -> Slot:
+    return Slot(info.fqns, info.tensor, info.trains, info)
 
 
 def slots_of(model: nn.Module) -> list[Slot]:
@@ -90,24 +102,26 @@ def slots_of(model: nn.Module) -> list[Slot]:
         found = survey(unwrap(model), {}).tensors
     slots = []
     for each in found:
-        if not each.saved or each.kind == "tensor":
+        if not each.fqns or each.kind == "tensor":
             continue
-        if weight := weight_of(each.tensor):
-            slots.append(Slot(each.saved, weight.param, weight.trains or weight.param.requires_grad, weight))
-        elif each.tensor.is_meta or is_distributed(each.tensor):
-            raise ShardwrightError(f"{shown(each.path)} has no whole value here.", "Pass the model to prepare().")
+        if info := param_info_of(each.tensor):
+            slots.append(Slot(each.fqns, info.tensor, info.trains or info.tensor.requires_grad, info))
+        elif each.tensor.is_meta or is_dtensor(each.tensor):
+            raise ShardwrightError(
+                f"{display_path(each.path)} has no whole value here.", "Pass the model to prepare()."
+            )
         else:
-            slots.append(Slot(each.saved, each.tensor, each.tensor.requires_grad))
-    return [slot for slot in slots if slot.trains or not is_quantized(slot.tensor)]
+            slots.append(Slot(each.fqns, each.tensor, each.tensor.requires_grad))
+    return [slot for slot in slots if slot.trains or not format_of(slot.tensor).library_owned]
 
 
 def first_slots_of(model: nn.Module) -> list[Slot]:
     """What the model held at `prepare`, without any quantized weight. A checkpoint without `live` holds these."""
     slots = slots_of(model)
     if engine := engine_of(model):
-        slots = [slot_of(weight) for weight in (*engine.weights, *engine.borrowed) if not weight.engine.adopter]
-        slots += [Slot(found.saved, getattr(*found.homes[0])) for found in engine.first_buffers]
-    return [slot for slot in slots if not is_quantized(slot.tensor)]
+        slots = [slot_of(info) for info in (*engine.params, *engine.borrowed) if not info.engine.adopter]
+        slots += [Slot(found.fqns, getattr(*found.owners[0])) for found in engine.first_buffers]
+    return [slot for slot in slots if not format_of(slot.tensor).library_owned]
 
 
 def empty_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
@@ -119,7 +133,7 @@ def empty_buffers(model: nn.Module) -> dict[str, tuple[nn.Module, str]]:
 
 
 def editing(slots: Sequence[Slot]) -> list[AbstractContextManager[None]]:
-    engines = dict.fromkeys(slot.weight.engine for slot in slots if slot.weight)
+    engines = dict.fromkeys(slot.info.engine for slot in slots if slot.info)
     return [engine.editing() for engine in engines] or [nullcontext()]
 
 
@@ -136,27 +150,27 @@ def named_slots(
     Without `live`, parameters that were added to a model after `prepare` count as belonging to none.
     """
     params = [param for group in optimizer.param_groups for param in group["params"]]
-    engines = dict.fromkeys(weight.engine for param in params if (weight := weight_of(param)))
+    engines = dict.fromkeys(info.engine for param in params if (info := param_info_of(param)))
     adopters = [engine.adopter() if live and engine.adopter else engine for engine in engines]
-    prepared = [engine.module for engine in adopters if engine and MARK in vars(engine.module)]
+    prepared = [engine.module for engine in adopters if engine and PREPARED in vars(engine.module)]
     homes: dict[int, tuple[nn.Module, Slot]] = {}
     for model in dict.fromkeys([*prepared, *(model for model in models if not engine_of(model))]):
         for slot in slots_of(model) if live else first_slots_of(model):
-            if id(slot.tensor) not in homes or (slot.weight and slot.weight.engine.module is model):
+            if id(slot.tensor) not in homes or (slot.info and slot.info.engine.module is model):
                 homes[id(slot.tensor)] = model, slot
     named: dict[str, Slot] = {}
     owners: dict[int, int] = {}
     outside: list[str] = []
     for param in params:
-        weight = weight_of(param)
-        if home := homes.get(id(weight.param if weight else param)):
+        info = param_info_of(param)
+        if home := homes.get(id(info.tensor if info else param)):
             number = owners.setdefault(id(home[0]), len(owners))
             named[f"{number}:{home[1].key}" if number else home[1].key] = home[1]
-        elif weight and MARK in vars(weight.engine.module):  # frozen and quantized, or no longer in its model
-            number = owners.setdefault(id(weight.engine.module), len(owners))
-            key = weight.key if is_quantized(weight.param) else f"removed {weight.key}"
-            named[f"{number}:{key}" if number else key] = slot_of(weight)
+        elif info and PREPARED in vars(info.engine.module):  # frozen and quantized, or no longer in its model
+            number = owners.setdefault(id(info.engine.module), len(owners))
+            key = info.fqn if info.format.library_owned else f"removed {info.fqn}"
+            named[f"{number}:{key}" if number else key] = slot_of(info)
         else:
             outside.append(f"outside tensor {len(outside)}")
-            named[outside[-1]] = slot_of(weight) if weight else Slot([outside[-1]], param, True)
+            named[outside[-1]] = slot_of(info) if info else Slot([outside[-1]], param, True)
     return named, outside

@@ -4,16 +4,15 @@ from typing import Any
 
 from torch import nn
 
-from shardwright.engines.base import Engine
+from shardwright.distributed.world import world_rank
+from shardwright.engines.base import Engine, param_info_of
 from shardwright.engines.boundary import engine_of
-from shardwright.engines.weights import weight_of
-from shardwright.engines.whole import entries, whole_items
+from shardwright.engines.full_tensors import entries, whole_items
 from shardwright.errors import ShardwrightError
 from shardwright.nested import map_tensors
-from shardwright.normalization.wrappers import unwrap
-from shardwright.runtime.world import world_rank
-from shardwright.training.audit import all_are_here, audit
-from shardwright.training.changes import adopt_new_parameters, refresh_records
+from shardwright.step.audit import all_are_here, audit
+from shardwright.step.changes import adopt_new_parameters, refresh_records
+from shardwright.transforms.wrappers import unwrap
 
 
 def state_dict(model: nn.Module) -> dict[str, Any]:
@@ -26,26 +25,26 @@ def state_dict(model: nn.Module) -> dict[str, Any]:
     engines = engines_in(model)
     if not engines:
         return {} if world_rank() else map_tensors(dict(unwrap(model).state_dict()), lambda t: t.to("cpu", copy=True))
-    here, sharded = engines[0].here, any(engine.traits.weights for engine in engines)
+    world, sharded = engines[0].mesh, any(engine.capabilities.shards_params for engine in engines)
     for engine in engines:
         refresh_records(engine)
     if sharded:
-        here.peers.meet("state_dict()", hint="The weights are sharded, so every rank must call it.")
+        world.control.barrier("state_dict()", hint="The weights are sharded, so every rank must call it.")
     if sharded or all_are_here(engines[0], "state_dict()"):
         before_storing(engines, "state_dict()")
-    if not (sharded or here.is_main):
+    if not (sharded or world.is_main):
         return {}
     items = entries(unwrap(model))
     first = {id(value): key for key, value in reversed(items.items())}  # tied weights stay one tensor
     whole = dict(whole_items({key: value for key, value in items.items() if first[id(value)] == key}))
-    return {key: whole[first[id(value)]] for key, value in items.items()} if here.is_main else {}
+    return {key: whole[first[id(value)]] for key, value in items.items()} if world.is_main else {}
 
 
 def engines_in(model: nn.Module) -> list[Engine]:
     """The model's own engine, or those of the prepared models that it is a part of or holds."""
     if engine := engine_of(model):
         return [engine]
-    return list(dict.fromkeys(weight.engine for param in model.parameters() if (weight := weight_of(param))))
+    return list(dict.fromkeys(info.engine for param in model.parameters() if (info := param_info_of(param))))
 
 
 def before_storing(engines: list[Engine], call: str) -> None:

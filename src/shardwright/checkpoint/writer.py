@@ -15,8 +15,8 @@ from torch.futures import Future
 
 from shardwright.checkpoint import folder
 from shardwright.checkpoint.tensorfile import in_file_order, write_tensors
+from shardwright.distributed.control import ControlChannel
 from shardwright.log import dtype_text
-from shardwright.runtime.peers import Peers
 
 ALONE = "torch.distributed is (disabled|unavailable)"  # what it warns of in one process
 
@@ -56,11 +56,11 @@ def finished(value: Any) -> Future[Any]:
     return future
 
 
-def write(share: Share, path: Path, content: dict[str, Any], peers: Peers) -> None:
+def write(share: Share, path: Path, content: dict[str, Any], control: ControlChannel) -> None:
     """All ranks call it. The manifest is published once every rank's file is on the disk."""
     warnings.filterwarnings("ignore", ALONE)
-    writer = _Writer(share, path, content, peers.rank)
-    dcp.save({}, storage_writer=writer, planner=_Planner(share), process_group=peers.group, no_dist=peers.size == 1)
+    writer = _Writer(share, path, content, control.rank)
+    dcp.save({}, storage_writer=writer, planner=_Planner(share), process_group=control.group, no_dist=control.size == 1)
 
 
 class _Planner(dcp.DefaultSavePlanner):

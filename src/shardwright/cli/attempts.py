@@ -24,9 +24,9 @@ import torch.distributed as dist
 
 from shardwright.cli.failures import Evidence, Report, combine
 from shardwright.cli.nodes import Shape
+from shardwright.distributed import addresses
+from shardwright.distributed.store import open_client, open_server
 from shardwright.errors import ShardwrightError, listing
-from shardwright.runtime import addresses
-from shardwright.runtime.store import open_client, open_server
 
 _PREFIX = "shardwright-launch"
 _JOIN_TIMEOUT = 600.0  # seconds for all nodes to arrive

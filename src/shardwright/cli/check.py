@@ -14,14 +14,17 @@ from pathlib import Path
 from typing import Any
 
 from shardwright.cli.sharing import Devices, find_sharing
+from shardwright.distributed.sharding import FlatShard
 from shardwright.engines import ENGINES
 from shardwright.errors import ShardwrightError, suggest
 from shardwright.options import values
 
 _GRACE = 15  # seconds for the launcher to end its ranks after a timeout
-_NAMED = {traits.engine: traits for traits in reversed(ENGINES) if not traits.one_process}  # each one's default stage
+_NAMED = {
+    capabilities.engine: capabilities for capabilities in reversed(ENGINES) if not capabilities.one_process
+}  # each one's default stage
 _NAMED |= {f"{t.engine}:{t.stage}": t for t in ENGINES if t.stage}
-_NAMED |= {f"zero{t.stage}": t for t in ENGINES if t.operands == "flat"}
+_NAMED |= {f"zero{t.stage}": t for t in ENGINES if t.optim_sharding is FlatShard}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -71,9 +74,9 @@ def run(chosen: argparse.Namespace) -> int:
             job["shared"] = asdict(sharing.devices)
             print(f"{f'{ranks} ranks':<20}share {devices.count} × {devices.type} {sharing.describe()}")
         verdicts = []
-        for traits in map(_NAMED.__getitem__, names):
-            print(f"{traits.label:<20}", end="", flush=True)
-            settings = {"engine": traits.engine, "stage": traits.stage, "steps": oracle["steps"]}
+        for capabilities in map(_NAMED.__getitem__, names):
+            print(f"{capabilities.label:<20}", end="", flush=True)
+            settings = {"engine": capabilities.engine, "stage": capabilities.stage, "steps": oracle["steps"]}
             result = _run(Path(folder), job | settings, ranks, timeout)
             verdicts.append(
                 "inconclusive" if result["verdict"] == "differs" and oracle["doubts"] else result["verdict"]

@@ -12,15 +12,16 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwright.arguments import Arguments
 from shardwright.cli.flags import add_option_flags, given_options
+from shardwright.distributed.world import world_alone
 from shardwright.engines import ENGINES
 from shardwright.errors import ShardwrightError
 from shardwright.log import size_text
 from shardwright.options import resolve, values
 from shardwright.planning.plan import Plan
 from shardwright.planning.planner import make_plan
-from shardwright.runtime.world import world_alone
-from shardwright.training.arguments import Arguments
+from shardwright.planning.report import Explanation
 
 _ASSUMED_GIB, _BAR = 80, 24
 
@@ -35,20 +36,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(chosen: argparse.Namespace) -> int:
     options = resolve(given_options(chosen))
-    here = world_alone("auto", values.count("--world-size", chosen.world_size))
+    world = world_alone("auto", values.count("--world-size", chosen.world_size))
     if options.device != "auto":
         try:
-            here = replace(here, device=torch.device(options.device))
+            world = replace(world, device=torch.device(options.device))
         except RuntimeError as error:
             raise ShardwrightError(f"--device {options.device} is not a device type of torch's.") from error
-    if chosen.device_memory or here.device.type == "cpu" != options.device:
-        here = replace(
-            here, memory=int(values.positive("--device-memory", chosen.device_memory or _ASSUMED_GIB) * 2**30)
+    if chosen.device_memory or world.device.type == "cpu" != options.device:
+        world = replace(
+            world, memory=int(values.positive("--device-memory", chosen.device_memory or _ASSUMED_GIB) * 2**30)
         )
     with torch.device("meta"):
         built = _build(chosen.model)
     given = Arguments(built if isinstance(built, (tuple, list)) else [built], "explain")
-    plan = make_plan(given.surveys(options), given.optimizers, options, here, ENGINES, must_fit=False)
+    plan = Explanation(make_plan(given.surveys(options), given.optimizers, options, world, ENGINES, must_fit=False))
     if chosen.json:
         print(json.dumps(plan.to_dict(), indent=2))
     else:
@@ -96,7 +97,7 @@ def _print_engines(plan: Plan) -> None:
             filled = min(max(round(share * _BAR), 1), _BAR)
             bar = Text(f"{'█' * filled}{'░' * (_BAR - filled)} {share:.0%}", "red" if share > 1 else "green")
             sizes = map(size_text, (memory.weights, memory.gradients, memory.optimizer, memory.total))
-            table.add_row("→" * (label == plan.traits.label), label, *sizes, bar)
+            table.add_row("→" * (label == plan.capabilities.label), label, *sizes, bar)
     console = Console()
     console.width = max(console.width, 110)
     console.print(table)

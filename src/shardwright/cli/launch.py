@@ -16,12 +16,12 @@ from shardwright.cli.attempts import Attempt, Nodes
 from shardwright.cli.failures import Evidence, Report
 from shardwright.cli.flags import add_option_flags, given_options
 from shardwright.cli.nodes import Shape, cpu_count, shape_of
+from shardwright.distributed.addresses import loopback_interface
+from shardwright.distributed.launcher import STOP_SIGNALS, in_slurm_step
 from shardwright.errors import ShardwrightError
 from shardwright.options import values
 from shardwright.options.config import read_config
 from shardwright.options.sources import PREFIX
-from shardwright.runtime.addresses import loopback_interface
-from shardwright.runtime.launcher import STOP_SIGNALS, in_slurm_step
 
 _PREEMPTED = 128 + signal.SIGTERM
 

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from shardwright.distributed.launcher import first_slurm_host, in_slurm_step, job_port, under_mpirun
 from shardwright.errors import ShardwrightError
 from shardwright.options import values
 from shardwright.options.document import Entry
-from shardwright.runtime.launcher import first_slurm_host, in_slurm_step, job_port, under_mpirun
 
 DEFAULT_PORT = 29500
 

@@ -14,7 +14,7 @@ ANSWER = "shardwright-answer "
 def devices() -> dict[str, Any]:
     import torch
 
-    from shardwright.runtime.device import capacity, choose_device
+    from shardwright.distributed.device import capacity, choose_device
 
     choice = choose_device("auto", 0)
     found = []
@@ -34,8 +34,8 @@ def devices() -> dict[str, Any]:
 
 
 def launcher() -> dict[str, Any]:
+    from shardwright.distributed.launcher import read_launch
     from shardwright.options import resolve
-    from shardwright.runtime.launcher import read_launch
 
     resolve({})
     return asdict(read_launch())
@@ -56,14 +56,14 @@ def step(*engines: str) -> dict[str, Any]:
 
     import shardwright as sw
 
-    here = sw.world(timeout=60)
-    total = torch.ones(1, device=here.device)
-    torch.distributed.all_reduce(total, group=here.group)
-    results = {"all-reduce": "" if total.item() == here.size else f"the sum of {here.size} ones was {total.item()}"}
+    world = sw.world(timeout=60)
+    total = torch.ones(1, device=world.device)
+    torch.distributed.all_reduce(total, group=world.group)
+    results = {"all-reduce": "" if total.item() == world.size else f"the sum of {world.size} ones was {total.item()}"}
 
     def stepped(rows: slice, **options: Any) -> dict[str, Any]:
         torch.manual_seed(0)
-        model, data = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)), torch.randn(here.size, 8)
+        model, data = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 8)), torch.randn(world.size, 8)
         opt = torch.optim.SGD(model.parameters(), 0.1)
         model, opt = sw.prepare(model, opt, **options) if options else (model, opt)
         model(data[rows]).square().mean().backward()
@@ -72,7 +72,7 @@ def step(*engines: str) -> dict[str, Any]:
 
     for engine in engines:
         try:
-            actual, expected = stepped(slice(here.rank, here.rank + 1), engine=engine), stepped(slice(None))
+            actual, expected = stepped(slice(world.rank, world.rank + 1), engine=engine), stepped(slice(None))
             same = all(torch.allclose(actual[key], value, atol=1e-3) for key, value in expected.items())
             results[engine] = "" if same else "its step gave other weights than plain PyTorch"
         except Exception as error:

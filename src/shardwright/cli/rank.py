@@ -67,7 +67,7 @@ def _end_with_launcher() -> None:
 
 
 def _note_preemption(folder: Path) -> None:
-    world = sys.modules.get("shardwright.runtime.world")
+    world = sys.modules.get("shardwright.distributed.world")
     if world and world.was_told_to_stop():
         with contextlib.suppress(OSError):
             (folder / "told-to-stop").touch()

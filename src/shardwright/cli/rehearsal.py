@@ -19,17 +19,17 @@ import shardwright
 from shardwright.cli import standin
 from shardwright.cli.sharing import Devices
 from shardwright.cli.standin import around
-from shardwright.engines import ENGINES
-from shardwright.engines.base import live
-from shardwright.engines.whole import on_main
+from shardwright.distributed import rng
+from shardwright.distributed.control import digest
+from shardwright.distributed.world import current_world, world_rank
+from shardwright.engines import SINGLE
+from shardwright.engines.base import all_engines
+from shardwright.engines.full_tensors import gather_to_main
 from shardwright.errors import ShardwrightError
 from shardwright.options import Options
-from shardwright.paths import shown
-from shardwright.runtime import rng
-from shardwright.runtime.peers import digest
-from shardwright.runtime.world import world, world_rank
+from shardwright.paths import display_path
+from shardwright.step.stepper import Stepper
 from shardwright.step.window import Window
-from shardwright.training.stepper import Stepper
 
 _NOISE = 1e-4  # of the typical gradient; below it Adam's update follows rounding errors
 _TOLERANCE = {True: 0.005, False: 0.1}  # of the largest update, in fp32 and in 16 bits
@@ -51,14 +51,14 @@ class Rehearsal:
             Devices(**shared).share(world_rank())
         _without_dropout()
         self.without_saving()
-        around(importlib.import_module("shardwright.prepare"), "resolve", self.with_engine)
+        around(importlib.import_module("shardwright.pipeline"), "resolve", self.with_engine)
         around(Stepper, "step", self.step)
         around(DataLoader, "__iter__", self.note_loader)
         around(shardwright.Accelerator, "prepare_data_loader", _in_one_order)
         if self.is_oracle:
             standin.stand_in_for(self.job["ranks"])
             around(Window, "allows_zero_grad", self.note_discard)
-            around(Stepper, "expose_operands", self.note_gradients)
+            around(Stepper, "expose_optim_shards", self.note_gradients)
         shardwright.seed(0)
         sys.argv = self.job["argv"]
         sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
@@ -96,7 +96,7 @@ class Rehearsal:
             setattr(shardwright.Accelerator, name, lambda *_, **__: None)
 
     def with_engine(self, resolve: Any, arguments: Any, defaults: Any = None) -> Options:
-        ours = {"engine": self.job["engine"] or ENGINES[0].engine, "zero_stage": self.job.get("stage")}
+        ours = {"engine": self.job["engine"] or SINGLE.engine, "zero_stage": self.job.get("stage")}
         return resolve({**arguments, **ours, "offload": None, "shard_size": None, "comm_hook": None}, defaults)
 
     def note_loader(self, iterate: Any, loader: Any) -> Any:
@@ -117,46 +117,46 @@ class Rehearsal:
     def note_gradients(self, update: Any, stepper: Stepper, *args: Any) -> Any:
         found = {
             w: g.detach().float().cpu()
-            for w in stepper.window.weights
-            if (g := w.param.grad) is not None and not g.is_sparse
+            for w in stepper.window.params
+            if (g := w.tensor.grad) is not None and not g.is_sparse
         }
         typical = (sum(g.square().sum() for g in found.values()) / max(sum(map(torch.numel, found.values())), 1)) ** 0.5
-        for weight, gradient in found.items():
-            self.noisy[weight] = ((gradient != 0) & (gradient.abs() < _NOISE * typical)) | self.noisy.get(weight, False)
+        for info, gradient in found.items():
+            self.noisy[info] = ((gradient != 0) & (gradient.abs() < _NOISE * typical)) | self.noisy.get(info, False)
         return update(stepper, *args)
 
     def step(self, step: Any, stepper: Stepper, *args: Any) -> Any:
-        weights = [weight for weight in stepper.window.weights if weight.trains]
+        infos = [info for info in stepper.window.params if info.trains]
         if self.is_oracle:
             self.look_for_doubts()
-            if (device := stepper.window.here.device).type != "cpu":
+            if (device := stepper.window.mesh.device).type != "cpu":
                 self.devices = asdict(Devices.like(device))
-            self.start |= {w: w.param.detach().to("cpu", copy=True) for w in weights if w not in self.start}
+            self.start |= {w: w.tensor.detach().to("cpu", copy=True) for w in infos if w not in self.start}
         result = step(stepper, *args)
         if not stepper.window.stepped:
             return result
         self.steps += 1
         file = self.folder / f"step-{self.steps}.pt"
-        values: list[Any] = [on_main(weight) for weight in weights]
+        values: list[Any] = [gather_to_main(info) for info in infos]
         difference = ""
         if self.is_oracle:
-            pairs = list(zip(weights, values, strict=True))
-            moved = max((_size(value - self.start[weight]) for weight, value in pairs), default=0.0)
+            pairs = list(zip(infos, values, strict=True))
+            moved = max((_size(value - self.start[info]) for info, value in pairs), default=0.0)
             torch.save(
                 [moved, [v.masked_fill(self.noisy[w], torch.nan) if w in self.noisy else v for w, v in pairs]], file
             )
-        elif world().is_main:
-            exact = stepper.window.options.precision in ("auto", "fp32") and all(w.dtype.itemsize > 2 for w in weights)
+        elif current_world().is_main:
+            exact = stepper.window.options.precision in ("auto", "fp32") and all(w.dtype.itemsize > 2 for w in infos)
             moved, expected = torch.load(file, weights_only=True)
-            difference = _first_difference(weights, values, moved, expected, _TOLERANCE[exact])
-        if difference := world().peers.broadcast(difference):
+            difference = _first_difference(infos, values, moved, expected, _TOLERANCE[exact])
+        if difference := current_world().control.broadcast(difference):
             self.end("differs", f"at step {self.steps}, {difference}")
         if self.steps == self.job["steps"]:
             self.end("equal")
         return result
 
     def look_for_doubts(self) -> None:
-        streams = rng.capture(world().device)
+        streams = rng.capture(current_world().device)
         self.random.add(
             digest([v.tolist() if isinstance(v, torch.Tensor) else (v[1][-1], v[2]) for v in streams.values()])
         )
@@ -165,7 +165,7 @@ class Rehearsal:
                 "the script draws random numbers in its loop. Each rank has its own, so the comparison is meaningless "
                 "unless it came out equal."
             )
-        for engine in live:
+        for engine in all_engines:
             if any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in engine.module.modules()):
                 synchronized = engine.options.sync_batchnorm
                 self.remarks["doubts" if synchronized else "notes"].add(
@@ -186,15 +186,13 @@ def _size(tensor: torch.Tensor) -> float:
     return float(tensor.float().nan_to_num().square().mean().sqrt()) if tensor.numel() else 0.0
 
 
-def _first_difference(
-    weights: list[Any], values: list[Any], moved: float, expected: list[Any], tolerance: float
-) -> str:
+def _first_difference(infos: list[Any], values: list[Any], moved: float, expected: list[Any], tolerance: float) -> str:
     if [value.shape for value in values] != [value.shape for value in expected]:
         return "the optimizer holds other weights"
-    for weight, value, wanted in zip(weights, values, expected, strict=True):
+    for info, value, wanted in zip(infos, values, expected, strict=True):
         error, rounding = _size(value - wanted), _size(wanted) * torch.finfo(wanted.dtype).eps
         if error > tolerance * moved + rounding or (value.isnan() & ~wanted.isnan()).any():
-            return f"{shown(weight.path)} is off by {error:.1e}, where updates are {moved:.1e}"
+            return f"{display_path(info.path)} is off by {error:.1e}, where updates are {moved:.1e}"
     return ""
 
 

@@ -20,10 +20,10 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from shardwright.distributed.addresses import loopback_interface
+from shardwright.distributed.groups import backend_for
 from shardwright.errors import ShardwrightError
 from shardwright.nested import tensors_in
-from shardwright.runtime.addresses import loopback_interface
-from shardwright.runtime.groups import backend_for
 
 PROBE_TIMEOUT = 30.0  # seconds for the collectives
 _START_TIMEOUT = 120.0  # for importing torch and opening the device, which a cold disk makes slow

@@ -10,9 +10,9 @@ import torch
 from accelerate.data_loader import DataLoaderShard
 from accelerate.scheduler import AcceleratedScheduler
 
+from shardwright.data.deal import Dealer, Hand
+from shardwright.step import clipping
 from shardwright.step.window import Window
-from shardwright.training import clipping
-from shardwright.training.loader.deal import Dealer, Hand
 
 
 def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:

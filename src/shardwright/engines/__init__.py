@@ -2,40 +2,75 @@
 
 import importlib
 import importlib.util
+from dataclasses import replace
 
+import torch
+
+from shardwright.distributed.sharding import DimShard, FlatShard, Owned
 from shardwright.engines.base import Engine
 from shardwright.errors import ShardwrightError
-from shardwright.planning.traits import Traits
+from shardwright.planning.capabilities import Capabilities
 
-_UNUSED, _OFFLOAD = frozenset({"find_unused"}), frozenset({"offload='optimizer'"})
-_ALL = frozenset({"offload='all'"})
+_FIND_UNUSED, _COMM_HOOK, _SHARD_SIZE = "find_unused", "comm_hook", "shard_size"
+_OFFLOAD_OPTIMIZER, _OFFLOAD_ALL = "offload='optimizer'", "offload='all'"
+
+SINGLE = Capabilities(
+    engine="single", one_process=True, sparse_gradients=True, supported_options=frozenset({_FIND_UNUSED})
+)
+DDP = Capabilities(engine="ddp", sparse_gradients=True, supported_options=frozenset({_FIND_UNUSED, _COMM_HOOK}))
+_FSDP = Capabilities(
+    engine="fsdp",
+    param_sharding=DimShard,
+    optim_sharding=DimShard,
+    shards_gradients=True,
+    gathers_by_block=True,
+    supported_options=frozenset({_FIND_UNUSED, _OFFLOAD_OPTIMIZER, _OFFLOAD_ALL, _SHARD_SIZE}),
+)
+_FAIRSCALE_1 = Capabilities(
+    engine="fairscale",
+    stage=1,
+    package="fairscale",
+    optim_sharding=Owned,
+    supported_options=frozenset({_FIND_UNUSED, _COMM_HOOK}),
+)
+_FAIRSCALE_2 = replace(_FAIRSCALE_1, stage=2, shards_gradients=True, supported_options=frozenset({_FIND_UNUSED}))
+_ZERO_1 = Capabilities(
+    engine="deepspeed",
+    stage=1,
+    package="deepspeed",
+    optim_sharding=FlatShard,
+    gradient_dtypes=frozenset({torch.float32, torch.bfloat16, torch.float16}),
+    supported_options=frozenset({_FIND_UNUSED, _OFFLOAD_OPTIMIZER}),
+)
+_ZERO_2 = replace(_ZERO_1, stage=2, shards_gradients=True)
+_ZERO_3 = replace(
+    _ZERO_2,
+    stage=3,
+    param_sharding=FlatShard,
+    follows_changes=False,
+    repeats_backward=False,
+    supported_options=frozenset({_OFFLOAD_OPTIMIZER, _OFFLOAD_ALL}),
+)
 
 # In the order that `engine="auto"` prefers them. An engine's default stage comes first.
 _CLASSES = {
-    Traits("single", honours=_UNUSED, one_process=True, sparse=True): "single.Single",
-    Traits("ddp", honours=_UNUSED | {"comm_hook"}, sparse=True): "ddp.Ddp",
-    Traits("fsdp", None, "rows", True, "rows", _UNUSED | _OFFLOAD | _ALL | {"shard_size"}): "fsdp.Fsdp",
-    Traits("fairscale", 2, None, True, "whole", _UNUSED, package="fairscale"): "fairscale.ShardedGradients",
-    Traits(
-        "fairscale", 1, None, False, "whole", _UNUSED | {"comm_hook"}, package="fairscale"
-    ): "fairscale.ShardedState",
-    Traits("deepspeed", 2, None, True, "flat", _UNUSED | _OFFLOAD, package="deepspeed"): "deepspeed.zero12.Zero12",
-    Traits("deepspeed", 1, None, False, "flat", _UNUSED | _OFFLOAD, package="deepspeed"): "deepspeed.zero12.Zero12",
-    Traits("deepspeed", 3, "flat", True, "flat", _OFFLOAD | _ALL, package="deepspeed"): "deepspeed.zero3.Zero3",
+    SINGLE: "single.Single",
+    DDP: "ddp.Ddp",
+    _FSDP: "fsdp.Fsdp",
+    _FAIRSCALE_2: "fairscale.ShardedGradients",
+    _FAIRSCALE_1: "fairscale.ShardedState",
+    _ZERO_2: "deepspeed.zero12.Zero12",
+    _ZERO_1: "deepspeed.zero12.Zero12",
+    _ZERO_3: "deepspeed.zero3.Zero3",
 }
 ENGINES = tuple(_CLASSES)
 
 
-def engine_class(traits: Traits) -> type[Engine]:
-    if traits.package and importlib.util.find_spec(traits.package) is None:
+def engine_class(capabilities: Capabilities) -> type[Engine]:
+    if capabilities.package and importlib.util.find_spec(capabilities.package) is None:
         raise ShardwrightError(
-            f"engine={traits.engine!r} needs the package {traits.package}, which is not installed.",
-            f"pip install 'shardwright[{traits.package}]'",
+            f"engine={capabilities.engine!r} needs the package {capabilities.package}, which is not installed.",
+            f"pip install 'shardwright[{capabilities.package}]'",
         )
-    module, _, name = _CLASSES[traits].rpartition(".")
+    module, _, name = _CLASSES[capabilities].rpartition(".")
     return getattr(importlib.import_module(f"{__name__}.{module}"), name)
-
-
-def replicating() -> Traits:
-    """The engine that keeps everything whole, on any number of ranks."""
-    return ENGINES[1]

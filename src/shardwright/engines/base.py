@@ -8,17 +8,31 @@ from typing import Any, Protocol
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
+from torch.utils.weak import WeakIdKeyDictionary
 
+from shardwright.distributed.mesh import Mesh
 from shardwright.engines.buffers import Buffers
 from shardwright.engines.contents import Contents
-from shardwright.engines.weights import Weight, remember, weight_of
-from shardwright.nested import local
-from shardwright.normalization.place import Staged
-from shardwright.planning.plan import ModelPlan, Plan, TensorPlan
-from shardwright.runtime.world import World
+from shardwright.loading.place import Staged
+from shardwright.nested import local_tensor
+from shardwright.planning.plan import ModelPlan, Plan
+from shardwright.planning.tensor_info import TensorInfo
 
-live: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+ParamInfo = TensorInfo["Engine"]  # the record of a parameter that an engine runs
+
+all_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
+_infos: WeakIdKeyDictionary = WeakIdKeyDictionary()
+
+
+def register_alias(tensor: torch.Tensor, info: ParamInfo) -> None:
+    """Makes `param_info_of` know a tensor that stands for the parameter."""
+    _infos[tensor] = weakref.ref(info)
+
+
+def param_info_of(tensor: torch.Tensor) -> ParamInfo | None:
+    """Returns the record of a prepared parameter, also for the tensor that it replaced or a gathered copy of it."""
+    reference = _infos.get(tensor)
+    return reference() if reference else None
 
 
 class GradientReports(Protocol):
@@ -28,7 +42,7 @@ class GradientReports(Protocol):
 
     def watch(self) -> None: ...
 
-    def attach(self, weight: Weight, leaf: torch.Tensor) -> torch.autograd.graph.Node: ...
+    def attach(self, info: ParamInfo, leaf: torch.Tensor) -> torch.autograd.graph.Node: ...
 
     def before_forward(self, inputs: object) -> None: ...
 
@@ -39,59 +53,64 @@ class GradientReports(Protocol):
     def no_sync(self) -> AbstractContextManager[None]: ...
 
 
+class ChangeTracker(Protocol):
+    """Follows what the script does to a prepared model. `step.changes.Changes` implements it."""
+
+    def follow(self) -> None:
+        """Adopts or refuses each change. All ranks call it."""
+
+
 class Engine:
+    """Runs one model on the mesh. A subclass overrides what its library does otherwise."""
+
     gradient_state: GradientReports  # set before `wrap`
+    changes: ChangeTracker  # set after `wrap`
     defers_reduction = False  # a backward pass without `sync` leaves each rank's own gradients
     holds_storage = False  # the weights must stay in the memory that the engine gave them
 
-    def __init__(self, model: ModelPlan, plan: Plan, here: World) -> None:
-        self.module, self.options, self.traits, self.here = model.survey.root, plan.options, plan.traits, here
-        self.shards, self.plan = plan.shards, replace(plan, models=[])
-        self.norm_group: Any = None  # the ranks among which a split gradient is divided
-        self.weights: list[Weight] = []
-        self.borrowed: list[Weight] = []  # run by another engine: shared with an earlier model, or added later
+    def __init__(self, model: ModelPlan, plan: Plan) -> None:
+        self.module, self.options = model.survey.root, plan.options
+        self.capabilities, self.mesh = plan.capabilities, plan.mesh
+        self.plan = replace(plan, models=[])
+        self.params: list[ParamInfo] = []
+        self.borrowed: list[ParamInfo] = []  # run by another engine: shared with an earlier model, or added later
         self.adopter: weakref.ref[Engine] | None = None  # of the model that this engine's weights were added to
         self.contents = Contents(model.survey.root)
-        self.first_buffers = [found for found in model.survey.tensors if found.saved and found.kind == "buffer"]
-        self.buffers = Buffers(self.contents, here)
-        self.removed: set[Weight] = set()  # no longer in the model
+        self.first_buffers = [info for info in model.tensors if info.fqns and info.kind == "buffer"]
+        self.buffers = Buffers(self.contents, self.mesh)
+        self.removed: set[ParamInfo] = set()  # no longer in the model
         self.revision = 0  # counts changes to the model since `prepare`
-        self.follow_changes: Callable[[], None] = lambda: None  # adopts or refuses them
-        self.views: dict[Weight, torch.Tensor] = {}  # where whole weights must lie, in the engine's flat buffers
+        self.views: dict[ParamInfo, torch.Tensor] = {}  # where whole weights must lie, in the engine's flat buffers
         self.prepared: nn.Module = self.module
-        live.add(self)
+        all_engines.add(self)
 
     # Preparing
 
     @classmethod
-    def check(cls, plan: Plan, optimizers: list[Optimizer], here: World) -> None:
+    def check(cls, mesh: Mesh) -> None:
         """Refuses what only the running engine can tell, before anything has changed. All ranks call it."""
 
     def wrap(self, model: ModelPlan, staged: Staged) -> None:
         """Takes over the placed model. `staged` holds this rank's part of each split weight."""
         self.enlist(model)
 
-    def enlist(self, model: ModelPlan) -> dict[TensorPlan, Weight]:
-        enlisted = {}
-        for tensor in model.tensors:
-            found = tensor.found
-            if found.kind != "parameter":
+    def enlist(self, model: ModelPlan) -> None:
+        """Takes on the model's parameters, but for those that another engine runs already."""
+        for info in model.tensors:
+            if info.kind != "parameter":
                 continue
-            if (earlier := weight_of(found.tensor)) is not None:
+            if (earlier := param_info_of(info.tensor)) is not None:
                 self.borrowed.append(earlier)
                 continue
-            span = tensor.span(self.here.rank % self.shards, self.shards)
-            facts = (found.path, found.saved, tensor.shape, tensor.dtype, tensor.trains, found.hidden)
-            split = tensor.split is not None
-            weight = Weight(self, len(self.weights), *facts, found.tensor, span, found.tensor, span, split, split)
-            remember(found.tensor, weight)
-            self.weights.append(weight)
-            enlisted[tensor] = weight
-        return enlisted
+            info.engine, info.index = self, len(self.params)
+            info.grad_spec = info.optim_spec = info.spec
+            info.optim_shard = info.tensor
+            register_alias(info.tensor, info)
+            self.params.append(info)
 
     @property
-    def trained(self) -> list[Weight]:
-        return [weight for weight in self.weights if weight.trains]
+    def trained(self) -> list[ParamInfo]:
+        return [info for info in self.params if info.trains]
 
     # Forward and backward
 
@@ -102,18 +121,18 @@ class Engine:
     def abandon_forward(self) -> None:
         """After a call that raised."""
 
-    def leaves(self) -> Iterable[tuple[Weight, torch.Tensor]]:
+    def leaves(self) -> Iterable[tuple[ParamInfo, torch.Tensor]]:
         """The tensors to which autograd gives the weights' gradients."""
-        return ((weight, weight.param) for weight in self.weights)
+        return ((info, info.tensor) for info in self.params)
 
     def begin_backward(self, sync: bool) -> None:
         """Before the first gradient of a backward pass. Without `sync`, reducing may be put off."""
 
-    def takes_sparse(self, weight: Weight) -> bool:
+    def takes_sparse(self, info: ParamInfo) -> bool:
         """Whether the weight's gradient may be sparse."""
-        return self.traits.one_process
+        return self.capabilities.one_process
 
-    def on_gradient(self, weight: Weight, gradient: torch.Tensor | None, repeated: bool) -> torch.Tensor | None:
+    def on_gradient(self, info: ParamInfo, gradient: torch.Tensor | None, repeated: bool) -> torch.Tensor | None:
         """Returns what to add to `.grad`. Under reentrant checkpointing, one weight can get several in a pass."""
         return gradient
 
@@ -135,61 +154,61 @@ class Engine:
     def reduce_deferred(self) -> None:
         """Reduces what the last backward pass left, if the engine `defers_reduction`."""
 
-    def reduce_assigned(self, weights: list[Weight], after_backward: bool) -> None:
+    def reduce_assigned(self, infos: list[ParamInfo], after_backward: bool) -> None:
         """Reduces or refuses gradients that the script has assigned to `.grad`."""
 
     def note_views(self) -> None:
-        self.views = {weight: weight.param.detach() for weight in self.trained}
+        self.views = {info: info.tensor.detach() for info in self.trained}
 
     def restore_views(self) -> None:
         """Assigning to `.data` takes a weight out of the buffer that the engine steps and sends."""
-        for weight, view in self.views.items():
-            if weight.param.data_ptr() != view.data_ptr():
-                view.data.copy_(weight.param.detach())
-                weight.param.data = view
+        for info, view in self.views.items():
+            if info.tensor.data_ptr() != view.data_ptr():
+                view.data.copy_(info.tensor.detach())
+                info.tensor.data = view
 
-    def gradient(self, weight: Weight) -> torch.Tensor | None:
+    def gradient(self, info: ParamInfo) -> torch.Tensor | None:
         """What this rank holds of the gradient, as a plain tensor."""
-        gradient = weight.param.grad
+        gradient = info.tensor.grad
         if gradient is None or gradient.is_sparse:  # writing to a sparse tensor's alias would not reach the tensor
             return gradient
-        return local(gradient)
+        return local_tensor(gradient)
 
-    def gradients(self, weights: Iterable[Weight]) -> list[torch.Tensor]:
-        return [gradient for weight in weights if (gradient := self.gradient(weight)) is not None]
+    def gradients(self, infos: Iterable[ParamInfo]) -> list[torch.Tensor]:
+        return [gradient for info in infos if (gradient := self.gradient(info)) is not None]
 
-    def clear_gradients(self, weights: Iterable[Weight], set_to_none: bool = True) -> None:
-        for weight in weights:
+    def clear_gradients(self, infos: Iterable[ParamInfo], set_to_none: bool = True) -> None:
+        for info in infos:
             if set_to_none:
-                weight.param.grad = None
-            elif (gradient := self.gradient(weight)) is not None:
+                info.tensor.grad = None
+            elif (gradient := self.gradient(info)) is not None:
                 gradient.zero_()
 
     def wait_for_uploads(self) -> None:
         """Offloaded shards are sent without blocking, so the host must wait before it writes to them."""
-        if self.options.offload == "all" and self.here.device.type != "cpu":
-            torch.accelerator.synchronize(self.here.device)
+        if self.options.offload == "all" and self.mesh.device.type != "cpu":
+            torch.accelerator.synchronize(self.mesh.device)
 
     def stepping(self) -> AbstractContextManager[None]:
-        """Around an optimizer's step on the operands. Afterwards the model computes with the new weights."""
+        """Around an optimizer's step on the optimizer shards. Afterwards the model computes with the new weights."""
         return nullcontext()
 
     # State, by weight
 
-    def part(self, weight: Weight) -> torch.Tensor:
-        """The elements of `weight.span`, to read or, inside `editing`, to write. Of any shape."""
-        return local(weight.param)
+    def local_shard(self, info: ParamInfo) -> torch.Tensor:
+        """Returns what `info.spec` gives this rank, in any shape. It may be written to inside `editing`."""
+        return local_tensor(info.tensor)
 
     def editing(self) -> AbstractContextManager[None]:
-        """Around writes to `part`."""
+        """Around writes to `local_shard`."""
         return nullcontext()
 
-    def as_state(self, weight: Weight, elements: torch.Tensor) -> torch.Tensor:
-        """The elements of `weight.operand_span`, in the form that optimizer state has."""
-        assert weight.operand is not None
-        return elements.view(local(weight.operand).shape)
+    def as_state(self, info: ParamInfo, elements: torch.Tensor) -> torch.Tensor:
+        """Returns the local shard of `info.optim_spec` in the form that optimizer state has."""
+        assert info.optim_shard is not None
+        return elements.view(local_tensor(info.optim_shard).shape)
 
-    def as_shared_state(self, weight: Weight, whole: torch.Tensor) -> torch.Tensor:
+    def as_shared_state(self, info: ParamInfo, whole: torch.Tensor) -> torch.Tensor:
         """Optimizer state of another shape than its weight's, in the form that the step can use."""
         return whole
 

@@ -14,16 +14,16 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwright.engines.autograd import in_backward
+from shardwright._compat.autograd import in_backward
+from shardwright.distributed.progress import FORWARD, tracker
 from shardwright.engines.base import Engine
-from shardwright.engines.whole import load_whole
+from shardwright.engines.full_tensors import load_whole
 from shardwright.errors import ShardwrightError
 from shardwright.nested import map_tensors, move, tensors_in
-from shardwright.normalization.islands import Override
-from shardwright.normalization.wrappers import unwrap
 from shardwright.planning.dtypes import HALVES, Compute
-from shardwright.planning.survey import MARK
-from shardwright.runtime.progress import FORWARD, tracker
+from shardwright.planning.survey import PREPARED
+from shardwright.transforms.dtypes import Override
+from shardwright.transforms.wrappers import unwrap
 
 # Methods that take tensors to store them, not to compute with them.
 _HOUSEKEEPING = re.compile(r"_|(save|load|push|set|register|resize|init|tie|add|from|reset)(_|$)|.*state_dict")
@@ -41,12 +41,12 @@ class Boundary:
     def __init__(self, engine: Engine, compute: Compute, device: torch.device, moves_inputs: bool) -> None:
         self.engine: Engine | None = engine  # None in a copy of the model
         self.compute, self.device, self.moves_inputs = compute, device, moves_inputs
-        self.weight_dtypes = {weight.dtype for weight in engine.weights}
+        self.weight_dtypes = {info.dtype for info in engine.params}
         self.welcome = {compute.dtype, torch.int64, torch.bool}  # inputs that `admit` would never cast
         self.inside = self.autocast_now = False
         self.evaluating = self.has_run_without_grad = False
-        self.has_peers = engine.here.size > 1
-        self.gathers = bool(engine.traits.weights) and engine.shards > 1
+        self.has_peers = engine.mesh.job.size > 1
+        self.gathers = engine.capabilities.shards_params and engine.mesh.shard.size > 1
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "engine": None, "inside": False, "has_peers": False}
@@ -72,7 +72,7 @@ class Boundary:
             kwargs = map_tensors(kwargs, self.admit, True)
         if engine:
             engine.gradient_state.before_forward((args, kwargs))
-            if engine.traits.weights:
+            if engine.capabilities.shards_params:
                 self.before_gathering(engine, name, method, kwargs)
         self.inside = True
         if self.has_peers:
@@ -99,13 +99,13 @@ class Boundary:
         return output
 
     def before_gathering(self, engine: Engine, name: str, method: Callable[..., Any], kwargs: Any) -> None:
-        if name == "generate" and engine.here.size > 1 and _takes_synced_gpus(engine.module):
+        if name == "generate" and engine.mesh.job.size > 1 and _takes_synced_gpus(engine.module):
             kwargs.setdefault("synced_gpus", True)  # or the rank that ends first leaves the others waiting
         evaluating = not engine.module.training
         if evaluating and not self.evaluating:
-            engine.here.peers.meet("a forward pass in eval mode", hint=_ALONE)
+            engine.mesh.control.barrier("a forward pass in eval mode", hint=_ALONE)
         elif not (evaluating or torch.is_grad_enabled() or self.has_run_without_grad):  # a loop may do it every step
-            engine.here.peers.meet("a forward pass without gradients", hint=_ALONE)
+            engine.mesh.control.barrier("a forward pass without gradients", hint=_ALONE)
         self.evaluating = evaluating
         self.has_run_without_grad = self.has_run_without_grad or not (torch.is_grad_enabled() or evaluating)
 
@@ -120,7 +120,7 @@ def _takes_synced_gpus(model: nn.Module) -> bool:
 class _Guarded(Override):
     def __init__(self, module: nn.Module, name: str) -> None:
         super().__init__(module, name)
-        self.boundary: Boundary = vars(module)[MARK]
+        self.boundary: Boundary = vars(module)[PREPARED]
 
 
 class _Entry(_Guarded):
@@ -137,7 +137,7 @@ class _ZeroGrad(_Guarded):
         engine = self.boundary.engine
         if engine is not None:
             spared = engine.gradient_state.zero_grad(set_to_none)
-            if spared or not engine.traits.one_process:
+            if spared or not engine.capabilities.one_process:
                 return
         self.__wrapped__(set_to_none)  # which also reaches parameters that were added after `prepare`
 
@@ -151,9 +151,11 @@ class _Apply(_Guarded):
         results = [change(trial) for trial in trials]
         if all((old.dtype, old.device) == (new.dtype, new.device) for old, new in zip(trials, results, strict=True)):
             return (
-                self.module if engine and engine.traits.operands != "all" else self.__wrapped__(change, *args, **kwargs)
+                self.module
+                if engine and engine.capabilities.shards_optimizer
+                else self.__wrapped__(change, *args, **kwargs)
             )
-        if engine and engine.traits.weights:
+        if engine and engine.capabilities.shards_params:
             raise ShardwrightError(
                 "a model with sharded weights cannot be moved or cast after prepare().",
                 "Pass device= or precision= to prepare(); sw.state_dict() and sw.export() give whole CPU weights.",
@@ -169,7 +171,7 @@ class _LoadStateDict(_Guarded):
         engine = self.boundary.engine
         if engine and assign:
             raise ShardwrightError("load_state_dict(assign=True) would replace prepared weights.", "Leave assign out.")
-        if engine and engine.traits.weights:
+        if engine and engine.capabilities.shards_params:
             return load_whole(engine, state_dict, strict)
         return self.__wrapped__(state_dict, strict, assign)
 
@@ -196,7 +198,7 @@ class _NoSync:
 
 def install(engine: Engine, compute: Compute, device: torch.device, moves_inputs: bool) -> None:
     module, kind = engine.module, type(engine.module)
-    boundary = vars(module)[MARK] = Boundary(engine, compute, device, moves_inputs)
+    boundary = vars(module)[PREPARED] = Boundary(engine, compute, device, moves_inputs)
     methods = [
         name
         for name in dir(kind)
@@ -209,12 +211,12 @@ def install(engine: Engine, compute: Compute, device: torch.device, moves_inputs
     _ZeroGrad(module, "zero_grad")
     _Apply(module, "_apply")
     _LoadStateDict(module, "load_state_dict")
-    for inner in module.modules() if engine.traits.weights else ():
+    for inner in module.modules() if engine.capabilities.shards_params else ():
         if any(True for _ in inner.parameters(recurse=inner is module)):
             vars(inner).update(__deepcopy__=refuse_copy, __reduce_ex__=refuse_copy)
-    if engine.traits.weights == "flat":
+    if engine.capabilities.shards_params and not engine.capabilities.uses_dtensors:
         _NeedsWhole(module, "state_dict")
-    if engine.traits.weights and hasattr(kind, "save_pretrained"):
+    if engine.capabilities.shards_params and hasattr(kind, "save_pretrained"):
         _NeedsWhole(module, "save_pretrained")
     if not hasattr(module, "no_sync"):
         vars(module)["no_sync"] = _NoSync(boundary)
@@ -236,7 +238,7 @@ def uninstall(module: nn.Module) -> None:
 
 
 def boundary_of(model: nn.Module) -> Boundary | None:
-    return vars(unwrap(model)).get(MARK)
+    return vars(unwrap(model)).get(PREPARED)
 
 
 def engine_of(model: nn.Module) -> Engine | None:
@@ -246,4 +248,4 @@ def engine_of(model: nn.Module) -> Engine | None:
 
 def has_sharded_weights(model: nn.Module) -> bool:
     engine = engine_of(model)
-    return bool(engine and engine.traits.weights)
+    return engine is not None and engine.capabilities.shards_params

@@ -9,12 +9,12 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from shardwright.distributed.fingerprint import fingerprint
+from shardwright.distributed.mesh import Mesh
+from shardwright.distributed.rendezvous import Rendezvous
 from shardwright.engines.contents import Contents
 from shardwright.engines.writes import WriteWatch
 from shardwright.nested import raw_bytes
-from shardwright.normalization.fingerprint import fingerprint
-from shardwright.runtime.rendezvous import Rendezvous
-from shardwright.runtime.world import World
 
 Key = tuple[str, str]  # a module's name, and the buffer's in it
 Layout = tuple[torch.Size, torch.dtype]
@@ -30,14 +30,14 @@ class _Constant:
 
 
 class Buffers:
-    def __init__(self, contents: Contents, here: World) -> None:
-        self.contents, self.here = contents, here
+    def __init__(self, contents: Contents, mesh: Mesh) -> None:
+        self.contents, self.mesh = contents, mesh
         self.constant: dict[Key, _Constant] = {}
         self.changing: dict[Key, Layout] = {}  # the same on all ranks
         self.noticed: set[Key] = set()  # changed on this rank, and not agreed on yet
         self.steps = 0
-        self.number = here.peers.meetings  # tells the models of a job apart, alike on all ranks
-        if here.size > 1:
+        self.number = mesh.control.barriers  # tells the models of a job apart, alike on all ranks
+        if mesh.loss.size > 1:
             for key, value in self.current().items():
                 self.watch(key, value, fingerprint(value))
 
@@ -54,16 +54,16 @@ class Buffers:
 
     def follow_main(self, audited: bool) -> None:
         """All ranks call it after each real step, with the same `audited`."""
-        if self.here.size == 1:
+        if self.mesh.loss.size == 1:
             return
         self.steps += 1
         thorough, current = audited or self.steps == 1, self.current()
         news = self.notice(current, thorough)
         reshaped = any(key not in current or _layout(current[key]) != was for key, was in self.changing.items())
         if thorough or reshaped:
-            if self.here.peers.meet("the exchange of buffers", bool(self.noticed) or reshaped)[1]:
+            if self.mesh.control.barrier("the exchange of buffers", bool(self.noticed) or reshaped)[1]:
                 current = self.agree(current)
-        elif news and Rendezvous(self.here.peers, f"buffers {self.number} {self.steps}").all_arrive(_GRACE):
+        elif news and Rendezvous(self.mesh.control, f"buffers {self.number} {self.steps}").all_arrive(_GRACE):
             current = self.agree(current)
         if self.changing:
             self.broadcast([current[key] for key in self.changing])
@@ -86,14 +86,14 @@ class Buffers:
 
     def agree(self, current: dict[Key, torch.Tensor]) -> dict[Key, torch.Tensor]:
         """Gives every rank the same list of changing buffers, each with the shape that it has on rank 0."""
-        peers = self.here.peers
+        control = self.mesh.control
         # A module's buffers go together, since batch norm's kernel counts no version for its statistics.
         mine = {path for path, _ in (*self.changing, *self.noticed)}
-        paths = set().union(*peers.gather("the exchange of buffers", mine))
-        self.changing = peers.broadcast({key: _layout(value) for key, value in current.items() if key[0] in paths})
+        paths = set().union(*control.gather("the exchange of buffers", mine))
+        self.changing = control.broadcast({key: _layout(value) for key, value in current.items() if key[0] in paths})
         for key, layout in self.changing.items():
             if key not in current or _layout(current[key]) != layout:
-                value = torch.empty(layout[0], dtype=layout[1], device=self.here.device)
+                value = torch.empty(layout[0], dtype=layout[1], device=self.mesh.device)
                 self.contents.modules[key[0]]._buffers[key[1]] = value
             if was := self.constant.pop(key, None):
                 was.writes.end()
@@ -105,10 +105,10 @@ class Buffers:
 
     def broadcast(self, values: list[torch.Tensor]) -> None:
         values = sorted(values, key=lambda value: -value.dtype.itemsize)  # so that each is aligned
-        message = torch.cat([raw_bytes(value).to(self.here.device) for value in values])
+        message = torch.cat([raw_bytes(value).to(self.mesh.device) for value in values])
         if not len(message):
             return
-        dist.broadcast(message, 0, self.here.group)
+        dist.broadcast(message, 0, self.mesh.loss.group)
         for value, part in zip(values, message.split([value.nbytes for value in values]), strict=True):
             with torch.inference_mode(value.is_inference()):
                 value.data.copy_(part.view(value.dtype).view(value.shape))

@@ -3,11 +3,12 @@
 import torch
 from torch import nn
 
-from shardwright.normalization.register import Hidden
-from shardwright.planning.survey import Found, survey_registered
+from shardwright.planning.survey import survey_registered
+from shardwright.planning.tensor_info import TensorInfo
+from shardwright.transforms.hidden import Hidden
 
 
-def survey_prepared(root: nn.Module) -> list[Found]:
+def survey_prepared(root: nn.Module) -> list[TensorInfo]:
     """The parameters and buffers of a prepared model, hidden ones too, under the keys that they have now."""
     members: dict[str, nn.Module | torch.Tensor] = {}
     for holder in list(root.modules()):

@@ -15,11 +15,10 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from shardwright.engines.base import Engine
-from shardwright.engines.sparse import is_sparse_table, no_rows, sparse_mean
-from shardwright.engines.weights import Weight
-from shardwright.engines.whole import average
-from shardwright.normalization.place import Staged
+from shardwright.engines.base import Engine, ParamInfo
+from shardwright.engines.full_tensors import average
+from shardwright.engines.sparse import no_rows, sparse_mean
+from shardwright.loading.place import Staged
 from shardwright.planning.plan import ModelPlan
 
 
@@ -27,26 +26,26 @@ class Ddp(Engine):
     defers_reduction = True
 
     def wrap(self, model: ModelPlan, staged: Staged) -> None:
-        enlisted = self.enlist(model)
+        self.enlist(model)
         self.reducer: Any = None
         self.unmarked: dict[int, int] = {}  # in a pass that reduces: a weight's index → its place in the reducer
-        self.late: dict[Weight, torch.Tensor] = {}  # gradients that came after the weight's first had been sent
+        self.late: dict[ParamInfo, torch.Tensor] = {}  # gradients that came after the weight's first had been sent
         self.sync = False
         # The reducer would hand sparse gradients to the backend as they are, which NCCL refuses.
-        self.sparse = [weight for tensor, weight in enlisted.items() if weight.trains and is_sparse_table(tensor)]
+        self.sparse = [info for info in self.trained if info.has_sparse_gradient]
         if self.trained:  # DDP refuses a frozen model, which has nothing to reduce
             self.replicate()
 
     def replicate(self) -> None:
-        device = self.here.device
-        weights = [w for w in self.trained[::-1] if w not in self.sparse]  # about the order in which gradients come
-        params = [weight.param for weight in weights] or [nn.Parameter(torch.zeros(1, device=device))]  # it needs one
+        device = self.mesh.device
+        infos = [w for w in self.trained[::-1] if w not in self.sparse]  # about the order in which gradients come
+        params = [info.tensor for info in infos] or [nn.Parameter(torch.zeros(1, device=device))]  # it needs one
         renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel.__init__).parameters
         settings: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
         wrapper = Replica(
             nn.ParameterList(params),
             device_ids=None if device.type == "cpu" else [device.index],
-            process_group=self.here.group,
+            process_group=self.mesh.loss.group,
             init_sync=False,  # the weights were compared, and sent only if they differed
             gradient_as_bucket_view=True,
             **settings,
@@ -60,14 +59,14 @@ class Ddp(Engine):
         if self.options.comm_hook:
             _compress(wrapper, self.options.comm_hook)
 
-        self.places = {weight.index: place for place, weight in enumerate(weights)}
+        self.places = {info.index: place for place, info in enumerate(infos)}
         limits = [dist._DEFAULT_FIRST_BUCKET_BYTES, wrapper.bucket_bytes_cap]
         buckets, _ = dist._compute_bucket_assignment_by_size(params, limits)
-        self.buckets = [{weights[place].index for place in bucket} for bucket in buckets if weights]
-        for weight in weights:
-            self.gradient_state.attach(weight, weight.param).register_hook(self.marker(weight.index))
-        for weight in self.sparse:
-            self.gradient_state.attach(weight, weight.param)
+        self.buckets = [{infos[place].index for place in bucket} for bucket in buckets if infos]
+        for info in infos:
+            self.gradient_state.attach(info, info.tensor).register_hook(self.marker(info.index))
+        for info in self.sparse:
+            self.gradient_state.attach(info, info.tensor)
         wrapper.stand_for(self.module)
 
     def marker(self, index: int) -> Callable[..., None]:
@@ -85,13 +84,13 @@ class Ddp(Engine):
             self.reducer.prepare_for_backward([])
             self.unmarked = dict(self.places)
 
-    def takes_sparse(self, weight: Weight) -> bool:
-        return weight in self.sparse
+    def takes_sparse(self, info: ParamInfo) -> bool:
+        return info in self.sparse
 
-    def on_gradient(self, weight: Weight, gradient: torch.Tensor | None, repeated: bool) -> torch.Tensor | None:
-        if not (repeated and self.sync) or gradient is None or weight in self.sparse:
+    def on_gradient(self, info: ParamInfo, gradient: torch.Tensor | None, repeated: bool) -> torch.Tensor | None:
+        if not (repeated and self.sync) or gradient is None or info in self.sparse:
             return gradient
-        self.late[weight] = self.late[weight].add_(gradient) if weight in self.late else gradient.detach().clone()
+        self.late[info] = self.late[info].add_(gradient) if info in self.late else gradient.detach().clone()
         return None
 
     def end_backward(self, sync: bool, arrived: set[int]) -> None:
@@ -101,11 +100,11 @@ class Ddp(Engine):
 
     def after_backward(self) -> None:
         late, self.late = self.late, {}
-        weights = sorted(late, key=lambda weight: weight.index)
-        average([late[weight] for weight in weights], self.here)
-        for weight in weights:
-            assert weight.param.grad is not None
-            weight.param.grad.add_(late[weight])
+        infos = sorted(late, key=lambda info: info.index)
+        average([late[info] for info in infos], self.mesh)
+        for info in infos:
+            assert info.tensor.grad is not None
+            info.tensor.grad.add_(late[info])
         if self.sync and self.sparse:
             self.reduce_whole(self.sparse)
 
@@ -114,34 +113,36 @@ class Ddp(Engine):
 
     def abandon_backward(self, arrived: set[int]) -> None:
         if self.count_sent(arrived):  # a bucket on its way would overwrite the next gradients
-            dist.barrier(self.here.group)  # runs on gloo wherever the group has it, so it waits for no NCCL collective
-            if self.here.device.type != "cpu":
-                torch.accelerator.synchronize(self.here.device)
+            dist.barrier(
+                self.mesh.loss.group
+            )  # runs on gloo wherever the group has it, so it waits for no NCCL collective
+            if self.mesh.device.type != "cpu":
+                torch.accelerator.synchronize(self.mesh.device)
         self.unmarked, self.late = {}, {}
 
     def reduce_deferred(self) -> None:
         self.reduce_whole(self.trained)
 
-    def reduce_whole(self, weights: list[Weight]) -> None:
+    def reduce_whole(self, infos: list[ParamInfo]) -> None:
         """Averages gradients without the reducer. One that this rank lacks counts as zeros."""
-        for weight in weights:
-            param = weight.param
+        for info in infos:
+            param = info.tensor
             if param.grad is None:
-                param.grad = no_rows(param) if weight in self.sparse else torch.zeros_like(param)
-        self.reduce_assigned(weights, after_backward=False)
+                param.grad = no_rows(param) if info in self.sparse else torch.zeros_like(param)
+        self.reduce_assigned(infos, after_backward=False)
 
-    def reduce_assigned(self, weights: list[Weight], after_backward: bool) -> None:
+    def reduce_assigned(self, infos: list[ParamInfo], after_backward: bool) -> None:
         if after_backward:
             return
         dense = []
-        for weight in weights:
-            if (gradient := weight.param.grad) is None:
+        for info in infos:
+            if (gradient := info.tensor.grad) is None:
                 continue
-            if gradient.is_sparse or weight in self.sparse:
-                weight.param.grad = sparse_mean(gradient, self.here)
+            if gradient.is_sparse or info in self.sparse:
+                info.tensor.grad = sparse_mean(gradient, self.mesh)
             else:
                 dense.append(gradient)
-        average(dense, self.here)
+        average(dense, self.mesh)
 
 
 def _compress(wrapper: DistributedDataParallel, how: str) -> None:

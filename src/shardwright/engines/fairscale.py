@@ -12,30 +12,32 @@ from fairscale.nn.data_parallel import ShardedDataParallel
 from fairscale.optim import OSS
 from torch import nn
 
-from shardwright.engines.base import Engine
+from shardwright.distributed.sharding import Owned
+from shardwright.engines.base import Engine, ParamInfo
 from shardwright.engines.ddp import Ddp
 from shardwright.engines.partitioned import Partitioned
-from shardwright.engines.weights import Weight
-from shardwright.normalization.place import Staged
+from shardwright.loading.place import Staged
 from shardwright.planning.plan import ModelPlan
 
 
-def _deal(engine: Engine) -> tuple[list[Any], set[Weight]]:
-    """One `OSS` for each dtype, since it keeps a rank's tensors in one buffer; and what this rank owns."""
-    dealers, mine = [], set()
-    for dtype in dict.fromkeys(weight.dtype for weight in engine.trained):
+def _partition(engine: Engine) -> tuple[list[Any], dict[ParamInfo, Owned]]:
+    """Returns one `OSS` for each dtype, since it keeps a rank's tensors in one buffer, and each parameter's owner."""
+    mesh, sharders, specs = engine.mesh, [], {}
+    for dtype in dict.fromkeys(info.dtype for info in engine.trained):
         # Largest first, which evens out the shares.
-        weights = sorted((w for w in engine.trained if w.dtype == dtype), key=lambda w: -w.shape.numel())
-        dealers.append(OSS([weight.param for weight in weights], torch.optim.SGD, engine.here.group, lr=0.0))
-        mine |= {weight for weight in weights if dealers[-1]._param_to_rank[weight.param] == engine.here.rank}
-    return dealers, mine
+        infos = sorted((info for info in engine.trained if info.dtype == dtype), key=lambda info: -info.shape.numel())
+        sharders.append(OSS([info.tensor for info in infos], torch.optim.SGD, mesh.shard.group, lr=0.0))
+        for info in infos:
+            owner = sharders[-1]._param_to_rank[info.tensor]
+            specs[info] = Owned(shape=info.shape, shards=mesh.shard, replicas=mesh.replicate, owner=owner)
+    return sharders, specs
 
 
 @contextmanager
-def _then_broadcast(dealers: list[Any]) -> Iterator[None]:
+def _then_broadcast(sharders: list[Any]) -> Iterator[None]:
     yield
-    for dealer in dealers:
-        dealer._broadcast_params()
+    for sharder in sharders:
+        sharder._broadcast_params()
 
 
 class ShardedState(Ddp):
@@ -45,13 +47,15 @@ class ShardedState(Ddp):
 
     def wrap(self, model: ModelPlan, staged: Staged) -> None:
         super().wrap(model, staged)
-        self.dealers, mine = _deal(self)
+        self.sharders, specs = _partition(self)
         self.note_views()
-        for weight in set(self.trained) - mine:
-            weight.operand, weight.operand_span = None, (0, 0)
+        for info, spec in specs.items():
+            info.optim_spec = spec
+            if spec.owner != spec.shards.rank:
+                info.optim_shard = None
 
     def stepping(self) -> Any:
-        return _then_broadcast(self.dealers)
+        return _then_broadcast(self.sharders)
 
 
 class ShardedGradients(Partitioned):
@@ -59,22 +63,21 @@ class ShardedGradients(Partitioned):
 
     def wrap(self, model: ModelPlan, staged: Staged) -> None:
         self.enlist(model)
-        self.dealers, mine = _deal(self)
+        self.sharders, specs = _partition(self)
         self.reducer: Any = None
-        if self.dealers:
+        if self.sharders:
             self.reducer = ShardedDataParallel(
-                nn.ParameterList(weight.param for weight in self.trained),
-                self.dealers,
-                self.here.group,
+                nn.ParameterList(info.tensor for info in self.trained),
+                self.sharders,
+                self.mesh.shard.group,
                 broadcast_buffers=False,
                 sync_models_at_startup=False,
                 reduce_buffer_size=0,  # its buckets lose gradients that are set to None
                 auto_refresh_trainable=False,
             )
             self.reducer.refresh_trainable()
-        for weight in self.trained:
-            span = (0, weight.shape.numel() * (weight in mine))
-            self.own(weight, span, weight.param.detach().view(-1)[: span[1]])
+        for info, spec in specs.items():
+            self.step_only(info, spec, spec.select(info.tensor.detach()))
         self.note_views()
         self.start(in_order=not self.options.find_unused)
 
@@ -91,10 +94,10 @@ class ShardedGradients(Partitioned):
             for reduce in reducer._manual_reduce:
                 reduce()
         reducer._consume_work_handles()
-        for weight in self.trained:
-            if self.options.find_unused or weight.index in arrived:
-                self.collect(weight, weight.param.grad)
-                weight.param.grad = None
+        for info in self.trained:
+            if self.options.find_unused or info.index in arrived:
+                self.collect(info, info.tensor.grad)
+                info.tensor.grad = None
 
     def stepping(self) -> Any:
-        return _then_broadcast(self.dealers)
+        return _then_broadcast(self.sharders)

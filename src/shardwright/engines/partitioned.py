@@ -1,15 +1,15 @@
-"""The common ground of engines that take `.grad` away: each rank keeps the gradient of its own operands."""
+"""The common ground of engines that take `.grad` away: each rank keeps the gradient of its optimizer shards."""
 
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from shardwright.engines.base import Engine
-from shardwright.engines.lockstep import Lockstep
-from shardwright.engines.weights import Span, Weight
+from shardwright.distributed.sharding import ShardSpec
+from shardwright.engines.base import Engine, ParamInfo
+from shardwright.engines.collective_order import CollectiveOrder
 from shardwright.errors import ShardwrightError
-from shardwright.paths import shown
+from shardwright.paths import display_path
 
 
 class _Elsewhere(torch.Tensor):
@@ -32,59 +32,58 @@ class Partitioned(Engine):
 
     def start(self, in_order: bool) -> None:
         """`in_order` says that each gradient is reduced as it comes, and not all at the end of the pass."""
-        self.in_order, self.gradient_order = in_order, Lockstep(self.here.peers)
-        self.marks: dict[tuple[Weight, torch.Size], torch.Tensor] = {}
-        self.reduced: set[Weight] = set()  # those with a reduced gradient, on whichever rank
-        self.norm_group = self.here.group
+        self.in_order, self.gradient_order = in_order, CollectiveOrder(self.mesh.control)
+        self.marks: dict[tuple[ParamInfo, torch.Size], torch.Tensor] = {}
+        self.reduced: set[ParamInfo] = set()  # those with a reduced gradient, on whichever rank
         self.gradient_state.watch()
 
-    def own(self, weight: Weight, span: Span, elements: torch.Tensor) -> None:
-        """Makes these elements, which are the weight's own memory, this rank's operand."""
-        whole = span == (0, weight.shape.numel())
-        operand = torch.nn.Parameter(elements.detach().view(weight.shape if whole else -1))
-        weight.operand, weight.operand_span = operand if span[1] > span[0] else None, span
-        weight.split_gradient = True
+    def step_only(self, info: ParamInfo, spec: ShardSpec, elements: torch.Tensor) -> None:
+        """Has this rank's optimizer step `elements`, which are the local shard of `spec` in the parameter's memory."""
+        info.grad_spec = info.optim_spec = spec
+        count = spec.numel()
+        shape = info.shape if count == info.shape.numel() else -1
+        info.optim_shard = torch.nn.Parameter(elements.detach().view(shape)) if count else None
 
-    def collect(self, weight: Weight, gradient: torch.Tensor | None) -> None:
+    def collect(self, info: ParamInfo, gradient: torch.Tensor | None) -> None:
         """Adds this rank's part of a reduced gradient."""
-        self.reduced.add(weight)
-        operand = weight.operand
-        if operand is not None and gradient is not None:
-            gradient = gradient.view(operand.shape).to(operand.device, operand.dtype)
-            operand.grad = gradient if operand.grad is None else operand.grad.add_(gradient)
+        self.reduced.add(info)
+        optim_shard = info.optim_shard
+        if optim_shard is not None and gradient is not None:
+            gradient = gradient.view(optim_shard.shape).to(optim_shard.device, optim_shard.dtype)
+            optim_shard.grad = gradient if optim_shard.grad is None else optim_shard.grad.add_(gradient)
 
     def mark(self) -> None:
-        for weight in self.reduced:
-            param = weight.param
+        for info in self.reduced:
+            param = info.tensor
             if param.grad is None:
-                if (key := (weight, param.shape)) not in self.marks:
+                if (key := (info, param.shape)) not in self.marks:
                     self.marks[key] = param.new_empty(()).expand(param.shape).as_subclass(_Elsewhere)
                 param.grad = self.marks[key]
 
     def notice_clearing(self) -> None:
         """The user may have set `.grad` to None themselves."""
-        self.clear_gradients([weight for weight in self.reduced if weight.param.grad is None])
+        self.clear_gradients([info for info in self.reduced if info.tensor.grad is None])
 
     def begin_backward(self, sync: bool) -> None:
         self.notice_clearing()
         self.gradient_order.restart()
-        for weight in self.reduced:
-            if isinstance(weight.param.grad, _Elsewhere):
-                weight.param.grad = None
+        for info in self.reduced:
+            if isinstance(info.tensor.grad, _Elsewhere):
+                info.tensor.grad = None
 
-    def on_gradient(self, weight: Weight, gradient: torch.Tensor | None, repeated: bool) -> torch.Tensor | None:
+    def on_gradient(self, info: ParamInfo, gradient: torch.Tensor | None, repeated: bool) -> torch.Tensor | None:
         if self.in_order and repeated:
             raise ShardwrightError(
-                f"{shown(weight.path)} got two gradients in one backward pass, as reentrant checkpointing gives a "
-                f"module that runs twice, and {self.traits.spelled} has reduced the first already.",
+                f"{display_path(info.path)} got two gradients in one backward pass, as reentrant checkpointing gives a "
+                f"module that runs twice, and {self.capabilities.spelled} has reduced the first already.",
                 "Checkpoint with use_reentrant=False, or use engine='fsdp'.",
             )
-        if self.in_order and self.here.size > 1:
-            self.gradient_order.visit(weight.index, lambda: f"the gradient of {shown(weight.path)}")
+        if self.in_order and self.mesh.shard.size > 1:
+            self.gradient_order.visit(info.index, lambda: f"the gradient of {display_path(info.path)}")
         return gradient
 
     def end_backward(self, sync: bool, arrived: set[int]) -> None:
-        if self.in_order and self.here.size > 1:
+        if self.in_order and self.mesh.shard.size > 1:
             self.gradient_order.visit(-1, lambda: "the end of the backward pass")
         if sync or not self.defers_reduction:
             self.reduce(arrived)
@@ -107,36 +106,39 @@ class Partitioned(Engine):
         self.reduce(set())
         self.mark()
 
-    def reduce_assigned(self, weights: list[Weight], after_backward: bool) -> None:
+    def reduce_assigned(self, infos: list[ParamInfo], after_backward: bool) -> None:
         self.notice_clearing()
-        for weight in weights:
-            if weight.trains and weight.param.grad is not None and not isinstance(weight.param.grad, _Elsewhere):
+        for info in infos:
+            if info.trains and info.tensor.grad is not None and not isinstance(info.tensor.grad, _Elsewhere):
                 raise ShardwrightError(
-                    f"the gradient of {shown(weight.path)} was assigned, and {self.traits.label} cannot reduce it.",
+                    f"the gradient of {display_path(info.path)} was assigned, "
+                    f"and {self.capabilities.label} cannot reduce it.",
                     "Compute it with backward(), or use engine='ddp'.",
                 )
 
-    def gradient(self, weight: Weight) -> torch.Tensor | None:
-        return None if weight.operand is None else weight.operand.grad
+    def gradient(self, info: ParamInfo) -> torch.Tensor | None:
+        return None if info.optim_shard is None else info.optim_shard.grad
 
-    def gradients(self, weights: Iterable[Weight]) -> list[torch.Tensor]:
-        weights = list(weights)
-        unreduced = [w.param.grad for w in weights if w.param is not w.operand and type(w.param.grad) is torch.Tensor]
-        return super().gradients(weights) + unreduced
+    def gradients(self, infos: Iterable[ParamInfo]) -> list[torch.Tensor]:
+        infos = list(infos)
+        unreduced = [
+            w.tensor.grad for w in infos if w.tensor is not w.optim_shard and type(w.tensor.grad) is torch.Tensor
+        ]
+        return super().gradients(infos) + unreduced
 
-    def clear_gradients(self, weights: Iterable[Weight], set_to_none: bool = True) -> None:
-        for weight in weights:
+    def clear_gradients(self, infos: Iterable[ParamInfo], set_to_none: bool = True) -> None:
+        for info in infos:
             if set_to_none:
-                self.reduced.discard(weight)
-                weight.param.grad = None
-                if weight.operand is not None:
-                    weight.operand.grad = None
+                self.reduced.discard(info)
+                info.tensor.grad = None
+                if info.optim_shard is not None:
+                    info.optim_shard.grad = None
             else:
-                for gradient in self.gradients([weight]):
+                for gradient in self.gradients([info]):
                     gradient.zero_()
 
-    def fill_missing(self, weights: list[Weight]) -> None:
+    def fill_missing(self, infos: list[ParamInfo]) -> None:
         """So that every rank reduces the same tensors."""
-        for weight in weights:
-            if weight.param.grad is None or isinstance(weight.param.grad, _Elsewhere):
-                weight.param.grad = torch.zeros_like(weight.param)
+        for info in infos:
+            if info.tensor.grad is None or isinstance(info.tensor.grad, _Elsewhere):
+                info.tensor.grad = torch.zeros_like(info.tensor)

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
+from shardwright.distributed.world import world_size
 from shardwright.options import values
 from shardwright.options.document import Entry
 from shardwright.options.reading import Reading, is_on
-from shardwright.options.sources import CLIPS_BY_DEFAULT
-from shardwright.runtime.world import world_size
+from shardwright.options.schema import CLIPS_BY_DEFAULT
 
 _USED = """
     zero_optimization fp16 bf16 bfloat16 torch_autocast gradient_accumulation_steps gradient_clipping

@@ -5,11 +5,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from shardwright.distributed.world import world_rank
 from shardwright.errors import listing
 from shardwright.log import warn
 from shardwright.options import values
 from shardwright.options.document import Entry, require_known
-from shardwright.runtime.world import world_rank
 
 _reported: set[str] = set()
 

@@ -60,6 +60,9 @@ class Options:
 
 _CHECKS: dict[str, values.Check] = {option.name: option.metadata["check"] for option in fields(Options) if option.init}
 NAMES = tuple(_CHECKS)
+# Not an option. It travels with them, since only the merged sources show whether anything asked for clipping.
+CLIPS_BY_DEFAULT = "deepspeed_clips_by_default"
+STEP_OPTIONS = ("accumulate", "max_grad_norm")  # an optimizer may have its own
 NORMALIZE_OPTIONS = (
     *("device", "precision", "dtypes", "hidden", "weights"),
     *("blocks", "activation_checkpointing", "compile", "config"),

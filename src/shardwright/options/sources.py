@@ -6,11 +6,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardwright.errors import ShardwrightError
-from shardwright.options.schema import NAMES, Options, checked
+from shardwright.options.schema import CLIPS_BY_DEFAULT, NAMES, Options, checked
 
 PREFIX = "SHARDWRIGHT_"
-# Not an option. It travels with them, since only the merged sources show whether anything asked for clipping.
-CLIPS_BY_DEFAULT = "deepspeed_clips_by_default"
 _OF_AN_ENGINE = ("zero_stage", "offload", "shard_size", "comm_hook", "blocks", "tuning")
 
 

@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+from shardwright.distributed.control import ControlChannel
 from shardwright.errors import ShardwrightError
 from shardwright.log import dtype_text
 from shardwright.options import Options
 from shardwright.options.schema import NAMES
-from shardwright.paths import shown
+from shardwright.paths import display_path
 from shardwright.planning.plan import Plan
-from shardwright.runtime.peers import Peers
 
 _OF_THIS_RANK = ("device", "timeout", "config", "weights")  # an index or a path may differ from node to node
 _MODELS = "built different models", "Build the model in the same way on every rank before prepare()."
@@ -20,10 +20,10 @@ _KINDS = {
 }
 
 
-def agree(plan: Plan, arguments: Sequence[str], optimizers: Sequence[Any], peers: Peers) -> None:
-    if peers.size == 1:
+def agree(plan: Plan, arguments: Sequence[str], optimizers: Sequence[Any], control: ControlChannel) -> None:
+    if control.size == 1:
         return
-    difference = peers.first_difference("prepare()", _facts(plan, arguments, optimizers))
+    difference = control.first_difference("prepare()", _facts(plan, arguments, optimizers))
     if difference:
         rank, name, first, other = difference
         what, fix = _KINDS.get(name.split()[0], _MODELS)
@@ -40,14 +40,13 @@ def _facts(plan: Plan, arguments: Sequence[str], optimizers: Sequence[Any]) -> d
     names = {}
     for index, model in enumerate(plan.models):
         number = f" (of model {index + 1})" * bool(index)
-        for tensor in model.tensors:
-            found = tensor.found
-            name = names[id(found.tensor)] = shown(found.path) + number
-            facts[name] = str(tuple(tensor.shape))
-            facts[f"the dtype of {name}"] = dtype_text(tensor.dtype)
-            facts[f"the role of {name}"] = "trained" if tensor.trains else f"a frozen {found.kind}"
-            facts[f"the tie of {name}"] = f"to {found.paths[1:]}" if found.paths[1:] else "to nothing"
-        facts |= {f"the class of {shown(p)}{number}": type(m).__name__ for p, m in model.survey.modules.items()}
+        for info in model.tensors:
+            name = names[id(info.tensor)] = display_path(info.path) + number
+            facts[name] = str(tuple(info.shape))
+            facts[f"the dtype of {name}"] = dtype_text(info.dtype)
+            facts[f"the role of {name}"] = "trained" if info.trains else f"a frozen {info.kind}"
+            facts[f"the tie of {name}"] = f"to {info.paths[1:]}" if info.paths[1:] else "to nothing"
+        facts |= {f"the class of {display_path(p)}{number}": type(m).__name__ for p, m in model.survey.modules.items()}
         facts[f"the list of blocks{number}"] = str(model.blocks)
     for index, optimizer in enumerate(optimizers):
         for position, group in enumerate(optimizer.param_groups):
@@ -55,7 +54,7 @@ def _facts(plan: Plan, arguments: Sequence[str], optimizers: Sequence[Any]) -> d
             facts |= {f"{prefix} {k}": repr(v) for k, v in group.items() if isinstance(v, (int, float, str))}
             for place, param in enumerate(group["params"]):
                 facts[f"{prefix} weight {place}"] = names.get(id(param), "outside the model")
-    facts["the engine"] = plan.traits.label
+    facts["the engine"] = plan.capabilities.label
     return facts
 
 

@@ -6,27 +6,27 @@ from torch import nn
 
 from shardwright.errors import ShardwrightError
 from shardwright.options import Options
-from shardwright.paths import lineage, no_match, select, shown
+from shardwright.paths import ancestors, display_path, no_match, select
 from shardwright.planning.survey import Survey
 
 
 def find_blocks(survey: Survey, options: Options) -> tuple[str, ...]:
     """Their keys, in the model's order. No block is inside another."""
-    modules = {key: module for key, module in survey.by_key.items() if key}
-    weighted = {k for found in survey.tensors if found.kind == "parameter" for k in lineage(found.key)[1:]}
+    modules = {key: module for key, module in survey.by_fqn.items() if key}
+    weighted = {k for info in survey.tensors if info.kind == "parameter" for k in ancestors(info.fqn)[1:]}
     if options.blocks is not None:
         chosen = {key for wanted in options.blocks for key in _named(wanted, modules)}
     else:
         chosen = _declared(survey)
         # Ranks must call blocks in one order, which `find_unused` says that guessed ones may not be.
         if not options.find_unused:
-            holding = {above for key in chosen for above in lineage(key)}
+            holding = {above for key in chosen for above in ancestors(key)}
             candidates = {key: modules[key] for key in modules if key in weighted}
-            chosen |= _repeated(candidates, survey.by_key) - holding
+            chosen |= _repeated(candidates, survey.by_fqn) - holding
             # A model that is nothing but single layers, as attributes, is taken for a container of them.
             chosen = chosen or _repeated(candidates, modules)
     chosen &= weighted
-    return tuple(key for key in modules if key in chosen and chosen.isdisjoint(lineage(key)[1:]))
+    return tuple(key for key in modules if key in chosen and chosen.isdisjoint(ancestors(key)[1:]))
 
 
 def is_callable(module: nn.Module) -> bool:
@@ -42,9 +42,9 @@ def _named(wanted: str | type, modules: dict[str, nn.Module]) -> set[str]:
         names = {type(module).__name__ for module in modules.values()}
         raise no_match("blocks", getattr(wanted, "__name__", str(wanted)), names | modules.keys(), "no module")
     for key in sorted(keys):
-        if not is_callable(modules[key]) and keys.isdisjoint(lineage(key)[1:]):
+        if not is_callable(modules[key]) and keys.isdisjoint(ancestors(key)[1:]):
             raise ShardwrightError(
-                f"blocks: {shown(key)} is a {type(modules[key]).__name__}, which is never called.",
+                f"blocks: {display_path(key)} is a {type(modules[key]).__name__}, which is never called.",
                 f"Name its members: blocks=['{key}.*'].",
             )
     return keys
@@ -56,8 +56,8 @@ def _declared(survey: Survey) -> set[str]:
         declared = vars(module).get("_no_split_modules") or getattr(type(module), "_no_split_modules", None)
         names.update(declared if isinstance(declared, (list, tuple, set)) else ())
     # Embeddings are listed too, to keep them on one device, but the model reads their weights from outside.
-    listed = {key for key in survey.by_key if _is_member(key, survey.by_key)}
-    return {key for key in listed if type(survey.by_key[key]).__name__ in names}
+    listed = {key for key in survey.by_fqn if _is_member(key, survey.by_fqn)}
+    return {key for key in listed if type(survey.by_fqn[key]).__name__ in names}
 
 
 def _is_member(key: str, modules: dict[str, nn.Module]) -> bool:
@@ -71,5 +71,5 @@ def _repeated(modules: dict[str, nn.Module], parents: dict[str, nn.Module]) -> s
     counts = Counter(kinds.values())
     repeated = {key for key, kind in kinds.items() if counts[kind] > 1}
     members = {key for key in repeated if _is_member(key, parents)}
-    holding = {above for key in members for above in lineage(key)}
+    holding = {above for key in members for above in ancestors(key)}
     return members | {key for key in repeated - holding if modules[key]._modules}

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import nn
 
-from shardwright.nested import is_distributed
 from shardwright.options import Options
-from shardwright.paths import key_of, lineage, no_match, select
-from shardwright.planning.survey import Found, Survey
+from shardwright.paths import ancestors, fqn_of, no_match, select
+from shardwright.planning.survey import Survey
+from shardwright.planning.tensor_info import TensorInfo
 
 HALVES = (torch.float16, torch.bfloat16)
 _CASTABLE = (*HALVES, torch.float32, torch.float64)
@@ -25,55 +25,48 @@ class Compute:
     kept: tuple[str, ...] = ()  # keys of the modules that compute in their own dtype
 
 
-def is_quantized(tensor: torch.Tensor) -> bool:
-    """Quantized weights are subclasses that carry their scales, and know how to move themselves."""
-    if type(tensor) in (torch.Tensor, nn.Parameter):
-        return tensor.is_quantized
-    if is_distributed(tensor):
-        return False
-    return any(hasattr(tensor, name) for name in ("quant_state", "SCB", "__tensor_flatten__"))
-
-
-def plan_dtypes(survey: Survey, trains: set[Found], options: Options) -> tuple[dict[Found, torch.dtype], Compute]:
-    castable = [f for f in survey.tensors if f.tensor.dtype in _CASTABLE and not is_quantized(f.tensor)]
+def plan_dtypes(
+    survey: Survey, trains: set[TensorInfo], options: Options
+) -> tuple[dict[TensorInfo, torch.dtype], Compute]:
+    castable = [info for info in survey.tensors if info.tensor.dtype in _CASTABLE and info.format.castable]
     sizes: Counter[torch.dtype] = Counter()
-    for found in castable:
-        if found.kind == "parameter":
-            sizes[found.tensor.dtype] += found.tensor.numel()
+    for info in castable:
+        if info.kind == "parameter":
+            sizes[info.tensor.dtype] += info.tensor.numel()
     main = max(sizes, key=sizes.__getitem__, default=torch.float32)
     target = _TARGETS.get(options.precision, main)
     overrides = _overrides(survey, options)
     wide = _kept_in_fp32(survey, target)
 
-    dtypes = {found: found.tensor.dtype for found in survey.tensors}
+    dtypes = {info: info.tensor.dtype for info in survey.tensors}
     free = []
-    for found in castable:
-        told = [overrides[k] for p in found.paths for k in lineage(key_of(p)) if k in overrides] if overrides else []
+    for info in castable:
+        told = [overrides[k] for p in info.paths for k in ancestors(fqn_of(p)) if k in overrides] if overrides else []
         if told:
-            if isinstance(told[0], torch.dtype) and (found.kind == "parameter" or found.key in overrides):
-                dtypes[found] = told[0]
+            if isinstance(told[0], torch.dtype) and (info.kind == "parameter" or info.fqn in overrides):
+                dtypes[info] = told[0]
             continue
-        free.append(found)
-        if found.kind == "parameter":
-            dtypes[found] = _weight_dtype(found.tensor.dtype, found in trains, options.precision, target)
-            if dtypes[found] in HALVES and dtypes[found] != found.tensor.dtype and found in wide:
-                dtypes[found] = torch.float32
+        free.append(info)
+        if info.kind == "parameter":
+            dtypes[info] = param_dtype(info.tensor.dtype, info in trains, options.precision, target)
+            if dtypes[info] in HALVES and dtypes[info] != info.tensor.dtype and info in wide:
+                dtypes[info] = torch.float32
     # A 16-bit buffer whose weights change dtype is widened, which loses nothing and suits any of them.
-    recast = {f.tensor.dtype for f in free if dtypes[f] != f.tensor.dtype} & set(HALVES)
-    for found in free:
-        if found.kind != "parameter" and found.tensor.dtype in recast:
-            dtypes[found] = torch.float32
+    recast = {info.tensor.dtype for info in free if dtypes[info] != info.tensor.dtype} & set(HALVES)
+    for info in free:
+        if info.kind != "parameter" and info.tensor.dtype in recast:
+            dtypes[info] = torch.float32
 
-    stored = {dtypes[found] for found in castable if found.kind == "parameter"}
+    stored = {dtypes[info] for info in castable if info.kind == "parameter"}
     mixed = options.precision in ("bf16", "fp16")
-    uneven = len(stored) > 1 or (options.precision == "bf16-true" and any(dtypes[f] != target for f in castable))
+    uneven = len(stored) > 1 or (options.precision == "bf16-true" and any(dtypes[info] != target for info in castable))
     autocast = target in HALVES and (mixed or uneven)
     kept = [key for key, told in overrides.items() if told == "keep" or (not autocast and told != target)]
     inputs = set(_CASTABLE) if options.precision == "bf16-true" else recast - stored
     return dtypes, Compute(target, autocast, frozenset(inputs - {target}), mixed, tuple(sorted(kept)))
 
 
-def _weight_dtype(now: torch.dtype, trains: bool, precision: str, target: torch.dtype) -> torch.dtype:
+def param_dtype(now: torch.dtype, trains: bool, precision: str, target: torch.dtype) -> torch.dtype:
     if precision in ("fp32", "bf16-true"):
         return target
     if trains and precision != "auto":
@@ -91,20 +84,20 @@ def _overrides(survey: Survey, options: Options) -> dict[str, torch.dtype | str]
     return overrides
 
 
-def _kept_in_fp32(survey: Survey, target: torch.dtype) -> set[Found]:
+def _kept_in_fp32(survey: Survey, target: torch.dtype) -> set[TensorInfo]:
     """Weights that the model says must not be narrowed, and those that stand beside fp32 running statistics."""
     if target not in HALVES:
         return set()
     declared = {
         key: names
-        for key, module in survey.by_key.items()
+        for key, module in survey.by_fqn.items()
         if (names := [*_declared(module, "_keep_in_fp32_modules"), *_declared(module, "_keep_in_fp32_modules_strict")])
     }
     return {
-        found
-        for found in survey.tensors
-        if any("running_mean" in home._buffers for home, _ in found.homes)
-        or (declared and any(f".{n}." in f".{found.key}." for k in lineage(found.key) for n in declared.get(k, ())))
+        info
+        for info in survey.tensors
+        if any("running_mean" in owner._buffers for owner, _ in info.owners)
+        or (declared and any(f".{n}." in f".{info.fqn}." for k in ancestors(info.fqn) for n in declared.get(k, ())))
     }
 
 

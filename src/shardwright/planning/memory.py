@@ -1,4 +1,4 @@
-"""The memory that a rank needs for weights, gradients and optimizer state."""
+"""The memory that a rank needs for parameters, gradients and optimizer state."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -6,51 +6,58 @@ from dataclasses import dataclass
 
 import torch
 
-from shardwright.planning.plan import Memory, TensorPlan, span_of
-from shardwright.planning.traits import Traits
+from shardwright.distributed.mesh import Mesh
+from shardwright.planning.capabilities import Capabilities
+from shardwright.planning.placement import can_replace_with_shard
+from shardwright.planning.plan import Memory
+from shardwright.planning.tensor_info import TensorInfo
 
 
-@dataclass(frozen=True)
-class Kind:
-    """Tensors that cost the same. A model has few kinds, however many layers."""
+@dataclass(frozen=True, kw_only=True)
+class CostClass:
+    """Tensors that cost the same. A model has few such classes, however many layers."""
 
     shape: torch.Size
     itemsize: int
     trains: bool
-    state: float
-    splits: bool
+    state: float  # bytes of optimizer state for each byte of the tensor
+    shardable: bool
 
 
-def can_split(tensor: TensorPlan) -> bool:
-    """A weight that a list also points at must stay the object it is, so every rank keeps it whole."""
-    found = tensor.found
-    if not (tensor.dtype.is_floating_point or tensor.dtype.is_complex) and torch.__version__ < "2.13":
-        return False  # there FSDP makes each shard require gradients at first, which integers cannot
-    return found.kind == "parameter" and not found.loose and len(tensor.shape) > 0 and tensor.shape.numel() > 0
-
-
-def census(tensors: Iterable[TensorPlan]) -> Counter[Kind]:
+def count_costs(infos: Iterable[TensorInfo]) -> Counter[CostClass]:
     return Counter(
-        Kind(t.shape, t.dtype.itemsize, t.trains, t.needs.state if t.needs else 0, can_split(t)) for t in tensors
+        CostClass(
+            shape=info.shape,
+            itemsize=info.dtype.itemsize,
+            trains=info.trains,
+            state=info.requirements.state if info.requirements else 0,
+            shardable=can_replace_with_shard(info),
+        )
+        for info in infos
     )
 
 
-def memory_of(kinds: Counter[Kind], traits: Traits, shards: int, offload: str | None) -> Memory:
-    weights = gradients = state = host = 0.0
-    for kind, count in kinds.items():
-        whole = kind.shape.numel() * kind.itemsize * count
-        if traits.weights:
-            share = span_of(kind.shape, traits.weights if kind.splits else None, 0, shards)[1] * kind.itemsize * count
+def memory_of(costs: Counter[CostClass], capabilities: Capabilities, mesh: Mesh, offload: str | None) -> Memory:
+    """Returns what the rank with the largest shards needs."""
+    params = gradients = state = host = 0.0
+    for cost, count in costs.items():
+        full = cost.shape.numel() * cost.itemsize * count
+        if not capabilities.shards_params:
+            share = full // mesh.shard.size
+        elif cost.shardable:
+            share = capabilities.param_sharding.even(cost.shape, mesh).padded_numel * cost.itemsize * count
         else:
-            share = whole if traits.operands == "all" else whole // shards
-        weight = share if traits.weights else whole
-        gradient = (share if traits.shards_gradients else whole) * kind.trains
-        if offload == "all" and kind.splits:
-            host += weight + gradient + share * kind.state
+            share = full
+        param = share if capabilities.shards_params else full
+        gradient = 0
+        if cost.trains:
+            gradient = share if capabilities.shards_gradients else full
+        if offload == "all" and cost.shardable:
+            host += param + gradient + share * cost.state
             continue
-        weights, gradients = weights + weight, gradients + gradient
+        params, gradients = params + param, gradients + gradient
         if offload:
-            host += share * kind.state
+            host += share * cost.state
         else:
-            state += share * kind.state
-    return Memory(int(weights), int(gradients), int(state), int(host))
+            state += share * cost.state
+    return Memory(weights=int(params), gradients=int(gradients), optimizer=int(state), host=int(host))

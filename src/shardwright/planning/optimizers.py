@@ -10,18 +10,17 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
+from shardwright.distributed.device import CPU
 from shardwright.nested import tensors_in
-from shardwright.planning.traits import Traits
 from shardwright.planning.twin import has_handle, twin_of
 from shardwright.planning.walk import walk
-from shardwright.runtime.device import CPU
 
 # Large enough for 8-bit optimizers to quantize, and cut at no multiple of a row or a block.
 _SHAPE, _CUT = (96, 80), 3001
 
 
 @dataclass(frozen=True)
-class Needs:
+class OptimizerRequirements:
     name: str = "AdamW (assumed)"
     elementwise: bool = True  # any run of elements can be stepped by itself
     separable: bool = True  # any tensor can be stepped by itself
@@ -30,32 +29,28 @@ class Needs:
     not_on_host: str = ""  # why it cannot step tensors in host memory, as offload needs, and the fix
     raw_memory: bool = False  # its native code writes through a tensor's address, and a DTensor has none
 
-    def placement_obstacle(self, traits: Traits, offload: str | None) -> str:
-        """Why the optimizer cannot step the tensors that this engine would give it, and the fix; or nothing."""
-        if offload and self.not_on_host:
-            return f"cannot step in host memory, as offload={offload!r} has it do: {self.not_on_host}"
-        if self.raw_memory and traits.operands == "rows" and offload != "optimizer":
-            return "has native code that cannot step DTensors. With offload='optimizer' it gets plain tensors"
-        return ""
 
-
-def needs_of(optimizer: Optimizer, group: dict[str, Any], device: torch.device) -> Needs:
+def requirements_of(optimizer: Optimizer, group: dict[str, Any], device: torch.device) -> OptimizerRequirements:
     name = type(optimizer).__name__
     if any(isinstance(value, Optimizer) for value in vars(optimizer).values()):
-        return Needs(name, False, False, failure="it wraps another optimizer")
+        return OptimizerRequirements(name, False, False, failure="it wraps another optimizer")
     failure = ""
     for where in dict.fromkeys((CPU, device)):
         try:
-            needs = _try(optimizer, group, where)
+            requirements = _try(optimizer, group, where)
         except Exception as error:
             failure = f"a trial step on a small tensor failed ({type(error).__name__}: {error})"
             continue
         if failure:
-            return replace(needs, not_on_host=f"{failure}. Use an optimizer that runs on the CPU, or leave out offload")
+            return replace(
+                requirements, not_on_host=f"{failure}. Use an optimizer that runs on the CPU, or leave out offload"
+            )
         if group.get("capturable") and not _is_capturable_on_host(optimizer, group):
-            return replace(needs, not_on_host="capturable=True needs a device. Leave it out, or leave out offload")
-        return needs
-    return Needs(name, False, False, failure=failure)
+            return replace(
+                requirements, not_on_host="capturable=True needs a device. Leave it out, or leave out offload"
+            )
+        return requirements
+    return OptimizerRequirements(name, False, False, failure=failure)
 
 
 def _is_capturable_on_host(optimizer: Optimizer, group: dict[str, Any]) -> bool:
@@ -66,7 +61,7 @@ def _is_capturable_on_host(optimizer: Optimizer, group: dict[str, Any]) -> bool:
     return True
 
 
-def _try(optimizer: Optimizer, group: dict[str, Any], device: torch.device) -> Needs:
+def _try(optimizer: Optimizer, group: dict[str, Any], device: torch.device) -> OptimizerRequirements:
     (whole,), twin = trial(optimizer, group, lambda t: [t.to(device)])
     state = sum(t.nbytes for _, t in walk(dict(twin.state), "", set()) if isinstance(t, torch.Tensor) and t.dim())
     (beside, _), _ = trial(optimizer, group, lambda t: [t.to(device), (t.flip(0) * 3).to(device)])
@@ -76,7 +71,7 @@ def _try(optimizer: Optimizer, group: dict[str, Any], device: torch.device) -> N
     except Exception:  # it wants a matrix
         elementwise = False
     separable = alike(beside, whole)
-    return Needs(
+    return OptimizerRequirements(
         name=type(optimizer).__name__,
         elementwise=elementwise and separable,
         separable=separable,

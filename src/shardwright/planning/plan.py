@@ -1,44 +1,15 @@
 """The plan: what `prepare` will do, as a value."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
 
+from shardwright.distributed.mesh import Mesh
 from shardwright.options import Options
+from shardwright.planning.capabilities import Capabilities
 from shardwright.planning.dtypes import Compute
-from shardwright.planning.optimizers import Needs
-from shardwright.planning.survey import Found, Survey
-from shardwright.planning.traits import Traits
-
-
-@dataclass(eq=False)
-class TensorPlan:
-    found: Found
-    shape: torch.Size
-    dtype: torch.dtype
-    device: torch.device  # where it is kept
-    trains: bool
-    needs: Needs | None = None  # of the optimizer that steps it
-    block: str = ""  # the key of the block that owns it; the root's is empty
-    split: str | None = None  # "rows" or "flat", where each rank keeps a part
-
-    @property
-    def nbytes(self) -> int:
-        return self.shape.numel() * self.dtype.itemsize
-
-    def span(self, rank: int, ranks: int) -> tuple[int, int]:
-        return span_of(self.shape, self.split, rank, ranks)
-
-
-def span_of(shape: torch.Size, split: str | None, rank: int, ranks: int) -> tuple[int, int]:
-    """The run of elements, in row-major order, that one of the ranks keeps."""
-    total = shape.numel()
-    if split is None or total == 0:
-        return 0, total
-    units = shape[0] if split == "rows" else total
-    length = -(-units // ranks) * (total // units)
-    return min(rank * length, total), min((rank + 1) * length, total)
+from shardwright.planning.survey import Survey
+from shardwright.planning.tensor_info import TensorInfo
 
 
 @dataclass(frozen=True)
@@ -55,48 +26,44 @@ class Memory:
         return self.weights + self.gradients + self.optimizer
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, kw_only=True)
 class ModelPlan:
     survey: Survey
-    tensors: list[TensorPlan]
     compute: Compute
-    blocks: tuple[str, ...]
-    adopted: list[Found]  # hidden weights that join the optimizer
-    frozen: list[Found]  # hidden weights that no optimizer holds
+    blocks: tuple[str, ...]  # their FQNs
+    adopted: list[TensorInfo]  # hidden parameters that join the optimizer
+    frozen: list[TensorInfo]  # hidden parameters that no optimizer of the call holds
     keeps_device_map: bool = False
     warnings: list[str] = field(default_factory=list)
 
+    @property
+    def tensors(self) -> list[TensorInfo]:
+        return self.survey.tensors
 
-@dataclass(eq=False)
+
+@dataclass(eq=False, kw_only=True)
 class Plan:
-    """What `explain` returns. `str()` is the report and `to_dict()` the same as JSON."""
-
     options: Options
-    traits: Traits
+    capabilities: Capabilities  # of the chosen engine
     reason: str  # why this engine
-    ranks: int
-    device: torch.device
-    capacity: int | None
+    mesh: Mesh
     models: list[ModelPlan]
     memory: Memory
     alternatives: dict[str, Memory | str]  # each engine's memory, or why it cannot run this
 
     @property
-    def shards(self) -> int:
-        return self.options.shard_size or self.ranks
+    def ranks(self) -> int:
+        return self.mesh.job.size
+
+    @property
+    def device(self) -> torch.device:
+        return self.mesh.device
+
+    @property
+    def capacity(self) -> int | None:
+        """The bytes on the smallest rank's device, if it tells them."""
+        return self.mesh.world.memory
 
     @property
     def fits(self) -> bool:
         return self.capacity is None or self.memory.total <= self.capacity
-
-    def __str__(self) -> str:
-        from shardwright.planning.report import report
-
-        return report(self)
-
-    __repr__ = __str__
-
-    def to_dict(self) -> dict[str, Any]:
-        from shardwright.planning.report import as_dict
-
-        return as_dict(self)

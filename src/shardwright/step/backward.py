@@ -12,8 +12,8 @@ from typing import Protocol
 
 import torch
 
-from shardwright.engines.autograd import in_backward, queue_callback
-from shardwright.runtime.progress import BACKWARD, tracker
+from shardwright._compat.autograd import in_backward, queue_callback
+from shardwright.distributed.progress import BACKWARD, tracker
 
 
 @dataclass(frozen=True)

@@ -2,9 +2,9 @@
 
 import torch
 
-from shardwright.engines.weights import Weight
+from shardwright.engines.base import ParamInfo
 from shardwright.log import warn
-from shardwright.nested import local
+from shardwright.nested import local_tensor
 from shardwright.step import norms
 
 
@@ -19,17 +19,17 @@ class EditDetector:
         self.versions: list[tuple[int, int] | None] | None = None
         self.norm: torch.Tensor | None = None
 
-    def remember(self, weights: list[Weight], by_value: bool) -> None:
+    def remember(self, infos: list[ParamInfo], by_value: bool) -> None:
         """An edit through `.data` shows only `by_value`, which waits for the device."""
         if not self.warned:
-            self.versions, self.norm = _versions(weights), _norm(weights) if by_value else None
+            self.versions, self.norm = _versions(infos), _norm(infos) if by_value else None
 
-    def check(self, weights: list[Weight]) -> None:
+    def check(self, infos: list[ParamInfo]) -> None:
         versions, norm = self.versions, self.norm
         self.forget()
         if versions is None:
             return
-        if versions != _versions(weights) or (norm is not None and not _same(norm, _norm(weights))):
+        if versions != _versions(infos) or (norm is not None and not _same(norm, _norm(infos))):
             self.warned = True
             warn(
                 "gradients were clipped, edited or cleared inside an accumulation window, where they are only a "
@@ -37,14 +37,14 @@ class EditDetector:
             )
 
 
-def _versions(weights: list[Weight]) -> list[tuple[int, int] | None]:
-    gradients = (weight.param.grad for weight in weights)
+def _versions(infos: list[ParamInfo]) -> list[tuple[int, int] | None]:
+    gradients = (info.tensor.grad for info in infos)
     return [None if gradient is None else (id(gradient), gradient._version) for gradient in gradients]
 
 
-def _norm(weights: list[Weight]) -> torch.Tensor:
-    gradients = [gradient for weight in weights for gradient in weight.engine.gradients([weight])]
-    return norms.local_norm([local(gradient) for gradient in gradients], torch.device("cpu"))
+def _norm(infos: list[ParamInfo]) -> torch.Tensor:
+    gradients = [gradient for info in infos for gradient in info.engine.gradients([info])]
+    return norms.local_norm([local_tensor(gradient) for gradient in gradients], torch.device("cpu"))
 
 
 def _same(one: torch.Tensor, other: torch.Tensor) -> bool:

@@ -11,13 +11,12 @@ from typing import Protocol, cast
 
 import torch
 
-from shardwright.engines.autograd import accumulator_of, pass_id
-from shardwright.engines.base import Engine
-from shardwright.engines.weights import Weight
+from shardwright._compat.autograd import accumulator_of, pass_id
+from shardwright.distributed.progress import BACKWARD, tracker
+from shardwright.engines.base import Engine, ParamInfo
 from shardwright.errors import ShardwrightError, listing
 from shardwright.nested import tensors_in
-from shardwright.paths import shown
-from shardwright.runtime.progress import BACKWARD, tracker
+from shardwright.paths import display_path
 from shardwright.step import backward
 from shardwright.step.backward import BackwardPass
 from shardwright.step.cursors import observing
@@ -33,7 +32,7 @@ class Listener(Protocol):
     @property
     def will_step(self) -> bool: ...
 
-    def weights_of(self, engine: Engine) -> list[Weight]: ...
+    def params_of(self, engine: Engine) -> list[ParamInfo]: ...
 
     def forward_began(self, inputs: object) -> None: ...
 
@@ -57,7 +56,7 @@ class GradientState:
         self.all_windows: list[Listener] = []  # held strongly, since ranks do not collect garbage at the same time
         self.in_no_sync = False
         # One process on a CPU has nothing to place or synchronize, until it has hooks.
-        self.follows_forwards = not engine.traits.one_process or engine.here.device.type != "cpu"
+        self.follows_forwards = not engine.capabilities.one_process or engine.mesh.device.type != "cpu"
 
         # The current or latest backward pass.
         self.passes = 0
@@ -81,10 +80,10 @@ class GradientState:
         """Those whose optimizers are in use."""
         return [window for window in self.all_windows if not window.is_superseded()]
 
-    def without_window(self) -> list[Weight]:
+    def without_window(self) -> list[ParamInfo]:
         """The weights that get gradients, and are in no prepared optimizer."""
-        held = {weight for window in self.windows for weight in window.weights_of(self.engine)}
-        return [weight for weight in self.engine.trained if weight not in held]
+        held = {info for window in self.windows for info in window.params_of(self.engine)}
+        return [info for info in self.engine.trained if info not in held]
 
     def add_window(self, window: Listener) -> None:
         if window not in self.all_windows:
@@ -94,12 +93,12 @@ class GradientState:
 
     def watch(self) -> None:
         """Hooks every weight that may get a gradient. One process goes without until a feature needs it."""
-        for weight, leaf in self.engine.leaves():
-            if weight.index not in self.nodes and (weight.trains or leaf.requires_grad):
-                self.attach(weight, leaf)
+        for info, leaf in self.engine.leaves():
+            if info.index not in self.nodes and (info.trains or leaf.requires_grad):
+                self.attach(info, leaf)
 
-    def attach(self, weight: Weight, leaf: torch.Tensor) -> torch.autograd.graph.Node:
-        reference, index = weakref.ref(self), weight.index
+    def attach(self, info: ParamInfo, leaf: torch.Tensor) -> torch.autograd.graph.Node:
+        reference, index = weakref.ref(self), info.index
 
         def arrive(gradients: tuple[torch.Tensor | None]) -> tuple[torch.Tensor | None] | None:
             state = reference()
@@ -114,20 +113,21 @@ class GradientState:
         node.register_prehook(arrive)
         return node
 
-    def reattach(self, weight: Weight) -> None:
+    def reattach(self, info: ParamInfo) -> None:
         """Hooks a weight whose shape or dtype has changed, for which autograd makes a new node."""
-        if self.nodes.pop(weight.index, None) is not None:
-            self.attach(weight, weight.param)
+        if self.nodes.pop(info.index, None) is not None:
+            self.attach(info, info.tensor)
 
     def require_hooks(self, indexes: Iterable[int]) -> None:
         """For weights that seem to have got no gradient. A cast or a move, even if undone, takes our hooks off."""
         leaves = dict(self.engine.leaves())
-        for weight in (self.engine.weights[index] for index in indexes):
-            known = self.nodes.get(weight.index)
-            if known is None or weight.split or weight not in leaves or accumulator_of(leaves[weight]) is known:
+        for info in (self.engine.params[index] for index in indexes):
+            known = self.nodes.get(info.index)
+            if known is None or info.spec.is_sharded or info not in leaves or accumulator_of(leaves[info]) is known:
                 continue
             raise ShardwrightError(
-                f"{shown(weight.path)} was moved or cast after prepare(), so its gradients are no longer synchronized.",
+                f"{display_path(info.path)} was moved or cast after prepare(), "
+                "so its gradients are no longer synchronized.",
                 "Remove the .to() or .half(), and pass device= or precision= to prepare().",
             )
 
@@ -142,7 +142,7 @@ class GradientState:
         for cursor in observing:
             cursor.note_forward(training=torch.is_grad_enabled() and engine.module.training)
         if self.follows_forwards and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            engine.follow_changes()
+            engine.changes.follow()
             for window in self.windows:
                 window.forward_began(inputs)
 
@@ -150,14 +150,16 @@ class GradientState:
         """Hooks the outputs, which the outer backward pass reaches before any inner one."""
         if not (self.nodes and torch.is_grad_enabled()):
             return
-        reference, traits, passes = weakref.ref(self), self.engine.traits, set[int]()
+        reference, capabilities, passes = weakref.ref(self), self.engine.capabilities, set[int]()
 
         def reach(_gradients: object) -> None:
             passes.add(pass_id())
-            if traits.weights and (torch.is_grad_enabled() or (len(passes) > 1 and traits.weights == "flat")):
+            if capabilities.shards_params and (
+                torch.is_grad_enabled() or (len(passes) > 1 and not capabilities.repeats_backward)
+            ):
                 which = "one with create_graph=True" if torch.is_grad_enabled() else "a second through the same graph"
                 raise ShardwrightError(
-                    f"{traits.spelled} frees the weights during a backward pass, so it cannot run {which}.",
+                    f"{capabilities.spelled} frees the weights during a backward pass, so it cannot run {which}.",
                     "These can: engine='ddp', engine='fairscale', engine='deepspeed' with zero_stage=2.",
                 )
             if (state := reference()) is not None:
@@ -173,7 +175,7 @@ class GradientState:
 
     def join(self) -> BackwardPass:
         if backward.has_failed():
-            if not self.engine.traits.one_process:
+            if not self.engine.capabilities.one_process:
                 raise ShardwrightError(
                     "a backward pass raised, and another was started through the same forward pass.",
                     "Call opt.zero_grad(), and run the forward again too.",
@@ -191,14 +193,15 @@ class GradientState:
         self.arrived.add(index)
         if gradient is not None:
             self.used.add(index)
-            if gradient.is_sparse and not self.engine.takes_sparse(self.engine.weights[index]):
+            if gradient.is_sparse and not self.engine.takes_sparse(self.engine.params[index]):
                 raise ShardwrightError(
-                    f"{shown(self.engine.weights[index].path)} got a sparse gradient, but was prepared for dense ones.",
+                    f"{display_path(self.engine.params[index].path)} got a sparse gradient, "
+                    "but was prepared for dense ones.",
                     "Leave out sparse=True, or make it the weight of an nn.Embedding(sparse=True) under engine='ddp'.",
                 )
             if current.scaling is not None and current.scaling.weightless is not False:
                 gradient = _zeroed(gradient, current.scaling.weightless)
-        return self.engine.on_gradient(self.engine.weights[index], gradient, repeated)
+        return self.engine.on_gradient(self.engine.params[index], gradient, repeated)
 
     def begin(self, current: BackwardPass) -> None:
         for window in self.all_windows:
@@ -206,14 +209,14 @@ class GradientState:
         engine, windows = self.engine, self.windows
         self.passes, self.running, self.arrived = self.passes + 1, True, set()
         self.sync = not self.in_no_sync and (not windows or any(window.will_step for window in windows))
-        tracker.enter(BACKWARD, self.sync or engine.traits.shards_gradients)
+        tracker.enter(BACKWARD, self.sync or engine.capabilities.shards_gradients)
         self.live, self.partial = self.still_held(self.live), self.still_held(self.partial)
         engine.begin_backward(self.sync)
-        self.rescale(engine.weights, current.scaling.scale if current.scaling else 1.0)
+        self.rescale(engine.params, current.scaling.scale if current.scaling else 1.0)
 
     def still_held(self, indexes: set[int]) -> set[int]:
         """Those whose `.grad` the script has not set to None by hand."""
-        return {index for index in indexes if self.engine.weights[index].param.grad is not None}
+        return {index for index in indexes if self.engine.params[index].tensor.grad is not None}
 
     def reduce(self) -> None:
         if self.running:
@@ -245,7 +248,7 @@ class GradientState:
         self.running = False
         for window in self.windows:
             window.backward_failed(failed)
-        if not engine.traits.one_process:  # where a partial gradient is what plain PyTorch has too
+        if not engine.capabilities.one_process:  # where a partial gradient is what plain PyTorch has too
             self.partial |= self.arrived
         if sent := engine.count_sent(self.arrived):
             self.require_failure_on_all_ranks(sent)
@@ -253,12 +256,12 @@ class GradientState:
 
     def require_failure_on_all_ranks(self, sent: int) -> None:
         hint = (
-            f"A backward pass raised on rank {self.engine.here.rank} after it had begun to communicate. It can be "
+            f"A backward pass raised on rank {self.engine.mesh.job.rank} after it had begun to communicate. It can be "
             "skipped or tried again only if it raises on all ranks at the same point; otherwise use smaller "
             "micro-batches, and resume from a checkpoint."
         )
-        peers = self.engine.here.peers
-        low, high = peers.meet("the recovery from a failed backward pass", sent, hint=hint)
+        control = self.engine.mesh.control
+        low, high = control.barrier("the recovery from a failed backward pass", sent, hint=hint)
         if low != high:
             raise ShardwrightError("a backward pass raised at different points on different ranks.", hint)
 
@@ -272,26 +275,26 @@ class GradientState:
 
     # The step
 
-    def rescale(self, weights: Iterable[Weight], grad_scale: float) -> None:
+    def rescale(self, infos: Iterable[ParamInfo], grad_scale: float) -> None:
         """Gives the weights this grad scale. It is the only place where gradients are divided."""
         if grad_scale == 1 and not self.grad_scales:
             return
-        by_factor: dict[float, list[Weight]] = {}
-        for weight in weights:
-            if (before := self.grad_scales.pop(weight.index, 1.0)) != grad_scale:
-                by_factor.setdefault(grad_scale / before, []).append(weight)
+        by_factor: dict[float, list[ParamInfo]] = {}
+        for info in infos:
+            if (before := self.grad_scales.pop(info.index, 1.0)) != grad_scale:
+                by_factor.setdefault(grad_scale / before, []).append(info)
             if grad_scale != 1:
-                self.grad_scales[weight.index] = grad_scale
+                self.grad_scales[info.index] = grad_scale
         for factor, members in by_factor.items():
             if gradients := self.engine.gradients(members):
                 torch._foreach_mul_(gradients, factor)
 
-    def finish(self, weights: list[Weight]) -> None:
+    def finish(self, infos: list[ParamInfo]) -> None:
         """Makes these gradients the mean over ranks. It may be called again."""
         engine = self.engine
         if self.partial:
             self.partial = self.still_held(self.partial)
-            if tainted := [shown(weight.path) for weight in weights if weight.index in self.partial]:
+            if tainted := [display_path(info.path) for info in infos if info.index in self.partial]:
                 raise ShardwrightError(
                     f"a backward pass raised after it had added to the gradients of {listing(tainted, 3)}.",
                     "Call model.zero_grad() before you skip the batch or try it again.",
@@ -299,16 +302,16 @@ class GradientState:
         if self.unreduced:
             self.unreduced = False
             engine.reduce_deferred()
-        after_backward = any(weight.index in self.filled for weight in weights)
-        if not (after_backward or engine.traits.one_process):
-            self.require_hooks(weight.index for weight in weights)
-        engine.reduce_assigned(weights, after_backward)
+        after_backward = any(info.index in self.filled for info in infos)
+        if not (after_backward or engine.capabilities.one_process):
+            self.require_hooks(info.index for info in infos)
+        engine.reduce_assigned(infos, after_backward)
 
     def drop_unused(self, indexes: set[int], used: set[int]) -> None:
         """Of `indexes`, takes back the zeros of those that no rank `used`, so that the optimizer skips them."""
         if unused := (self.filled & indexes) - used - self.live:
             self.require_hooks(unused)
-            self.engine.clear_gradients([self.engine.weights[index] for index in unused])
+            self.engine.clear_gradients([self.engine.params[index] for index in unused])
         self.live |= used
 
     def stepped(self, indexes: set[int]) -> None:
@@ -335,17 +338,17 @@ class GradientState:
     def zero_grad(self, set_to_none: bool) -> bool:
         """`model.zero_grad()`. Returns whether it has spared gradients that an accumulation window is waiting for."""
         backward.recover()
-        weights = [*self.engine.weights, *self.engine.borrowed]
-        owners = list(dict.fromkeys(weight.engine for weight in weights))
+        infos = [*self.engine.params, *self.engine.borrowed]
+        owners = list(dict.fromkeys(info.engine for info in infos))
         windows = dict.fromkeys(window for owner in owners for window in state_of(owner).windows)
         for window in windows:
             window.notice_idling()
         waiting = [window for window in windows if not (window.is_superseded() or window.allows_zero_grad())]
         for owner in owners:
-            spared = {weight for window in waiting for weight in window.weights_of(owner)}
-            chosen = [weight for weight in weights if weight.engine is owner and weight not in spared]
+            spared = {info for window in waiting for info in window.params_of(owner)}
+            chosen = [info for info in infos if info.engine is owner and info not in spared]
             owner.clear_gradients(chosen, set_to_none)
-            state_of(owner).cleared({weight.index for weight in chosen}, set_to_none)
+            state_of(owner).cleared({info.index for info in chosen}, set_to_none)
         return bool(waiting)
 
 

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
-from shardwright.engines.base import live
-from shardwright.engines.weights import weight_of
+from shardwright.distributed.progress import BACKWARD, tracker
+from shardwright.engines.base import all_engines, param_info_of
 from shardwright.errors import ShardwrightError
-from shardwright.runtime.progress import BACKWARD, tracker
 from shardwright.step import backward as passes
 from shardwright.step.backward import LossScaling
 from shardwright.step.gradients import PRECISION, state_of
@@ -45,12 +44,14 @@ def run_backward(loss: torch.Tensor, weight: Any, arguments: dict[str, Any]) -> 
     passes.recover()
     scaler, scale = current_scaler(), 1.0
     if scaler or weight is not None:
-        for engine in live:
+        for engine in all_engines:
             state_of(engine).watch()
         reach = _reach_of(loss)
         for leaf in reach.outside:
-            record = weight_of(leaf)
-            if record is not None and record.engine.traits.one_process:  # cast and cast back, which took our hook off
+            record = param_info_of(leaf)
+            if (
+                record is not None and record.engine.capabilities.one_process
+            ):  # cast and cast back, which took our hook off
                 state_of(record.engine).attach(record, leaf)
                 reach.fp16 = reach.fp16 or record.engine.options.precision == "fp16"
         if scaler and reach.fp16:

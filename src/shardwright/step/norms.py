@@ -5,22 +5,20 @@ from collections.abc import Iterable
 import torch
 import torch.distributed as dist
 
-from shardwright.engines.weights import Weight
+from shardwright.engines.base import ParamInfo
 
 
 def global_norm(
-    weights: Iterable[Weight], device: torch.device, order: float = 2.0, overflow: torch.Tensor | None = None
+    infos: Iterable[ParamInfo], device: torch.device, order: float = 2.0, overflow: torch.Tensor | None = None
 ) -> torch.Tensor:
     """On the device, without waiting for it. Costs one all-reduce of one number if gradients are split.
 
     `overflow` is added to this rank's share, so that an inf which one rank saw earlier reaches all.
     """
-    by_group: dict[object, list[torch.Tensor]] = {None: []}
-    for weight in weights:
-        engine = weight.engine
-        split = weight.split_gradient and engine.here.size > 1
-        gradients = by_group.setdefault(engine.norm_group if split else None, [])
-        if (gradient := engine.gradient(weight)) is not None:
+    by_group: dict[dist.ProcessGroup | None, list[torch.Tensor]] = {None: []}
+    for info in infos:
+        gradients = by_group.setdefault(info.grad_spec.norm_group, [])
+        if (gradient := info.engine.gradient(info)) is not None:
             gradients.append(gradient)
     norms = []
     for group, gradients in by_group.items():
@@ -36,9 +34,9 @@ def global_norm(
     return torch.linalg.vector_norm(torch.stack(norms), order)
 
 
-def overflow(weights: list[Weight], device: torch.device) -> torch.Tensor:
+def overflow(infos: list[ParamInfo], device: torch.device) -> torch.Tensor:
     """0 if what this rank holds of the gradients is finite, and inf otherwise."""
-    gradients = [gradient for weight in weights if (gradient := weight.engine.gradient(weight)) is not None]
+    gradients = [gradient for info in infos if (gradient := info.engine.gradient(info)) is not None]
     return (local_norm(gradients, device) * 0).nan_to_num(nan=torch.inf)
 
 
@@ -53,9 +51,9 @@ def local_norm(gradients: list[torch.Tensor], device: torch.device, order: float
     return torch.linalg.vector_norm(torch.stack(norms), order)
 
 
-def clip(weights: list[Weight], norm: torch.Tensor, max_norm: float) -> None:
+def clip(infos: list[ParamInfo], norm: torch.Tensor, max_norm: float) -> None:
     """With torch's formula, so that the numbers are those of `torch.nn.utils.clip_grad_norm_`."""
     factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-    gradients = [gradient for weight in weights if (gradient := weight.engine.gradient(weight)) is not None]
+    gradients = [gradient for info in infos if (gradient := info.engine.gradient(info)) is not None]
     for device in dict.fromkeys(gradient.device for gradient in gradients):
         torch._foreach_mul_([gradient for gradient in gradients if gradient.device == device], factor.to(device))

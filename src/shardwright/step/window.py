@@ -9,12 +9,11 @@ from typing import cast
 import torch
 import torch.distributed as dist
 
-from shardwright.engines.base import Engine
-from shardwright.engines.weights import Weight
+from shardwright.distributed.mesh import Mesh
+from shardwright.engines.base import Engine, ParamInfo
 from shardwright.errors import ShardwrightError
 from shardwright.log import warn
 from shardwright.options import Options
-from shardwright.runtime.world import World
 from shardwright.step import backward, norms
 from shardwright.step.backward import BackwardPass
 from shardwright.step.edits import EditDetector
@@ -27,15 +26,15 @@ _DISCARDS = 3
 
 
 class Window:
-    def __init__(self, options: Options, here: World, loaders: Sequence[object] = ()) -> None:
-        self.options, self.here, self.size = options, here, options.accumulate
+    def __init__(self, options: Options, mesh: Mesh, loaders: Sequence[object] = ()) -> None:
+        self.options, self.mesh, self.size = options, mesh, options.accumulate
         self.scaler = shared_scaler() if options.precision == "fp16" else None
         if self.scaler:  # an earlier model's, which one rank may have collected as garbage and another not
-            self.scaler.scale, self.scaler.good_steps = here.peers.broadcast(
+            self.scaler.scale, self.scaler.good_steps = mesh.control.broadcast(
                 (self.scaler.scale, self.scaler.good_steps)
             )
         self.epoch_end, self.edits = EpochEnd(loaders), EditDetector()
-        self.weights: list[Weight] = []
+        self.params: list[ParamInfo] = []
         self.members: dict[Engine, Usage] = {}
         # Under `Accelerator`, which decides when a step is due and has divided the loss itself.
         self.is_due: Callable[[], bool] | None = None
@@ -63,12 +62,12 @@ class Window:
         self.clipped = False
         self.edits.forget()
 
-    def hold(self, weights: list[Weight], listen: bool = True) -> None:
+    def hold(self, infos: list[ParamInfo], listen: bool = True) -> None:
         """Takes on the optimizer's weights. Without `listen`, backward passes go on as if it did not exist."""
-        self.weights = weights
-        by_engine: dict[Engine, list[Weight]] = {}
-        for weight in weights:
-            by_engine.setdefault(weight.engine, []).append(weight)
+        self.params = infos
+        by_engine: dict[Engine, list[ParamInfo]] = {}
+        for info in infos:
+            by_engine.setdefault(info.engine, []).append(info)
         for engine in by_engine:
             if self.size > 1 or self.scaler:
                 state_of(engine).watch()
@@ -100,8 +99,8 @@ class Window:
         for engine in self.members:
             state_of(engine).add_window(self)
 
-    def weights_of(self, engine: Engine) -> list[Weight]:
-        return self.members[engine].weights if engine in self.members else []
+    def params_of(self, engine: Engine) -> list[ParamInfo]:
+        return self.members[engine].params if engine in self.members else []
 
     @property
     def will_step(self) -> bool:
@@ -118,7 +117,7 @@ class Window:
     def backward_began(self, began: BackwardPass) -> None:
         self.notice_idling()
         if self.size > 1 and not self.idle:
-            self.edits.check(self.weights)
+            self.edits.check(self.params)
 
     def notice_idling(self) -> None:
         """Another optimizer has stepped on a pass that reached this one too, and this one has not been called."""
@@ -130,23 +129,23 @@ class Window:
             return
         self.latest, scaling = finished, finished.scaling
         states = [(state, usage) for engine, usage in self.members.items() if (state := state_of(engine)).running]
-        weight = scaling.weight if scaling else None
+        loss_weight = scaling.weight if scaling else None
         if any(len(state.windows) == 1 or not state.arrived.isdisjoint(usage.indexes) for state, usage in states):
             self.unstepped = finished
-            self.kinds.add("plain" if scaling is None else "scaled" if weight is None else "weighted")
-            if weight is not None:
-                self.loss_weight = self.loss_weight + weight
-        if weight is not None:
+            self.kinds.add("plain" if scaling is None else "scaled" if loss_weight is None else "weighted")
+            if loss_weight is not None:
+                self.loss_weight = self.loss_weight + loss_weight
+        if loss_weight is not None:
             self.total_weight = None
         self.loss_scale, self.unscaled = scaling.scale if scaling else 1.0, False
         if self.is_superseded():
             return
         if not self.will_step:
             if self.size > 1 and not self.idle:
-                self.edits.remember(self.weights, by_value=self.calls < self.size)
+                self.edits.remember(self.params, by_value=self.calls < self.size)
         elif all(state.sync for state, _ in states):
             # Already now, so that the script's own clipping and logging see the gradients that the step will use.
-            self.average(weight is not None)
+            self.average(loss_weight is not None)
 
     def backward_failed(self, failed: BackwardPass) -> None:
         self.unstepped = failed
@@ -187,17 +186,17 @@ class Window:
         if weighted or "weighted" in self.kinds:
             if self.total_weight is None:
                 total = torch.tensor(float(self.loss_weight), dtype=torch.float64, device="cpu")
-                if self.here.size > 1:
-                    dist.all_reduce(total, group=self.here.peers.group)
+                if self.mesh.loss.size > 1:
+                    dist.all_reduce(total, group=self.mesh.control.group)
                 self.total_weight = float(total)
-            divisor = self.total_weight / self.here.size or 1.0
+            divisor = self.total_weight / self.mesh.loss.size or 1.0
         for engine, usage in self.members.items():
             state = state_of(engine)
-            state.rescale(usage.weights, 1 / divisor)
+            state.rescale(usage.params, 1 / divisor)
             if divisor != 1:  # they count in the model's norm too
                 state.rescale(state.without_window(), 1 / divisor)
         if self.scaler and not self.unscaled:  # before the script can clamp an inf away
-            found = norms.overflow(self.weights, self.here.device)
+            found = norms.overflow(self.params, self.mesh.device)
             self.overflow = found if self.overflow is None else self.overflow + found
         self.unscaled = True
 
@@ -215,7 +214,7 @@ class Window:
                 "Pass weight= to every sw.backward() of the step, or to none.",
             )
         for engine, usage in self.members.items():
-            state_of(engine).finish(usage.weights)
+            state_of(engine).finish(usage.params)
         if self.kinds or self.micro_step:
             self.average()
 
@@ -232,7 +231,7 @@ class Window:
         """Finishes and clips the gradients. False if they overflowed, on any rank."""
         backward.recover()
         if self.size > 1:
-            self.edits.check(self.weights)
+            self.edits.check(self.params)
         self.require_backward_on_all_ranks_or_none()
         self.finish_gradients()
         for usage in self.members.values():
@@ -240,7 +239,7 @@ class Window:
         limit = self.options.max_grad_norm
         if limit is None and not self.scaler:
             return True
-        norm = norms.global_norm(self.weights, self.here.device, overflow=self.overflow)
+        norm = norms.global_norm(self.params, self.mesh.device, overflow=self.overflow)
         if not self.clipped:
             self.grad_norm = norm
         if self.scaler:
@@ -249,18 +248,19 @@ class Window:
             if overflowed:
                 return False
         if limit is not None:
-            norms.clip(self.weights, norm, limit)
+            norms.clip(self.params, norm, limit)
         return True
 
     def count_passes(self) -> int:
         return sum(state_of(engine).passes for engine in self.members)
 
     def require_backward_on_all_ranks_or_none(self) -> None:
-        if self.here.size > 1 and self.count_passes() == self.passes:
-            self.here.peers.meet(
+        if self.mesh.job.size > 1 and self.count_passes() == self.passes:
+            self.mesh.control.barrier(
                 "an optimizer.step() that no backward pass came before",
-                hint=f"On rank {self.here.rank} no gradient reached the model, as with a constant loss. Compute the "
-                "loss from the model on every rank; sw.backward(loss, weight=0) makes a batch count for nothing.",
+                hint=f"On rank {self.mesh.job.rank} no gradient reached the model, as with a constant loss. "
+                "Compute the loss from the model on every rank; sw.backward(loss, weight=0) makes a batch count for "
+                "nothing.",
             )
 
     # Each call of `step()` ends in one of these

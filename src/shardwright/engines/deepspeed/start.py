@@ -10,15 +10,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.optim import Optimizer
 
-from shardwright.engines.base import Engine, patched
+from shardwright.distributed.groups import set_timeout
+from shardwright.distributed.mesh import Mesh
+from shardwright.engines.base import Engine, ParamInfo, patched
 from shardwright.engines.partitioned import Partitioned
-from shardwright.engines.weights import Weight
 from shardwright.errors import ShardwrightError
-from shardwright.planning.plan import Plan
-from shardwright.runtime.groups import set_timeout
-from shardwright.runtime.world import World
 
 _DTYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
 _accelerators: dict[str, Any] = {}
@@ -37,12 +34,12 @@ def variables(**values: str) -> Iterator[None]:
 
 class Zero(Partitioned):
     @classmethod
-    def check(cls, plan: Plan, optimizers: list[Optimizer], here: World) -> None:
-        with here.peers.together("prepare()"):
-            hold_to(here.device)
-            if here.group is not torch.distributed.group.WORLD:
+    def check(cls, mesh: Mesh) -> None:
+        with mesh.control.propagating_errors("prepare()"):
+            hold_to(mesh.device)
+            if mesh.job.group is not torch.distributed.group.WORLD:
                 raise ShardwrightError(
-                    f"DeepSpeed uses the default process group, which has no backend for {here.device.type}.",
+                    f"DeepSpeed uses the default process group, which has no backend for {mesh.device.type}.",
                     "Start the group with one, or leave starting it to prepare().",
                 )
 
@@ -77,20 +74,20 @@ def hold_to(device: torch.device) -> None:
         logger.setLevel(logging.ERROR)
 
 
-def config_for(engine: Engine, weights: list[Weight]) -> dict[str, Any]:
+def config_for(engine: Engine, infos: list[ParamInfo]) -> dict[str, Any]:
     """Precision, clipping and accumulation are ours, so DeepSpeed is told to do none of them."""
-    elements = sum(weight.shape.numel() for weight in weights)
-    largest = max((weight.shape.numel() for weight in weights), default=0)
+    elements = sum(info.shape.numel() for info in infos)
+    largest = max((info.shape.numel() for info in infos), default=0)
     bucket = max(min(elements, 1 << 25), 1 << 17) // 2 * 2  # its default takes gigabytes; a tiny one fails
     zero: dict[str, Any] = {"reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
-    if engine.traits.weights:
+    if engine.capabilities.shards_params:
         zero |= {"stage3_prefetch_bucket_size": min(bucket, largest), "stage3_param_persistence_threshold": 0}
         zero |= {"stage3_max_reuse_distance": min(elements // 8, 10**9)}
-    zero |= {**engine.options.tuning, "stage": engine.traits.stage}
+    zero |= {**engine.options.tuning, "stage": engine.capabilities.stage}
     if engine.options.offload == "all":
-        host = {"device": "cpu", "pin_memory": engine.here.device.type != "cpu"}
+        host = {"device": "cpu", "pin_memory": engine.mesh.device.type != "cpu"}
         zero |= {"offload_param": host, "offload_optimizer": host}
-    dtypes = {weight.dtype for weight in weights if weight.trains}
+    dtypes = {info.dtype for info in infos if info.trains}
     dtype = _DTYPES[dtypes.pop() if len(dtypes) == 1 else torch.float32]
     return {
         "train_micro_batch_size_per_gpu": 1,
@@ -107,21 +104,21 @@ def config_for(engine: Engine, weights: list[Weight]) -> dict[str, Any]:
 @contextmanager
 def starting(engine: Engine) -> Iterator[Any]:
     """Yields the `deepspeed` module, ready for our process group and device."""
-    here = engine.here
-    hold_to(here.device)
+    mesh = engine.mesh
+    hold_to(mesh.device)
     import deepspeed
 
-    assert here.group is not None
-    place = {"LOCAL_RANK": str(here.device.index or 0), "RANK": str(here.rank), "WORLD_SIZE": str(here.size)}
+    assert mesh.job.group is not None
+    place = {"LOCAL_RANK": str(mesh.device.index or 0), "RANK": str(mesh.job.rank), "WORLD_SIZE": str(mesh.job.size)}
     # Its shared-memory collectives for CPU ranks take over a minute to compile, and gloo does the same.
     with variables(**place), patched(sys.modules["deepspeed.comm.torch"], build_shm_op=lambda: None):
         deepspeed.init_distributed(dist_init_required=False, verbose=False)
         yield deepspeed
 
 
-def initialize(deepspeed: Any, engine: Engine, module: nn.Module, weights: list[Weight], config: Any) -> Any:
-    trained = [weight for weight in weights if weight.trains]
-    groups = [{"params": [w.param for w in trained if w.dtype == d]} for d in dict.fromkeys(w.dtype for w in trained)]
+def initialize(deepspeed: Any, engine: Engine, module: nn.Module, infos: list[ParamInfo], config: Any) -> Any:
+    trained = [info for info in infos if info.trains]
+    groups = [{"params": [w.tensor for w in trained if w.dtype == d]} for d in dict.fromkeys(w.dtype for w in trained)]
     stand_in = torch.optim.SGD(groups, lr=0.0) if trained else None
     # The weights were compared already, and sent only if they differed.
     with patched(deepspeed.DeepSpeedEngine, _broadcast_model=lambda _: None):
@@ -130,6 +127,6 @@ def initialize(deepspeed: Any, engine: Engine, module: nn.Module, weights: list[
     started.module_forward_post_hook.remove()
     if trained:
         started.optimizer.unregister_grad_acc_post_hooks()  # the end of the pass is ours to call
-    if engine.here.size > 1:
-        set_timeout(started.seq_data_parallel_group, engine.here.peers.timeout)
+    if engine.mesh.job.size > 1:
+        set_timeout(started.seq_data_parallel_group, engine.mesh.control.timeout)
     return started

@@ -11,14 +11,13 @@ import torch
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
-from shardwright.engines.autograd import in_backward
-from shardwright.engines.base import patched
+from shardwright._compat.autograd import in_backward
+from shardwright.engines.base import ParamInfo, patched
+from shardwright.engines.collective_order import CollectiveOrder
 from shardwright.engines.deepspeed import released
 from shardwright.engines.deepspeed.start import Zero, config_for, initialize, starting, variables
-from shardwright.engines.lockstep import Lockstep
-from shardwright.engines.weights import Weight
-from shardwright.normalization.place import Staged, set_data
-from shardwright.paths import shown
+from shardwright.loading.place import Staged, set_data
+from shardwright.paths import display_path
 from shardwright.planning.plan import ModelPlan
 
 _OUTSIDE = nn.Module()  # the caller, in DeepSpeed's stack of running modules, of one that the script calls itself
@@ -27,15 +26,16 @@ vars(_OUTSIDE)["_external_params"] = {}
 
 class Zero3(Zero):
     def wrap(self, model: ModelPlan, staged: Staged) -> None:
-        weights, config = self.enlist(model), config_for(self, self.weights)
-        self.order = Lockstep(self.here.peers)
+        self.enlist(model)
+        config = config_for(self, self.params)
+        self.order = CollectiveOrder(self.mesh.control)
         self.hooks: list[Callable[..., None]] = []
         with starting(self) as deepspeed:
             zero = import_module("deepspeed.runtime.zero")
             import_module("deepspeed.runtime.zero.stage3")
             converter = deepspeed.zero.Init(config_dict_or_path=config)
-            for tensor, weight in weights.items():
-                self.convert(weight, staged.pop(tensor), converter, zero.partition_parameters)
+            for info in self.params:
+                self.convert(info, staged.pop(info), converter, zero.partition_parameters)
             kind = zero.stage3.DeepSpeedZeroOptimizer_Stage3
             set_up, hook = kind._setup_for_real_optimizer, kind.create_reduce_and_remove_grad_hooks
             with (
@@ -44,36 +44,36 @@ class Zero3(Zero):
                 patched(kind, _setup_for_real_optimizer=lambda own, **_: set_up(own, allocate_grad_partitions=False)),
                 patched(kind, create_reduce_and_remove_grad_hooks=lambda own: self.without_gathering(hook, own)),
             ):
-                self.started = initialize(deepspeed, self, self.module, self.weights, config)
+                self.started = initialize(deepspeed, self, self.module, self.params, config)
         self.zero = self.started.optimizer
         # DeepSpeed leaves the model on a stack of the process, and itself on each weight, so neither would be freed.
         self.callers: list[nn.Module] = zero.parameter_offload.FWD_MODULE_STACK
         self.callers[:] = [_OUTSIDE]
-        for weight in self.weights:
-            if "_z3_optimizer" in vars(weight.param):
-                vars(weight.param)["_z3_optimizer"] = weakref.proxy(self.zero)
+        for info in self.params:
+            if "_z3_optimizer" in vars(info.tensor):
+                vars(info.tensor)["_z3_optimizer"] = weakref.proxy(self.zero)
         self.gatherer = self.zero.parameter_offload if self.trained else self.zero
         # No hook sees a weight that is read through a list, so it stays gathered.
-        for tensor, weight in weights.items():
-            param: Any = weight.param
-            if tensor.found.loose or not tensor.shape:
+        for info in self.params:
+            param: Any = info.tensor
+            if info.aliased or not info.shape:
                 self.gatherer.persistent_parameters += [param] * (not param.ds_persist)
                 param.ds_persist = param.is_external_param = True
-        for weight in self.trained:
-            self.own(weight, weight.span, self.part(weight))
+        for info in self.trained:
+            self.step_only(info, info.spec, self.local_shard(info))
         self.start(in_order=True)
         self.gather_persistent()
         self.order_gathers()
         self.buckets: list[tuple[Any, torch.Tensor]] = []
         self.free_buckets()
         self.guard(True)
-        if self.here.size > 1:
+        if self.mesh.shard.size > 1:
             for number, (path, module) in enumerate(model.survey.modules.items()):
                 if module._parameters and path:
                     module.register_forward_pre_hook(partial(self.visit, number, path), prepend=True)
 
     def guard(self, on: bool) -> None:
-        released.guard((weight.param for weight in self.weights), on)
+        released.guard((info.tensor for info in self.params), on)
 
     def hook_weakly(self, param: torch.Tensor, hook: Callable[..., None]) -> RemovableHandle:
         """The collector cannot see a cycle that passes through autograd, so only this engine holds the hook."""
@@ -89,26 +89,26 @@ class Zero3(Zero):
     def without_gathering(self, hook: Callable[[Any], None], zero: Any) -> None:
         """DeepSpeed gathers each weight to hook its gradient, which only older versions of torch need."""
         with ExitStack() as stack:
-            for weight in self.trained:
-                stack.enter_context(patched(weight.param, all_gather=lambda: None, partition=lambda: None))
+            for info in self.trained:
+                stack.enter_context(patched(info.tensor, all_gather=lambda: None, partition=lambda: None))
             hook(zero)
 
-    def convert(self, weight: Weight, part: Any, converter: Any, partitioning: Any) -> None:
+    def convert(self, info: ParamInfo, part: Any, converter: Any, partitioning: Any) -> None:
         """What `zero.Init` does to a parameter, but from this rank's part instead of the whole."""
-        param: Any = weight.param
-        set_data(param, torch.empty((), dtype=weight.dtype, device=self.here.device).expand(weight.shape))
+        param: Any = info.tensor
+        set_data(param, torch.empty((), dtype=info.dtype, device=self.mesh.device).expand(info.shape))
         param.grad = None
-        if weight.trains:  # now, since autograd notes the shape that the gradient must have
-            self.gradient_state.attach(weight, param)
+        if info.trains:  # now, since autograd notes the shape that the gradient must have
+            self.gradient_state.attach(info, param)
         converter._convert_to_deepspeed_param(param)
         part.ds_numel, part.status, part.final_location = len(part), partitioning.PartitionedParamStatus.AVAILABLE, None
-        param.ds_tensor, param.ds_numel_aligned = part, len(part) * self.here.size
+        param.ds_tensor, param.ds_numel_aligned = part, len(part) * self.mesh.shard.size
         partitioning.free_param(param)
 
     @torch.compiler.disable
     def visit(self, number: int, path: str, *_: Any) -> None:
         if torch.is_grad_enabled() and not in_backward():
-            self.order.visit(number, lambda: f"the forward of {shown(path)}")
+            self.order.visit(number, lambda: f"the forward of {display_path(path)}")
 
     def call(self, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if torch.is_inference_mode_enabled():  # DeepSpeed keeps some gathered weights, which must serve training too
@@ -120,7 +120,7 @@ class Zero3(Zero):
         depth = len(self.callers)
         self.callers.append(self.module)
         try:
-            with variables(LOCAL_RANK=str(self.here.device.index or 0)):  # it takes that for the device's index
+            with variables(LOCAL_RANK=str(self.mesh.device.index or 0)):  # it takes that for the device's index
                 if name in ("_call_impl", "generate"):
                     output = method(*args, **kwargs)
                 else:
@@ -129,7 +129,7 @@ class Zero3(Zero):
             del self.callers[depth:]
             self.started._forward_epilogue()
             self.guard(not torch.is_grad_enabled())
-        if self.here.size > 1 and name != "generate" and torch.is_grad_enabled():
+        if self.mesh.shard.size > 1 and name != "generate" and torch.is_grad_enabled():
             self.order.visit(-1, lambda: "the end of the forward pass")
         return output
 
@@ -154,7 +154,7 @@ class Zero3(Zero):
 
     def free_buckets(self) -> None:
         """Between backward passes, a device's memory is better left to the allocator."""
-        for bucket in self.zero.ipg_buckets.values() if self.trained and self.here.device.type != "cpu" else ():
+        for bucket in self.zero.ipg_buckets.values() if self.trained and self.mesh.device.type != "cpu" else ():
             if bucket.buffer is not None:
                 self.buckets.append((bucket, bucket.buffer.to("meta")))
                 bucket.buffer = None
@@ -162,9 +162,9 @@ class Zero3(Zero):
     def allocate(self) -> None:
         while self.buckets:
             bucket, like = self.buckets.pop()
-            bucket.buffer = torch.empty_like(like, device=self.here.device)
-        for weight in () if self.gradient_parts else self.trained:  # not before they are needed
-            param: Any = weight.param
+            bucket.buffer = torch.empty_like(like, device=self.mesh.device)
+        for info in () if self.gradient_parts else self.trained:  # not before they are needed
+            param: Any = info.tensor
             dtype = self.zero._grad_accumulation_dtype(param)
             self.gradient_parts[param.ds_id] = torch.zeros_like(param.ds_tensor, dtype=dtype, requires_grad=False)
 
@@ -173,19 +173,19 @@ class Zero3(Zero):
         self.allocate()
         self.started.set_gradient_accumulation_boundary(False)  # there it would prepare for a step of its own
         # It adds to the gradients that are listed here, and overwrites the others.
-        self.zero._offload_boundary_param_ids = {weight.param.ds_id for weight in self.reduced}  # type: ignore[attr-defined]
+        self.zero._offload_boundary_param_ids = {info.tensor.ds_id for info in self.reduced}  # type: ignore[attr-defined]
         self.zero.backward_prologue()
 
     def reduce(self, arrived: set[int]) -> None:
         self.zero.overlapping_partition_gradients_reduce_epilogue()
         self.free_buckets()
         parts = self.gradient_parts
-        for weight in (self.weights[index] for index in arrived):
-            self.reduced.add(weight)
-            if (operand := weight.operand) is not None:
-                gradient = parts[weight.param.ds_id][: operand.numel()].view(operand.shape)  # type: ignore[attr-defined]
-                operand.grad_dtype = None  # with weights of several dtypes, gradients are summed in fp32
-                operand.grad = gradient
+        for info in (self.params[index] for index in arrived):
+            self.reduced.add(info)
+            if (optim_shard := info.optim_shard) is not None:
+                gradient = parts[info.tensor.ds_id][: optim_shard.numel()].view(optim_shard.shape)  # type: ignore[attr-defined]
+                optim_shard.grad_dtype = None  # with weights of several dtypes, gradients are summed in fp32
+                optim_shard.grad = gradient
 
     def count_sent(self, arrived: set[int]) -> int:
         return 1 + len(arrived)  # it gathers before any gradient comes
@@ -206,8 +206,8 @@ class Zero3(Zero):
         with self.editing():
             pass
 
-    def part(self, weight: Weight) -> torch.Tensor:
-        return weight.param.ds_tensor.detach()[: weight.span[1] - weight.span[0]]  # type: ignore[attr-defined]
+    def local_shard(self, info: ParamInfo) -> torch.Tensor:
+        return info.tensor.ds_tensor.detach()[: info.spec.numel()]  # type: ignore[attr-defined]
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
@@ -223,9 +223,9 @@ class Zero3(Zero):
 
     def order_gathers(self) -> None:
         """DeepSpeed gathers on a stream that never waits for the one on which the shards were just written."""
-        if self.here.device.type != "cpu":
+        if self.mesh.device.type != "cpu":
             stream = self.gatherer._DeepSpeedZeRoOffload__allgather_stream
-            stream.wait_stream(torch.accelerator.current_stream(self.here.device))
+            stream.wait_stream(torch.accelerator.current_stream(self.mesh.device))
 
     def gather_persistent(self) -> None:
         if persistent := self.gatherer.persistent_parameters:

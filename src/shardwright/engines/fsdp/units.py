@@ -9,11 +9,11 @@ import torch
 from torch import nn
 from torch.distributed.fsdp._fully_shard._fsdp_common import TrainingState
 
-from shardwright.engines.autograd import in_backward
-from shardwright.engines.weights import Weight, remember, weight_of
-from shardwright.paths import lineage
-from shardwright.planning.plan import ModelPlan, TensorPlan
-from shardwright.planning.survey import MARK
+from shardwright._compat.autograd import in_backward
+from shardwright.engines.base import ParamInfo, param_info_of, register_alias
+from shardwright.paths import ancestors
+from shardwright.planning.plan import ModelPlan
+from shardwright.planning.survey import PREPARED
 
 if TYPE_CHECKING:
     from shardwright.engines.fsdp import Fsdp
@@ -24,45 +24,44 @@ _CALL = nn.Module._call_impl.__code__
 
 
 class Units:
-    def __init__(self, engine: "Fsdp", root: Any, model: ModelPlan, weights: dict[TensorPlan, Weight]) -> None:
+    def __init__(self, engine: "Fsdp", root: Any, model: ModelPlan) -> None:
         self.engine, self.state = engine, root._get_fsdp_state()
         self.state._lazy_init()  # now, or whichever block is called first would take itself for the root
         self.groups = [group for state in self.state._state_ctx.all_states for group in _groups_of(state)]
         self.root = next(iter(_groups_of(self.state)), None)
-        plans = {weight: tensor for tensor, weight in weights.items()}
-        readers: dict[TensorPlan, Callable[[Any], Any]] = {}
+        readers: dict[ParamInfo, Callable[[Any], Any]] = {}
         self.swapping = False
         for group in self.groups:
-            members: list[Any] = [(weight_of(param.sharded_param), param) for param in group.fsdp_params]
+            members: list[Any] = [(param_info_of(param.sharded_param), param) for param in group.fsdp_params]
             group.wait_for_unshard = partial(self._gathered, group.wait_for_unshard, list(members))
             group.post_backward = partial(self._reduce, group, group.post_backward)
-            for weight, param in members:
-                narrow = _is_narrowed(plans[weight], model) and not engine.options.compile
+            for info, param in members:
+                narrow = _is_narrowed(info, model) and not engine.options.compile
                 param.param_dtype = model.compute.dtype if narrow else None
-                readers[plans[weight]] = partial(self._read, group, param, narrow)
-                if any(type(home).__setattr__ is not nn.Module.__setattr__ for home, _ in plans[weight].found.homes):
+                readers[info] = partial(self._read, group, param, narrow)
+                if any(type(owner).__setattr__ is not nn.Module.__setattr__ for owner, _ in info.owners):
                     param._setattr_on_modules = partial(self._swap, param._setattr_on_modules)
-        for weight, plain in engine.whole.items():
-            readers[plans[weight]] = _Twin(plain)
-        for tensor, reader in readers.items():
-            if engine.options.compile and tensor.split and (tensor.block or not model.blocks):
+        for info, plain in engine.whole.items():
+            readers[info] = _Twin(plain)
+        for info, reader in readers.items():
+            if engine.options.compile and info.spec.is_sharded and (info.block or not model.blocks):
                 continue  # the compiler must see a plain table
-            for home, name in tensor.found.homes:
-                if not isinstance(home._parameters, _Table):
-                    home._parameters = _Table(home._parameters)
-                home._parameters.readers[name] = reader
+            for owner, name in info.owners:
+                if not isinstance(owner._parameters, _Table):
+                    owner._parameters = _Table(owner._parameters)
+                owner._parameters.readers[name] = reader
 
-    def _gathered(self, wait: Callable[[], None], unwatched: list[tuple[Weight, Any]]) -> None:
+    def _gathered(self, wait: Callable[[], None], unwatched: list[tuple[ParamInfo, Any]]) -> None:
         if torch.is_inference_mode_enabled():  # the gathered tensors are kept, and must serve training too
             with torch.inference_mode(False), torch.no_grad():
                 wait()
         else:
             wait()
         if unwatched and hasattr(unwatched[0][1], "_unsharded_param"):
-            for weight, param in unwatched:
-                remember(param._unsharded_param, weight)  # `parameters()` yields it until the next backward pass
-                if weight.trains:
-                    self.engine.gradient_state.attach(weight, param._unsharded_param)
+            for info, param in unwatched:
+                register_alias(param._unsharded_param, info)  # `parameters()` yields it until the next backward pass
+                if info.trains:
+                    self.engine.gradient_state.attach(info, param._unsharded_param)
             unwatched.clear()
 
     def _reduce(self, group: Any, reduce: Callable[..., None], *unused: Any) -> None:
@@ -107,7 +106,7 @@ class Units:
         return value
 
     def _computing(self) -> bool:
-        boundary = vars(self.engine.module).get(MARK)
+        boundary = vars(self.engine.module).get(PREPARED)
         if (boundary and boundary.inside) or in_backward():
             return True
         frame: Any = sys._getframe()
@@ -150,12 +149,12 @@ def _has_gradient(group: Any) -> bool:
     return any(hasattr(p, "_unsharded_param") and p._unsharded_param.grad is not None for p in group.fsdp_params)
 
 
-def _is_narrowed(tensor: TensorPlan, model: ModelPlan) -> bool:
+def _is_narrowed(info: ParamInfo, model: ModelPlan) -> bool:
     """Whether autocast would narrow it at every use, so that it can be gathered at half the size."""
     compute = model.compute
-    if not compute.autocast or tensor.dtype != torch.float32 or set(compute.kept) & set(lineage(tensor.found.key)):
+    if not compute.autocast or info.dtype != torch.float32 or set(compute.kept) & set(ancestors(info.fqn)):
         return False
-    return all(type(home) in _MATMULS or type(home).__name__ == "Conv1D" for home, _ in tensor.found.homes)
+    return all(type(owner) in _MATMULS or type(owner).__name__ == "Conv1D" for owner, _ in info.owners)
 
 
 class _Twin:

@@ -1,0 +1,16 @@
+"""What the `check()` of each module here is written with.
+
+A module's `check()` takes milliseconds, needs no process group, changes nothing and raises if the library has changed.
+"""
+
+
+def require(holds: object, what: str) -> None:
+    """Raises unless a behaviour, described by `what`, holds."""
+    if not holds:
+        raise AssertionError(f"it is no longer so that {what}")
+
+
+def require_attributes(owner: object, *names: str) -> None:
+    """Raises unless the module, class or object has each of the attributes."""
+    for name in names:
+        require(hasattr(owner, name), f"{getattr(owner, '__name__', type(owner).__name__)} has {name}")

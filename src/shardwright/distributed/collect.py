@@ -1,0 +1,138 @@
+"""Values from all ranks, for metrics and logs."""
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from shardwright.distributed.mesh import Mesh
+from shardwright.distributed.world import current_world
+from shardwright.errors import ShardwrightError
+from shardwright.nested import is_dtensor, raw_bytes, rebuild_mapping, rebuild_sequence, tensors_in
+
+
+def mean(value: Any, weight: Any = None) -> Any:
+    """The mean over ranks of a number (as a float), a tensor, or a dict of them. `weight` is this rank's share."""
+    if isinstance(value, Mapping):
+        return {key: mean(item, weight) for key, item in value.items()}
+    mesh = Mesh(current_world())
+    is_tensor = isinstance(value, torch.Tensor)
+    if is_tensor:
+        tensor = (value.full_tensor() if is_dtensor(value) else value).detach()
+        tensor = tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    else:
+        tensor = torch.tensor(value, dtype=torch.float64, device="cpu")
+    share = torch.as_tensor(1.0 if weight is None else weight).detach().to(tensor).reshape(())
+    # A rank with no samples has a NaN mean and no weight.
+    message = torch.cat([torch.where(share == 0, 0, tensor * share).flatten(), share[None]])
+    if mesh.loss.size > 1:
+        if message.is_cpu:
+            mesh.control.barrier("mean()")
+        dist.all_reduce(message, group=mesh.control.group if message.is_cpu else mesh.loss.group)
+    result = (message[:-1] / message[-1]).view(tensor.shape)
+    return result if is_tensor else result.tolist()
+
+
+def gather(value: Any, loader: Any = None) -> Any:
+    """Every rank's value, in rank order, on every rank.
+
+    Tensors are joined along their first dimension and lists end to end, inside any nesting. Any other
+    object becomes a list with one entry a rank. With `loader`, the value has one row for each sample of
+    the current batch, and the rows that are padding are left out. A rank whose collator dropped every
+    sample passes `None`, or a value with no rows.
+    """
+    mesh = Mesh(current_world())
+    leaves: dict[str, Any] = {}
+    with mesh.control.propagating_errors("gather()"):
+        if loader is not None and not hasattr(loader, "_without_padding"):
+            raise ShardwrightError("gather(loader=) was given a loader that is not prepared.", "Pass it to prepare().")
+        _rebuild(value, "value", loader is not None, leaves.setdefault)
+        batch_number = 0
+        if loader is not None:
+            leaves, batch_number = loader._without_padding(leaves), loader._batch_number()
+    absent = loader is not None and not leaves
+    mine = None if absent else {path: _note(leaf) for path, leaf in leaves.items()}
+    reports = mesh.control.gather("gather()", (batch_number, mine))
+    for rank, (number, _) in enumerate(reports):
+        if number != reports[0][0]:
+            raise ShardwrightError(
+                f"gather(loader=) was called for batch {reports[0][0]} on rank 0 and batch {number} on rank {rank}.",
+                "Call it for every batch on every rank. Where the collator left a batch empty, pass None.",
+            )
+    present = {rank: theirs for rank, (_, theirs) in enumerate(reports) if theirs is not None}
+    if not present:
+        return value
+    if len(present) < mesh.data.size:  # the ranks that passed None need the structure that the others will return
+        blank = mesh.control.broadcast(None if absent else _rebuild(value, "value", True, _blank), min(present))
+        if absent:
+            value, leaves = blank, dict.fromkeys(present[min(present)])
+    notes = [present.get(rank, {path: [] for path in present[min(present)]}) for rank in range(mesh.data.size)]
+    for rank, theirs in enumerate(notes):
+        if theirs.keys() != notes[0].keys():
+            raise ShardwrightError(
+                f"gather() was given {list(notes[0])} on rank 0 and {list(theirs)} on rank {rank}.",
+                "Pass the same structure on every rank.",
+            )
+    joined = {path: _join(path, leaves[path], [theirs[path] for theirs in notes], mesh) for path in notes[0]}
+    return _rebuild(value, "value", loader is not None, lambda path, _: joined[path])
+
+
+@dataclasses.dataclass(frozen=True)
+class _Layout:
+    rows: int
+    row: tuple[tuple[int, ...], torch.dtype, str]  # a row's shape, dtype and device type
+
+
+def _note(leaf: Any) -> Any:
+    if not isinstance(leaf, torch.Tensor):
+        return leaf
+    return _Layout(len(leaf) if leaf.dim() else 1, (tuple(leaf.shape[1:]), leaf.dtype, leaf.device.type))
+
+
+def _blank(path: str, leaf: Any) -> Any:
+    return torch.empty(0, device="cpu") if isinstance(leaf, torch.Tensor) else []
+
+
+def _rebuild(value: Any, path: str, by_sample: bool, leaf: Any) -> Any:
+    if isinstance(value, Mapping) and (by_sample or tensors_in(value)):
+        return rebuild_mapping(value, {k: _rebuild(v, f"{path}[{k!r}]", by_sample, leaf) for k, v in value.items()})
+    if isinstance(value, (list, tuple)) and (tensors_in(value) or (by_sample and isinstance(value, tuple))):
+        return rebuild_sequence(value, [_rebuild(v, f"{path}[{i}]", by_sample, leaf) for i, v in enumerate(value)])
+    if dataclasses.is_dataclass(value) and not isinstance(value, type) and tensors_in(value):
+        names = [field.name for field in dataclasses.fields(value)]
+        return dataclasses.replace(
+            value, **{n: _rebuild(getattr(value, n), f"{path}.{n}", by_sample, leaf) for n in names}
+        )
+    return leaf(path, value)
+
+
+def _join(path: str, mine: Any, notes: list[Any], mesh: Mesh) -> Any:
+    if not any(isinstance(note, _Layout) for note in notes):
+        return [item for note in notes for item in note] if all(isinstance(n, list) for n in notes) else notes
+    # A rank with no rows cannot know their shape, so it takes the others'.
+    fullest = max((note for note in notes if isinstance(note, _Layout)), key=lambda note: note.rows)
+    empty = [note.rows == 0 if isinstance(note, _Layout) else isinstance(note, list) and not note for note in notes]
+    notes = [_Layout(0, fullest.row) if is_empty else note for note, is_empty in zip(notes, empty, strict=True)]
+    if empty[mesh.data.rank] and mesh.data.size > 1:
+        shape, dtype, device = fullest.row
+        mine = torch.empty(0, *shape, dtype=dtype, device="cpu" if device == "cpu" else mesh.device)
+    rows = [getattr(note, "row", "not a tensor") for note in notes]
+    for rank, row in enumerate(rows):
+        if row != rows[0]:
+            raise ShardwrightError(
+                f"gather(): the rows of {path} are {rows[0]} on rank 0 and {row} on rank {rank}.",
+                "Only the first dimension may differ. Pad the others, or gather `tensor.tolist()`.",
+            )
+    tensor = torch.atleast_1d(mine.detach())
+    longest = max(note.rows for note in notes)
+    if mesh.data.size == 1:
+        return tensor
+    padded = tensor.new_zeros(longest, *tensor.shape[1:])
+    padded[: len(tensor)] = tensor
+    parts = tensor.new_empty(mesh.data.size, *padded.shape)
+    if parts.numel():
+        group = mesh.control.group if tensor.is_cpu else mesh.data.group
+        dist.all_gather(list(raw_bytes(parts).chunk(mesh.data.size)), raw_bytes(padded), group)
+    return torch.cat([part[: note.rows] for part, note in zip(parts, notes, strict=True)])

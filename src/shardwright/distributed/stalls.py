@@ -1,0 +1,130 @@
+"""Works out from the ranks' records who waits for whom, and words it."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+
+from shardwright.distributed.progress import BACKWARD, FORWARD, PHASES, STEP
+from shardwright.errors import ShardwrightError, listing
+
+_SETTLED = 2.0  # seconds at one instruction, after which a rank's record is no passing state
+_MOST_GROUPS = 4  # of each side, in one account
+_NAMES = {FORWARD: "a forward pass", BACKWARD: "a backward pass", STEP: "an optimizer step"}
+ADVICE = (
+    "Every rank must run the same batches, backward passes and steps. Look for an `if` on the rank or on the data, "
+    "and at that rank's log. If it is only slow, raise `timeout`."
+)
+
+
+@dataclass(frozen=True)
+class Record:
+    """What one rank last published about itself. `progress.Tracker` explains the counts."""
+
+    phase: int | None = None  # the innermost; None in the script between them
+    barrier: str = ""
+    line: str = ""  # file:line in the script
+    finished: tuple[int, ...] = (0, 0, 0)
+    position: tuple[int, ...] = (0, 0, 0)  # by phase: twice those that communicated, and 1 if such a one is open
+    turns: int = 0
+    arrivals: int = 0
+    barriers: int = 0
+    blocked: bool = False  # the host is in a barrier or a collective
+    gave_up: bool = False  # it has found that it waits for another rank, so its own end is no cause
+    gone: str = ""  # how it ended or fell silent, as the predicate of a sentence
+    ended: bool = False  # it said so itself
+    idle: float = 0  # seconds since it entered or left a phase or barrier
+    still: float = 0  # seconds at the same instruction
+    heartbeat: int = 0
+    interval: float = 0  # seconds to the next heartbeat
+
+
+@dataclass(frozen=True)
+class Account:
+    """Says which ranks hold up the job, and where the ranks on both sides are."""
+
+    ranks: list[int]
+    headline: str
+    lines: list[str]
+
+    def __str__(self) -> str:
+        return "\n  ".join([self.headline, *self.lines])
+
+    def attach(self, error: ShardwrightError) -> ShardwrightError:
+        """Marks the error as that of a rank that waited, for `shardwright launch`."""
+        vars(error)["stall"] = str(self)
+        return error
+
+
+def ranks_text(ranks: list[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {listing(ranks)}"
+
+
+def is_ahead(one: Record, other: Record) -> bool:
+    """Whether `one` has started collectives that `other` has not. Its device then waits, even if its host does not."""
+    if one.barriers != other.barriers:
+        return False
+    if one.position == other.position:
+        return any(position % 2 for position in one.position) and one.turns > other.turns
+    return any(ours > theirs for ours, theirs in zip(one.position, other.position, strict=True))
+
+
+def waits_for(one: Record, other: Record) -> bool:
+    if one.barrier:
+        return other.arrivals < one.arrivals or bool(other.gone)
+    return is_ahead(one, other) or (one.blocked and (not other.blocked or bool(other.barrier or other.gone)))
+
+
+def never_arrives(waiting: Record, other: Record) -> bool:
+    """Whether it is certain that `other` will not come to the barrier that `waiting` is in."""
+    if not waiting.barrier or other.arrivals >= waiting.arrivals:
+        return False
+    if other.ended:
+        return True
+    if other.gone or other.still < _SETTLED or other.barriers != waiting.barriers:
+        return False
+    if waiting.phase in (FORWARD, BACKWARD) and waiting.position[waiting.phase] % 2:
+        went_past = other.position[waiting.phase] > waiting.position[waiting.phase]
+        if went_past or (other.position == waiting.position and other.turns > waiting.turns):
+            return True  # the barrier is inside a pass, and the other rank is beyond that point of it
+    began_more = any((other.position[phase] + 1) // 2 > (waiting.position[phase] + 1) // 2 for phase in PHASES)
+    # With asynchronous collectives, a rank that is back in its script may yet come, so it has to be held up itself.
+    return began_more and (other.blocked or other.phase is not None)
+
+
+def account_for(rank: int, records: dict[int, Record]) -> Account | None:
+    """Returns the account of what `rank` waits for, or None if the records show no such rank."""
+    groups: dict[Record, list[int]] = {}
+    for each, record in sorted(records.items()):
+        groups.setdefault(replace(record, idle=0, still=0, heartbeat=0, interval=0), []).append(each)
+    awaited = [state for state, ranks in groups.items() if rank not in ranks and waits_for(records[rank], state)]
+    if not awaited:
+        return None
+    causes = [state for state in awaited if not state.gave_up]
+    at_fault = [state for state in causes if state.gone]
+    at_fault = at_fault or [state for state in causes if not any(waits_for(state, other) for other in groups)]
+    named = sorted(each for state in at_fault or awaited for each in groups[state])
+    if at_fault:
+        headline = f"{ranks_text(named)} held up the job."
+    else:
+        rest = sorted(records.keys() - set(named))
+        fewer, more = sorted([named, rest], key=lambda side: (len(side), 0 in side))
+        headline = f"{ranks_text(fewer)} fell out of step with {ranks_text(more)}."
+    others = [state for state in groups if state not in (at_fault or awaited)]
+    shown = [*others[:_MOST_GROUPS], *(at_fault or awaited)[:_MOST_GROUPS]]
+    return Account(named, headline, [_describe(groups[state], records[groups[state][0]]) for state in shown])
+
+
+def _describe(ranks: list[int], record: Record) -> str:
+    place = "in the script" if record.phase is None else f"in {_NAMES[record.phase]}"
+    if record.barrier:
+        place = f"at {record.barrier}"
+    if record.gone:
+        doing = f"{record.gone}; last seen {place}"
+    else:
+        doing = f"{'waiting ' if record.blocked else ''}{place} for {record.idle:.0f} s"
+    line = f" ({record.line})" if record.line else ""
+    return f"{ranks_text(ranks)}: {doing}{line}, after {_counts(record.finished)}."
+
+
+def _counts(finished: Iterable[int]) -> str:
+    forward, backward, steps = finished
+    return f"{forward} forward and {backward} backward passes and {steps} optimizer step{'' if steps == 1 else 's'}"

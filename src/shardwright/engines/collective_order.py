@@ -1,0 +1,33 @@
+"""Holds ranks to one order, where each visit starts a collective that does not say what it is for."""
+
+from collections.abc import Callable
+
+from shardwright.distributed.control import ControlChannel
+from shardwright.distributed.progress import tracker
+
+_HINT = (
+    "Some ranks use a module or parameter that others skip. Pass find_unused=True; with FSDP, also leave modules "
+    "that may be skipped out of blocks=."
+)
+
+
+class CollectiveOrder:
+    """The ranks meet at each turn that they take for the first time, so a steady step exchanges nothing.
+
+    A rank that takes a known turn instead does not come to the barrier. Its count of turns shows that to the others.
+    """
+
+    def __init__(self, control: ControlChannel) -> None:
+        self.control = control
+        self.known: set[tuple[int | None, int]] = set()
+        self.last: int | None = None
+
+    def restart(self) -> None:
+        self.last = None
+
+    def visit(self, token: int, describe: Callable[[], str]) -> None:
+        turn, self.last = (self.last, token), token
+        if turn not in self.known:
+            self.control.barrier(describe(), hint=_HINT)
+            self.known.add(turn)
+        tracker.take_turn()

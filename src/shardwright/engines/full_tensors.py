@@ -1,0 +1,95 @@
+"""Whole tensors, from the parts that ranks keep, and back."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from shardwright.distributed.mesh import Mesh
+from shardwright.engines.base import Engine, ParamInfo, param_info_of
+from shardwright.engines.contents import survey_prepared
+from shardwright.nested import local_tensor, raw_bytes
+from shardwright.planning.tensor_info import TensorInfo
+
+
+def average(tensors: list[torch.Tensor], mesh: Mesh) -> None:
+    """Replaces each with its mean over the ranks that share a loss, in one collective for each dtype."""
+    if mesh.loss.size == 1:
+        return
+    for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
+        alike = [tensor for tensor in tensors if tensor.dtype == dtype]
+        flat = torch.cat([tensor.reshape(-1) for tensor in alike]).div_(mesh.loss.size)
+        dist.all_reduce(flat, group=mesh.loss.group)
+        for tensor, part in zip(alike, flat.split([tensor.numel() for tensor in alike]), strict=True):
+            tensor.copy_(part.view(tensor.shape))
+
+
+def gather_to_main(info: ParamInfo) -> torch.Tensor | None:
+    """Returns a copy of the full parameter in the main rank's host memory, and None elsewhere. All ranks call it."""
+    mesh, spec, shard = info.engine.mesh, info.spec, info.engine.local_shard(info)
+    if spec.shards.size == 1:
+        shape = info.shape if spec.is_sharded else shard.shape
+        return shard.as_subclass(torch.Tensor).to("cpu", copy=True).reshape(shape) if mesh.is_main else None
+    if not mesh.is_main:
+        if spec.replicas.rank == 0 and shard.numel():
+            dist.send(raw_bytes(shard.cpu()), 0, mesh.control.group)
+        return None
+    full = torch.empty(info.shape, dtype=shard.dtype, device="cpu")
+    for index, job_rank in enumerate(spec.shards.job_ranks):
+        place = spec.select(full, index)
+        if index == 0:
+            place.copy_(shard.view(place.shape))
+        elif place.numel():
+            received = place if place.is_contiguous() else place.new_empty(place.shape)
+            dist.recv(raw_bytes(received), job_rank, mesh.control.group)
+            if received is not place:
+                place.copy_(received)
+    return full
+
+
+def entries(module: nn.Module) -> dict[str, Any]:
+    """The state dict of a model, or of a part of one, with its `Weight` in place of each prepared parameter."""
+    # A state dict hook may hand on a parameter's `detach()`, which has a whole value only if the weight is not split.
+    by_fqn = {key: found.tensor for found in survey_prepared(module) for key in found.fqns}
+    split = {key: info for key, tensor in by_fqn.items() if (info := param_info_of(tensor)) and info.spec.is_sharded}
+    items = {}
+    for key, value in type(module).state_dict(module, keep_vars=True).items():
+        info = param_info_of(value) if isinstance(value, torch.Tensor) else None
+        items[key] = info or split.get(key, value)
+    return items
+
+
+def whole_items(items: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """The entries on the host, one at a time. All ranks iterate; only the main rank's values mean anything."""
+    for key, value in items.items():
+        if isinstance(value, TensorInfo):
+            yield key, gather_to_main(value)
+        else:
+            yield key, local_tensor(value).to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
+
+
+def write(info: ParamInfo, whole: torch.Tensor) -> None:
+    part = info.engine.local_shard(info)
+    part.copy_(info.spec.select(whole).reshape(part.shape))
+
+
+def load_whole(engine: Engine, state: Any, strict: bool = True, assign: bool = False) -> Any:
+    """`load_state_dict` for a model whose weights are split: each rank takes its part of the whole tensors."""
+    state, taken = dict(state), []
+    found = [(each, param_info_of(each.tensor)) for each in survey_prepared(engine.module)]
+    infos = {key: info for each, info in found if info and info.engine is engine for key in each.fqns}
+    for key, info in infos.items():
+        value = state.get(key)
+        if isinstance(value, torch.Tensor) and local_tensor(value).shape == value.shape == info.shape:
+            taken.append((info, local_tensor(state.pop(key)), key))
+    done = {key for *_, key in taken}
+    with engine.editing(), torch.no_grad():
+        report = nn.Module.load_state_dict(engine.module, state, strict=False)
+        report.missing_keys[:] = [key for key in report.missing_keys if key not in done]
+        if strict and (report.missing_keys or report.unexpected_keys):
+            raise RuntimeError(f"Error(s) in loading state_dict for {type(engine.module).__name__}: {report}")
+        for info, value, _ in taken:
+            write(info, value)
+    return report

@@ -1,0 +1,1 @@
+"""Fronts that put the pipeline behind the interface of another library."""

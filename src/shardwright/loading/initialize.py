@@ -1,0 +1,135 @@
+"""Runs a meta model's own initializers, one block at a time, so that the whole model never exists."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwright.distributed.control import digest
+from shardwright.distributed.rng import Streams
+from shardwright.errors import ShardwrightError, listing
+from shardwright.nested import raw_bytes
+from shardwright.paths import ancestors, display_path
+from shardwright.planning.plan import ModelPlan
+from shardwright.planning.tensor_info import TensorInfo
+
+
+def initialize(
+    model: ModelPlan, wanted: list[TensorInfo], seed: int, take: Callable[[TensorInfo, torch.Tensor], None]
+) -> None:
+    """Hands each wanted tensor's whole value to `take`. The model is left as it was."""
+    with closing(_values(model, wanted, seed)) as values:  # type: ignore[type-var]
+        unfilled = []
+        for info, value in values:
+            if value is None or _is_blank(value):
+                unfilled.append(display_path(info.path))
+            elif not unfilled:
+                take(info, value)
+    if unfilled:
+        raise ShardwrightError(
+            f"nothing fills {listing(unfilled)}: on the meta device, in no weights file, and set by no initializer.",
+            "Pass weights=, set it in its module's reset_parameters(), or build it with device='cpu'.",
+            _transformers_advice(model),
+        )
+
+
+def _transformers_advice(model: ModelPlan) -> str:
+    version = getattr(sys.modules.get("transformers"), "__version__", "")
+    kinds = map(type, model.survey.by_fqn.values())
+    if version.startswith("4.") and any(kind.__module__.startswith("transformers.") for kind in kinds):
+        return f"transformers {version} cannot initialize some buffers that 5 can: pip install 'transformers>=5'"
+    return ""
+
+
+def _values(model: ModelPlan, wanted: list[TensorInfo], seed: int) -> Iterator[tuple[TensorInfo, torch.Tensor | None]]:
+    blocks, modules = set(model.blocks), model.survey.by_fqn
+
+    def block_of(key: str) -> str:
+        return next((above for above in ancestors(key) if above in blocks), "")
+
+    members: dict[str, list[str]] = {}
+    for key in reversed(modules):  # a parent's initializer overrides its children's
+        members.setdefault(block_of(key), []).append(key)
+    units: dict[str, list[TensorInfo]] = {}
+    for info in wanted:
+        units.setdefault(block_of(info.fqn), []).append(info)
+    # An initializer sets all of its module's tensors, so the others are replaced by empty ones meanwhile.
+    tables = [(table, dict(table)) for module in modules.values() for table in (module._parameters, module._buffers)]
+    try:
+        for info in model.survey.tensors:
+            _stand_in(info, "meta")
+        for block, tensors in units.items():
+            for info in tensors:
+                _stand_in(info, "cpu")
+            above = {key for info in tensors for key in ancestors(info.fqn)}
+            outer = [key for key in ancestors(block)[1:] if key in modules]
+            with Streams(digest((seed, block))).drawing(), torch.no_grad(), torch.device("cpu"):
+                for key in (*(key for key in members[block] if key in above), *outer):
+                    _run_initializers(key, modules)
+            for info in tensors:
+                owners = info.owners
+                yield info, getattr(*owners[0]).detach() if owners else None
+                _stand_in(info, "meta")
+    finally:
+        for table, before in tables:
+            table.clear()
+            table.update(before)  # type: ignore[arg-type]
+
+
+def _stand_in(info: TensorInfo, device: str) -> None:
+    value = torch.empty(info.tensor.shape, dtype=info.tensor.dtype, device=device)
+    if device != "meta":
+        raw_bytes(value).fill_(0xFF)  # NaN in every floating dtype
+    value = nn.Parameter(value, requires_grad=False) if info.kind == "parameter" else value
+    for owner, name in info.owners:
+        table: Any = owner._parameters if name in owner._parameters else owner._buffers
+        table[name] = value
+
+
+def _is_blank(value: torch.Tensor) -> bool:
+    if value.is_meta or value.numel() == 0:
+        return value.is_meta
+    return bool(value.isnan().any() if value.is_floating_point() else (raw_bytes(value) == 0xFF).all())
+
+
+def _run_initializers(key: str, modules: dict[str, nn.Module]) -> None:
+    module: Any = modules[key]
+    kind = type(module)
+    for name in ("reset_parameters", "_reset_parameters", "init_weights"):
+        # transformers' `init_weights` covers the whole model, and ties it too.
+        if _takes(kind, name, 0) and not (name == "init_weights" and hasattr(kind, "_init_weights")):
+            getattr(module, name)()
+    owners = (modules[above] for above in ancestors(key) if above in modules)
+    owner: Any = next((owner for owner in owners if _takes(type(owner), "_init_weights", 1)), None)
+    if owner is not None:
+        owner._init_weights(module)
+    if hasattr(kind, "reset_lora_parameters"):
+        for adapter in module.r:
+            module.reset_lora_parameters(adapter, True)
+    _fill_rotary_frequencies(module)
+
+
+def _fill_rotary_frequencies(module: Any) -> None:
+    """transformers 4 computes them in the constructor alone, with a function that it leaves on the module."""
+    frequencies = module._buffers.get("inv_freq")
+    if frequencies is None or frequencies.is_meta or not {"rope_init_fn", "config"} <= vars(module).keys():
+        return
+    if _is_blank(frequencies):
+        computed, _ = module.rope_init_fn(module.config, frequencies.device)
+        if computed.shape == frequencies.shape:
+            frequencies.copy_(computed)
+
+
+def _takes(kind: type, name: str, count: int) -> bool:
+    function = inspect.getattr_static(kind, name, None)
+    if not callable(function):
+        return False
+    try:
+        inspect.signature(getattr(kind, name)).bind(*[None] * (count + (not isinstance(function, staticmethod))))
+    except TypeError:
+        return False
+    return True

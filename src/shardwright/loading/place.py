@@ -1,0 +1,222 @@
+"""Makes each tensor's final value on this rank, beside the old one, and then swaps them.
+
+Staging can fail (a bad file, too little memory) and leaves the model untouched. Swapping cannot.
+"""
+
+from contextlib import suppress
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from shardwright.distributed.control import digest
+from shardwright.distributed.fingerprint import compare, fingerprint
+from shardwright.distributed.mesh import Mesh
+from shardwright.errors import ShardwrightError
+from shardwright.loading.files import Position, Stored, open_weights
+from shardwright.loading.initialize import initialize
+from shardwright.loading.keys import match_keys
+from shardwright.loading.transfer import MIB, Settings, Transfer, choose_settings
+from shardwright.log import progress
+from shardwright.nested import raw_bytes
+from shardwright.paths import display_path
+from shardwright.planning.formats import QUANTIZED
+from shardwright.planning.plan import ModelPlan, Plan
+from shardwright.planning.tensor_info import TensorInfo
+
+# A full tensor, or a sharded one's local shard, flat and padded.
+Staged = dict[TensorInfo, torch.Tensor]
+
+
+def stage(model: ModelPlan, plan: Plan, settings: Settings | None = None) -> Staged:
+    """Values come from the weights file, else from rank 0's model, else from the model's initializers.
+
+    `settings` replace those that would be chosen for the transfer, for a benchmark's sweep.
+    """
+    control, source = plan.mesh.control, plan.options.weights
+    with control.propagating_errors("prepare()"):
+        stored = match_keys(model, open_weights(source), source) if source else {}
+        live = [info for info in model.tensors if info not in stored]
+        check = fingerprint if control.size > 1 else lambda info: int(not info.is_meta)
+        prints = [check(info.tensor) for info in live]
+    first, differs = compare(prints, control)
+    blank = [info for info, theirs in zip(live, first, strict=True) if not theirs]
+    sent = [info for info, theirs, other in zip(live, first, differs, strict=True) if theirs and other]
+    seed = control.broadcast(digest(torch.get_rng_state().tolist())) if blank else 0
+
+    stager = _Stager(model, plan.mesh, settings or transfer_settings(model, plan))
+    with control.propagating_errors("prepare()"), stager.transfer, torch.no_grad():
+        stager.fill(stored, set(blank), set(sent))
+        if blank:
+            initialize(model, blank, seed, stager.take_initialized)
+    for info in sent:
+        stager.send(info)
+    return stager.staged
+
+
+def transfer_settings(model: ModelPlan, plan: Plan) -> Settings:
+    """Chooses by the bytes that this rank will send, and by the ranks that share its node's cores."""
+    mesh = plan.mesh
+    if mesh.device.type == "cpu":
+        return Settings()
+    nbytes = sum(
+        info.nbytes // info.spec.shards.size
+        for info in model.tensors
+        if info.device == mesh.device and (plan.options.weights or info.tensor.device != mesh.device)
+    )
+    return choose_settings(mesh.device, nbytes, mesh.world.local_size)
+
+
+class _Stager:
+    def __init__(self, model: ModelPlan, mesh: Mesh, settings: Settings) -> None:
+        self.model, self.mesh = model, mesh
+        self.transfer = Transfer(mesh.device, settings)
+        self.staged: Staged = {}
+
+    def fill(self, stored: dict[TensorInfo, Stored], blank: set[TensorInfo], sent: set[TensorInfo]) -> None:
+        tensors = [info for info in self.model.tensors if info not in blank]
+        with progress("loading weights", sum(t.nbytes for t in tensors), self.mesh.is_main) as advance:
+            for info in tensors:
+                old = info.tensor
+                if info.format.moves_itself:
+                    self._take_special(info, info in stored, info in sent)
+                elif info in stored:
+                    self._take_stored(info, stored[info])
+                elif info in sent and not self.mesh.is_main:
+                    self.staged[info] = self._empty(info, old)
+                elif not (self.model.keeps_device_map and self._stays(info)):
+                    self.take(info, old.detach(), ours=True)
+                advance(info.nbytes)
+
+    def _stays(self, info: TensorInfo) -> bool:
+        """Under a device map, a weight stays on its device, and only strays are moved."""
+        old = info.tensor
+        mapped = not info.hidden and any("_hf_hook" in vars(owner) for owner, _ in info.owners)
+        if not old.is_cpu or mapped:
+            info.device = old.device
+        return old.device == info.device and old.dtype == info.dtype
+
+    def _take_special(self, info: TensorInfo, stored: bool, sent: bool) -> None:
+        old = info.tensor
+        if stored or (sent and not (info.format is QUANTIZED and old.is_floating_point())):
+            raise ShardwrightError(
+                f"{display_path(info.path)} is {info.format.name}, and "
+                + ("weights= cannot fill it." if stored else "differs between ranks."),
+                "Load or build the same values on every rank before prepare().",
+            )
+        if sent:  # it is quantized when it first moves, so rank 0's values can still be taken over
+            self.staged[info] = old.data.as_subclass(torch.Tensor).cpu().clone()
+
+    def _empty(self, info: TensorInfo, like: torch.Tensor) -> torch.Tensor:
+        if not info.spec.is_sharded:
+            return torch.empty_like(like, dtype=info.dtype, device=info.device, requires_grad=False)
+        spec, pinned = info.spec, info.device != self.mesh.device
+        shard = torch.empty(spec.padded_numel, dtype=info.dtype, device=info.device, pin_memory=pinned)
+        if (count := spec.numel()) < len(shard):
+            shard[count:].zero_()
+        return shard
+
+    def _take_stored(self, info: TensorInfo, stored: Stored) -> None:
+        self.take(info, stored.read(), ours=False, temporary=stored.computed, position=stored.position)
+
+    def take_initialized(self, info: TensorInfo, value: torch.Tensor) -> None:
+        self.take(info, value, ours=True, temporary=True)
+
+    def take(
+        self,
+        info: TensorInfo,
+        value: torch.Tensor,
+        ours: bool,
+        temporary: bool = False,
+        position: Position | None = None,
+    ) -> None:
+        """Stages this rank's part of the value. A temporary one is let go before the next is made."""
+        if ours and not info.spec.is_sharded and (value.device, value.dtype) == (info.device, info.dtype):
+            self.staged[info] = value
+            return
+        target = self.staged[info] = self._empty(info, value)
+        if info.spec.is_sharded:
+            if not value.is_contiguous():
+                value, temporary, position = value.contiguous(), True, None
+            shard = info.spec.select(value)
+            if position is not None:
+                position = position.after(int(shard.storage_offset() - value.storage_offset()) * value.itemsize)
+            self._copy_shard(target[: shard.numel()], shard, position)
+        else:
+            self.transfer.copy(target, value, position)
+        if temporary:  # a waiting shard would keep the whole value in host memory
+            self.transfer.release_sources()
+
+    def _copy_shard(self, target: torch.Tensor, shard: torch.Tensor, position: Position | None) -> None:
+        """Copies a view of a full tensor into a flat target. A shard of an inner dimension lies in several pieces."""
+        if shard.is_contiguous():
+            self.transfer.copy(target, shard.view(-1), position)
+        elif shard[0].nbytes >= MIB:
+            for number, (to, piece) in enumerate(zip(target.view(len(shard), -1), shard, strict=True)):
+                self._copy_shard(to, piece, position and position.after(number * shard.stride(0) * shard.itemsize))
+        else:
+            self.transfer.copy(target, shard.reshape(-1))
+            self.transfer.release_sources()
+
+    def send(self, info: TensorInfo) -> None:
+        """Gives the other ranks rank 0's value: a whole tensor from device to device, and parts through the host."""
+        mesh, target = self.mesh, self.staged[info]
+        if not info.spec.is_sharded:
+            dense = target.contiguous()
+            dist.broadcast(raw_bytes(dense), 0, mesh.control.group if target.is_cpu else mesh.job.group)
+            if dense is not target and not mesh.is_main:
+                target.copy_(dense)
+            return
+        mine = target if target.is_cpu else torch.empty_like(target, device="cpu")
+        spec, parts = info.spec, None
+        if mesh.is_main:
+            full, shards = info.tensor.detach(), mine.new_zeros(spec.shards.size, len(mine))
+            for index, padded in enumerate(shards):
+                shard = spec.select(full, index)
+                padded[: shard.numel()].view(shard.shape).copy_(shard)
+            parts = [raw_bytes(padded) for _ in range(spec.replicas.size) for padded in shards]
+        dist.scatter(raw_bytes(mine), parts, 0, mesh.control.group)
+        if mine is not target and not mesh.is_main:
+            target.copy_(mine)
+
+
+def place(model: ModelPlan, staged: Staged) -> None:
+    """Swaps in the whole tensors. Each stays the object it was, so every alias and optimizer sees the new value."""
+    for info in model.tensors:
+        old = info.tensor
+        if info.format.moves_itself:
+            if info in staged:
+                old.data = staged.pop(info)
+            if not model.keeps_device_map:
+                _move_special(info)
+        elif not info.spec.is_sharded and info in staged:
+            set_data(old, staged.pop(info))
+        for owner, name in info.owners:
+            table: Any = owner._parameters if name in owner._parameters else owner._buffers
+            table[name] = info.tensor
+    for module in model.survey.modules.values():
+        if isinstance(module, nn.RNNBase):
+            module._init_flat_weights()
+
+
+def _move_special(info: TensorInfo) -> None:
+    old = info.tensor
+    with torch.no_grad():
+        new = old.to(info.device)
+    if new is not old:
+        set_data(old, new.data)
+        vars(old).update(vars(new))
+
+
+def set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    alike = (tensor.device, tensor.dtype, tensor.shape) == (value.device, value.dtype, value.shape)
+    if alike and tensor.layout == torch.strided and tensor.data_ptr() == value.data_ptr():
+        return
+    gradient, tensor.grad = (tensor.grad, None) if tensor.is_leaf else (None, None)
+    with suppress(RuntimeError):
+        tensor.data = value
+    if tensor.device != value.device or tensor.layout != torch.strided:  # `.data` cannot leave the meta device
+        torch._C._swap_tensor_impl(tensor, value.detach().requires_grad_(tensor.requires_grad))
+    if gradient is not None and gradient.shape == value.shape and not gradient.is_meta:
+        tensor.grad = gradient.to(value.device, value.dtype)

@@ -1,1 +1,0 @@
-"""Carries out a plan on the model itself: registers, casts and places. Wraps nothing."""

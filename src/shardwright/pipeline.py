@@ -1,0 +1,188 @@
+"""`prepare`, and the two calls that run a part of its pipeline. docs/architecture.md follows one call through it."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from shardwright.arguments import Arguments
+from shardwright.data import prepare_loader
+from shardwright.distributed import rng
+from shardwright.distributed.control import digest
+from shardwright.distributed.mesh import Mesh
+from shardwright.distributed.world import World, world_alone, world_on
+from shardwright.engines import ENGINES, engine_class
+from shardwright.engines.base import Engine
+from shardwright.engines.boundary import install
+from shardwright.errors import ShardwrightError
+from shardwright.loading.place import Staged, stage
+from shardwright.log import logger, warn
+from shardwright.options import NORMALIZE_OPTIONS, Options, resolve, values
+from shardwright.planning.agree import agree
+from shardwright.planning.plan import Plan
+from shardwright.planning.planner import make_plan
+from shardwright.planning.report import Explanation, summary
+from shardwright.planning.suitability import require_suitable
+from shardwright.step.changes import start_engine
+from shardwright.step.rebind import check_optimizer, rebind
+from shardwright.step.scheduler import prepare_scheduler
+from shardwright.step.unprepared import guard_other_optimizers
+from shardwright.transforms.apply import apply_plan
+from shardwright.transforms.optimizer_state import follow_parameters
+from shardwright.transforms.wrappers import device_of
+
+
+def prepare(*objects: Any, **settings: Any) -> Any:
+    """Makes models, optimizers, loaders and schedulers ready for this job. Every rank calls it.
+
+    It raises on every rank or on none, and changes nothing until nothing more can be refused.
+
+    Args:
+        *objects: Modules, optimizers, DataLoaders and schedulers, in any order. `None` is passed through.
+        **settings: The fields of `Options`, such as `engine`, `precision` and `accumulate`.
+
+    Returns:
+        The prepared objects in the order given; a single one is not put in a tuple.
+
+    Example:
+        model, opt, loader = sw.prepare(model, opt, loader, engine="fsdp", precision="bf16")
+    """
+    return prepare_with(objects, settings, {})
+
+
+def prepare_with(objects: Sequence[Any], settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> Any:
+    """Runs the pipeline. `defaults` are options that every other source overrides."""
+    options, world = _start(settings, defaults)
+    with world.control.propagating_errors("prepare()"):
+        given = Arguments(objects, "prepare")
+        plan = make_plan(given.surveys(options), given.optimizers, options, world, ENGINES)
+        given.refuse_changes(plan, settings)
+    agree(plan, given.described(options), given.optimizers, world.control)
+    _check_engine(plan, given)
+    _prepare_loaders(given, plan)
+    staged = [stage(model, plan) for model in plan.models]
+    changes = summary(plan) if world.is_main else ""
+
+    # Commit. The user's objects change from here on.
+    given.forget_copies()
+    apply_plan(plan, staged, given.optimizers)
+    _wrap(plan, staged)
+    _rebind(given, plan, settings)
+    _announce(plan, changes, plan.mesh)
+    return given.returned()
+
+
+def normalize(*objects: Any, **settings: Any) -> Any:
+    """Registers, casts and places models and optimizers, in place. It wraps nothing and starts no process group.
+
+    Args:
+        *objects: Modules and optimizers.
+        **settings: Of the options, `device`, `precision`, `dtypes`, `hidden`, `weights`, `blocks`,
+            `activation_checkpointing`, `compile` and `config`.
+
+    Returns:
+        The same objects, in the order given.
+
+    Example:
+        trainer = Trainer(model=sw.normalize(model, precision="bf16"), args=args)
+    """
+    options, given = resolve(settings), Arguments(objects, "normalize")
+    if others := sorted(settings.keys() - set(NORMALIZE_OPTIONS)):
+        raise ShardwrightError(f"normalize() wraps nothing, so it has no use for {others[0]}=.", "Use prepare().")
+    if given.loaders or given.schedulers:
+        raise ShardwrightError("normalize() takes models and optimizers only.", "Use prepare() for the others.")
+    options = Options(engine="single", **{name: getattr(options, name) for name in NORMALIZE_OPTIONS})
+    world = world_alone(options.device)
+    by_itself = replace(world, rank=0, size=1)
+    plan = make_plan(given.surveys(options), given.optimizers, options, by_itself, ENGINES, must_fit=False)
+    staged = [stage(model, plan) for model in plan.models]
+    changes = summary(plan, "normalized")
+
+    apply_plan(plan, staged, given.optimizers)
+    for optimizer in given.optimizers:
+        follow_parameters(optimizer)
+        optimizer.register_load_state_dict_post_hook(follow_parameters)
+    _announce(plan, changes, Mesh(world))
+    return given.returned()
+
+
+def explain(*objects: Any, world_size: int | None = None, **settings: Any) -> Explanation:
+    """Works out what `prepare` would do. It changes nothing, and starts no process group.
+
+    Args:
+        *objects: What `prepare` would be given. A model may be on the meta device.
+        world_size: The number of ranks to plan for. By default, this job's.
+        **settings: The options that `prepare` would be given.
+
+    Returns:
+        The plan, which prints as a report and has `to_dict()`.
+
+    Example:
+        print(sw.explain(model, opt, world_size=8, precision="bf16"))
+    """
+    options, given = resolve(settings), Arguments(objects, "explain")
+    if given.earlier:
+        raise ShardwrightError("explain() was given something that is prepared already.", "Call it before prepare().")
+    world = world_alone(options.device, None if world_size is None else values.count("world_size", world_size))
+    return Explanation(make_plan(given.surveys(options), given.optimizers, options, world, ENGINES, must_fit=False))
+
+
+def _start(settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> tuple[Options, World]:
+    """Reads the options and joins the job. A rank whose options are wrong still joins the others, to tell them."""
+    try:
+        options = resolve(settings, defaults)
+    except ShardwrightError as error:
+        on_cpu = str(settings.get("device")) == "cpu"
+        world_on("cpu" if on_cpu else "auto", None).control.barrier("prepare()", failure=error)
+        raise
+    return options, world_on(options.device, options.timeout)
+
+
+def _check_engine(plan: Plan, given: Arguments) -> None:
+    """Refuses what takes the engine's library or the other ranks to find out."""
+    if plan.models:
+        with plan.mesh.control.propagating_errors("prepare()"):
+            kind = engine_class(plan.capabilities)
+        kind.check(plan.mesh)
+    trained = {id(info.tensor): info for model in plan.models for info in model.tensors if info.trains}
+    for optimizer in given.optimizers:
+        require_suitable(optimizer, trained, plan)
+        check_optimizer(optimizer)
+
+
+def _prepare_loaders(given: Arguments, plan: Plan) -> None:
+    """A prepared loader is a copy of the user's, so it can be made, and refused, before the commit."""
+    for loader in given.loaders:
+        trains = bool(given.optimizers) and loader is given.loaders[0]
+        given.results[id(loader)] = prepare_loader(loader, plan.mesh, plan.options.shard_data, trains)
+
+
+def _wrap(plan: Plan, staged: list[Staged]) -> None:
+    for model, shards in zip(plan.models, staged, strict=True):
+        device = device_of(model.survey.root) if model.keeps_device_map else plan.mesh.device
+        has_params = any(info.kind == "parameter" for info in model.tensors)
+        engine = start_engine(engine_class(plan.capabilities) if has_params else Engine, model, plan, shards)
+        install(engine, model.compute, device, moves_inputs=not model.keeps_device_map)
+        guard_other_optimizers()
+
+
+def _rebind(given: Arguments, plan: Plan, named: Collection[str]) -> None:
+    loaders = [given.results[id(loader)] for loader in given.loaders]
+    for optimizer in given.optimizers:
+        rebind(optimizer, plan.options, set(named), plan.mesh, loaders)
+    for scheduler in given.schedulers:
+        prepare_scheduler(scheduler)
+
+
+def _announce(plan: Plan, changes: str, mesh: Mesh) -> None:
+    if not plan.models:
+        return
+    streams = rng.capture(mesh.device)
+    low, high = mesh.control.barrier("prepare()", digest(streams.get(mesh.device.type, streams["torch"]).tolist()))
+    if not mesh.is_main:
+        return
+    if low == high and mesh.control.size > 1:
+        changes += "\n  note        all ranks would draw the same dropout and noise; sw.seed(n) gives each its own"
+    logger.info("shardwright: %s", changes)
+    for model in plan.models:
+        for warning in model.warnings:
+            warn(warning)

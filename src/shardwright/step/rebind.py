@@ -1,0 +1,93 @@
+"""Binds optimizers, in place, to the weights that the engines now run."""
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from shardwright.distributed.control import digest
+from shardwright.distributed.fingerprint import fingerprint
+from shardwright.distributed.mesh import Mesh
+from shardwright.engines.base import Engine, all_engines, param_info_of
+from shardwright.nested import local_tensor, map_tensors, tensors_in
+from shardwright.options import Options
+from shardwright.options.schema import STEP_OPTIONS
+from shardwright.planning.suitability import require_suitable
+from shardwright.planning.survey import PREPARED
+from shardwright.step.changes import claim_outside_tensors, replicate
+from shardwright.step.optimizer import PreparedOptimizer, prepared_class, stepper_of
+from shardwright.step.stepper import Stepper
+from shardwright.step.window import Window
+
+
+def engines_of(optimizer: Optimizer) -> list[Engine]:
+    infos = (param_info_of(param) for group in optimizer.param_groups for param in group["params"])
+    return list(dict.fromkeys(info.engine for info in infos if info))
+
+
+def models_of(optimizer: Optimizer) -> list[Engine]:
+    """Also those to which the optimizer's parameters were added after they were prepared."""
+    held = {id(param) for group in optimizer.param_groups for param in group["params"]}
+    engines = [engine for engine in engines_of(optimizer) if engine.adopter is None]
+    others = [engine for engine in list(all_engines) if PREPARED in vars(engine.module) and engine not in engines]
+    return engines or [engine for engine in others if not held.isdisjoint(map(id, engine.module.parameters()))]
+
+
+def check_optimizer(optimizer: Optimizer) -> None:
+    """Raises if the optimizer does not suit the engines of models that were prepared earlier. All ranks call it."""
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    for engine in engines_of(optimizer):
+        # Under FSDP the optimizer may still hold the tensors that the parameters have replaced.
+        infos = {id(param): info for param in params if (info := param_info_of(param)) and info.engine is engine}
+        require_suitable(optimizer, infos, engine.plan)
+
+
+def rebind(optimizer: Optimizer, options: Options, given: set[str], mesh: Mesh, loaders: list[Any]) -> None:
+    """An option that this call does not give is inherited from the optimizer's model."""
+    if stepper_of(optimizer) is None:
+        models = [engine.options for engine in models_of(optimizer)] or [options]
+        inherited = next((other for other in models if other.precision == "fp16"), models[0])
+        mine = replace(inherited, **{name: getattr(options, name) for name in STEP_OPTIONS if name in given})
+        _share_state(optimizer, mesh)
+        vars(optimizer)["_stepper"] = Stepper(optimizer, Window(mine, mesh, loaders), _bind)
+        kind: Any = type(optimizer)
+        optimizer.__class__ = prepared_class(PreparedOptimizer, kind)
+    _bind(optimizer)
+
+
+def _bind(optimizer: Optimizer) -> None:
+    stepper = stepper_of(optimizer)
+    assert stepper is not None
+    if outside := [
+        param for param in stepper.params() if param_info_of(param) is None
+    ]:  # such as a learned temperature
+        tensors = {f"outside_tensor_{index}": tensor for index, tensor in enumerate(outside)}
+        stepper.outside.append(replicate(tensors, stepper.window.options, stepper.window.mesh))
+        claim_outside_tensors()
+    for group in optimizer.param_groups:
+        for index, param in enumerate(group["params"]):
+            info = param_info_of(param)
+            if info and info.tensor is not param:
+                group["params"][index] = info.tensor
+                if param in optimizer.state:
+                    optimizer.state[info.tensor] = optimizer.state.pop(param)
+    stepper.refresh()
+
+
+def _share_state(optimizer: Optimizer, mesh: Mesh) -> None:
+    """State from earlier steps is rank 0's, as the weights are."""
+    if mesh.job.size == 1:
+        return
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    states = [optimizer.state.get(param) for param in params]
+    low, high = mesh.control.barrier(
+        "prepare()", digest([fingerprint(local_tensor(t)) for t in tensors_in(states, objects=True)])
+    )
+    if low == high:
+        return
+    for param, state in zip(params, states, strict=True):
+        if state := mesh.control.broadcast(map_tensors(state, torch.Tensor.cpu, objects=True)):
+            optimizer.state[param] = state
+        else:
+            optimizer.state.pop(param, None)

@@ -1,0 +1,211 @@
+"""One call of a prepared optimizer's `step`, which means the same on every engine."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.optim import Optimizer
+
+from shardwright._compat.autograd import in_backward
+from shardwright.distributed.progress import STEP, tracker
+from shardwright.engines.base import Engine, param_info_of
+from shardwright.errors import ShardwrightError
+from shardwright.log import warn
+from shardwright.step import audit, backward, optim_shards
+from shardwright.step.closures import Closure
+from shardwright.step.window import Window
+
+_EAGER_MOVES = 3
+stepping: list[Optimizer] = []  # the prepared optimizers whose own `step` is running
+
+
+class _Overflow(Exception):
+    """Leaves the optimizer's own `step`, from inside its closure."""
+
+
+class Stepper:
+    def __init__(self, optimizer: Optimizer, window: Window, bind: Callable[[Optimizer], None]) -> None:
+        self.optimizer, self.window, self.bind = optimizer, window, bind
+        self.outside: list[Engine] = []  # for the tensors that belong to no model
+        self.rates: list[float] = []  # at the last call, of the groups that a scheduler knows
+        self.eager_moves = 0  # deferred steps in a row after which they changed
+        patch = vars(optimizer).pop("step", None)  # a scheduler's would go round our step; anyone else's is kept
+        self.patch = None if hasattr(patch, "_wrapped_by_lr_sched") else patch
+        if window.size > 1:  # a GradScaler then shows itself to `step`, instead of unscaling a partial sum
+            vars(optimizer)["_step_supports_amp_scaling"] = True
+
+    def params(self) -> list[torch.Tensor]:
+        return [param for group in self.optimizer.param_groups for param in group["params"]]
+
+    def refresh(self) -> None:
+        """Reads the optimizer's groups, whose tensors `bind` has made prepared ones."""
+        window, params = self.window, self.params()
+        infos = [info for param in params if (info := param_info_of(param))]
+        self.ids, self.swaps = list(map(id, params)), optim_shards.needs_swap(infos)
+        window.hold(infos)
+        alone = all(engine.capabilities.one_process for engine in window.members)
+        self.plain = alone and window.options.max_grad_norm is None and not window.scaler
+        audit.enrol(self.optimizer, window)
+        optim_shards.conform(self.optimizer)
+
+    def step(self, inner: Callable[..., Any], closure: Callable[[], Any] | None, args: Any, kwargs: Any) -> Any:
+        window = self.window
+        count = 0
+        for group in self.optimizer.param_groups:
+            count += len(group["params"])
+        unwatched = self.plain and window.size == 1 and not (window.kinds or window.is_due)
+        if count != len(self.ids) or not (unwatched or list(map(id, self.params())) == self.ids):
+            self.bind(self.optimizer)
+        if window.idle:
+            window.wake()
+        if unwatched and closure is None:
+            window.close_unwatched()
+            stepping.append(self.optimizer)
+            try:
+                return inner(*args, **kwargs)
+            finally:
+                stepping.pop()
+
+        self.refuse_misuse()
+        backward.recover()
+        if window.size > 1:
+            self.notice_eager_scheduler()
+        sends = any(engine.capabilities.shards_optimizer or engine.buffers.changing for engine in window.members)
+        tracker.enter(STEP, sends and window.will_step)
+        try:
+            result = self.micro_step(inner, closure, args, kwargs)
+        except BaseException as error:
+            tracker.fail(STEP, error)
+            raise
+        tracker.leave(STEP)
+        return result
+
+    def micro_step(self, inner: Callable[..., Any], closure: Callable[[], Any] | None, args: Any, kwargs: Any) -> Any:
+        window = self.window
+        for engine in window.members:
+            engine.changes.follow()
+        if not window.will_step:
+            deferred = None if closure is None else Closure(closure, window, lambda: None)
+            if deferred:
+                deferred.evaluate()
+            window.defer()
+            return deferred.own_loss if deferred else None
+        short = window.micro_step + 1 < window.size
+        stepped, result = self.real_step(inner, closure, args, kwargs)
+        window.close(stepped, short)
+        after_step(window)
+        return result
+
+    def notice_eager_scheduler(self) -> None:
+        """A scheduler that was not prepared moves after deferred steps too, and so runs too fast."""
+        groups = self.optimizer.param_groups
+        rates = [group["lr"] for group in groups if "initial_lr" in group and isinstance(group["lr"], float)]
+        if self.window.micro_step and self.eager_moves < _EAGER_MOVES:
+            self.eager_moves = self.eager_moves + 1 if rates != self.rates else 0
+            if self.eager_moves == _EAGER_MOVES:
+                warn(
+                    "the learning rate changes after steps that accumulate= has deferred, so a scheduler that counts "
+                    "real steps runs too fast. Pass it to prepare(), or step it under `if opt.stepped:`."
+                )
+        self.rates = rates
+
+    def refuse_misuse(self) -> None:
+        window = self.window
+        if not self.plain or window.size > 1 or "weighted" in window.kinds or backward.is_scaled():
+            refuse_step_inside_backward()
+        scaled = "found_inf" in vars(self.optimizer)  # which a GradScaler sets where it leaves unscaling to `step`
+        if scaled and (window.size > 1 or window.options.max_grad_norm is not None):
+            option = "accumulate=" if window.size > 1 else "max_grad_norm= and a fused optimizer"
+            raise ShardwrightError(
+                f"the script's own GradScaler cannot be used with {option}: it would unscale at the wrong time.",
+                "Remove the scaler, pass precision='fp16' to prepare(), and call sw.backward(loss).",
+            )
+
+    def real_step(
+        self, inner: Callable[..., Any], closure: Callable[[], Any] | None, args: Any, kwargs: Any
+    ) -> tuple[bool, Any]:
+        """Whether the weights were updated, and what `step` returns."""
+        window = self.window
+        if (closure is None or window.unstepped is not None) and not window.ready_for_step():
+            return False, None
+        with ExitStack() as stack:
+            if closure is None:
+                self.expose_optim_shards(stack)
+                return True, inner(*args, **kwargs)
+
+            def in_the_models_view() -> Any:
+                stack.close()
+                loss = wrapped()
+                self.expose_optim_shards(stack)
+                return loss
+
+            def finish_gradients() -> None:
+                if not window.ready_for_step():
+                    raise _Overflow
+
+            wrapped = Closure(closure, window, finish_gradients)
+            self.expose_optim_shards(stack)
+            try:
+                return True, wrapped.result_for_script(inner(in_the_models_view, *args, **kwargs))
+            except _Overflow:
+                return False, wrapped.own_loss
+
+    def expose_optim_shards(self, stack: ExitStack) -> None:
+        """Until the stack closes, the optimizer holds what this rank owns. Then the model gets the new weights."""
+        for engine in self.window.members:
+            engine.restore_views()
+            stack.enter_context(engine.stepping())
+        if self.swaps:
+            stack.enter_context(optim_shards.swapped(self.optimizer))
+        stepping.append(self.optimizer)
+        stack.callback(stepping.pop)
+
+    def zero_grad(self, set_to_none: bool) -> bool:
+        """Whether the optimizer's own `zero_grad` must run too."""
+        window = self.window
+        if backward.running is not None:
+            backward.recover()
+        elif self.plain and window.latest is None and not (window.micro_step or window.unstepped or self.swaps):
+            return True  # no backward pass has ever reported to the window
+        if not window.allows_zero_grad():
+            return False
+        if self.swaps:
+            for engine, usage in window.members.items():
+                engine.clear_gradients(usage.params, set_to_none)
+        window.cleared(set_to_none)
+        return not self.swaps
+
+    def resume(self, steps: int, loss_scale: dict[str, Any] | None) -> None:
+        window = self.window
+        window.resume(steps)
+        self.optimizer.zero_grad()
+        vars(self.optimizer)["_opt_called"] = steps > 0
+        if window.scaler and loss_scale:
+            window.scaler.scale, window.scaler.good_steps = loss_scale["scale"], loss_scale["good_steps"]
+
+    @property
+    def layout(self) -> str | None:
+        """Whose part `state_dict()` holds, if it is not the whole."""
+        labels = {engine.capabilities.label for engine in self.window.members if engine.capabilities.shards_optimizer}
+        mesh = self.window.mesh
+        return f"rank {mesh.job.rank} of {mesh.job.size} under {' and '.join(sorted(labels))}" if labels else None
+
+
+def refuse_step_inside_backward() -> None:
+    if in_backward():
+        raise ShardwrightError(
+            "optimizer.step() was called inside the backward pass, before the gradients are reduced and averaged.",
+            "Remove the hook, and call step() after backward(). To save memory, use engine='fsdp' or offload=.",
+        )
+
+
+def after_step(window: Window, outside: Sequence[torch.Tensor] = ()) -> None:
+    """Keeps the ranks alike after a real step. `outside` are stepped tensors that nothing of ours synchronizes."""
+    if window.mesh.job.size == 1:
+        return
+    due = window.stepped and audit.is_due(window.steps)
+    if due:
+        audit.audit(list(window.members), f"of step {window.steps}", outside)
+    for engine in window.members:
+        engine.buffers.follow_main(due and engine.options.audit)

@@ -1,0 +1,82 @@
+"""Lets modules of different dtypes work side by side."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwright.nested import map_tensors
+from shardwright.paths import ancestors
+from shardwright.planning.blocks import is_callable
+from shardwright.planning.dtypes import HALVES
+from shardwright.planning.plan import ModelPlan
+
+_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)
+
+
+class Override:
+    """Stands in for one method of one module. Unlike a closure, it follows the module through copies and pickles."""
+
+    def __init__(self, module: nn.Module, name: str) -> None:
+        self.module, self.name, self.earlier = module, name, vars(module).get(name)
+        vars(module)[name] = self
+
+    @property
+    def __wrapped__(self) -> Any:
+        return self.earlier or getattr(type(self.module), self.name).__get__(self.module)
+
+    @property
+    def __func__(self) -> Any:
+        return getattr(type(self.module), self.name)
+
+    @property
+    def __name__(self) -> str:
+        return self.name
+
+    @property
+    def __self__(self) -> nn.Module:
+        return self.module
+
+
+class _OwnDtypeForward(Override):
+    def __init__(self, module: nn.Module, dtype: torch.dtype, around: torch.dtype, device_type: str) -> None:
+        super().__init__(module, "forward")
+        self.dtype, self.around, self.device_type = dtype, around, device_type
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = map_tensors((args, kwargs), lambda t: t.to(self.dtype) if t.is_floating_point() else t)
+        with torch.autocast(self.device_type, enabled=False):
+            output = self.__wrapped__(*args, **kwargs)
+        return map_tensors(output, lambda t: t.to(self.around) if t.dtype in (*HALVES, torch.float64) else t)
+
+
+class _MatchInput:
+    """The CPU's norm kernels refuse an input that is wider than their weight, and its autocast does not help."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        self.dtype = dtype
+
+    def __call__(self, _module: nn.Module, args: Any) -> Any:
+        return map_tensors(args, lambda t: t.to(self.dtype))
+
+
+def separate_dtypes(model: ModelPlan, device: torch.device) -> None:
+    compute, modules = model.compute, model.survey.by_fqn
+    if not compute.kept and not compute.autocast:
+        return
+    kept, islands = set(compute.kept), set()
+    for info in model.tensors:
+        if info.kind != "parameter" or not info.dtype.is_floating_point:
+            continue
+        keys = ancestors(info.fqn)[::-1]
+        callers = [key for key in keys if key in modules and is_callable(modules[key])]
+        if not kept.isdisjoint(keys) and callers:
+            top = next(key for key in keys if key in kept)
+            key = next((key for key in callers if len(key) >= len(top)), callers[-1])
+            if key not in islands and not isinstance(vars(modules[key]).get("forward"), _OwnDtypeForward):
+                islands.add(key)
+                _OwnDtypeForward(modules[key], info.dtype, compute.dtype, device.type)
+        elif compute.autocast and device.type == "cpu" and info.dtype in HALVES:
+            for owner, name in info.owners:
+                if name == "weight" and isinstance(owner, _NORMS):
+                    owner.register_forward_pre_hook(_MatchInput(info.dtype))

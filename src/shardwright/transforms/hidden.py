@@ -1,0 +1,110 @@
+"""Registers hidden modules and weights, so that engines see them, without changing what the model means."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwright.paths import ancestors, fqn_of
+from shardwright.planning.plan import ModelPlan
+from shardwright.planning.survey import HIDDEN_CHILD
+
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn.ParameterDict)
+
+
+class Hidden(nn.Module):
+    """Holds what was hidden. In a state dict, what trains appears under its own key and the rest not at all."""
+
+    def __init__(self, key: str) -> None:
+        super().__init__()
+        self.key = key  # its own, from the root
+        self.keys: dict[str, str] = {}  # each member's name here → its key in the model
+        self.shown: set[str] = set()  # the members that train
+        self.follow: set[str] = set()  # those that follow `model.train()`
+
+    def add(self, key: str, member: nn.Module | torch.Tensor) -> str:
+        name = key.replace(".", "_")
+        while name in self.keys or hasattr(self, name):
+            name += "_"
+        table: Any = self._modules if isinstance(member, nn.Module) else self._parameters
+        table[name], self.keys[name] = member, key
+        return name
+
+    def follow_replacements(self, root: nn.Module) -> None:
+        """Holds the module that each key leads to now, if the script has put another in the list or the dict."""
+        for name in self._modules:
+            info: object = root
+            for part in self.keys[name].split("."):
+                info = _member(info, part)
+            if isinstance(info, nn.Module):
+                self._modules[name] = info
+
+    def forward(self, value: Any) -> Any:
+        """Changes nothing, for a model that calls each of its children in turn."""
+        return value
+
+    def train(self, mode: bool = True) -> "Hidden":
+        self.training = mode
+        for name in self.follow:
+            self.get_submodule(name).train(mode)
+        return self
+
+    def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
+        destination = {} if destination is None else destination
+        if not prefix.endswith(self.key + "."):
+            return destination
+        for inner, value in super().state_dict(keep_vars=keep_vars).items():
+            name, dot, rest = inner.partition(".")
+            if name in self.shown:
+                destination[prefix.removesuffix(self.key + ".") + self.keys[name] + dot + rest] = value
+        return destination
+
+    def before_load(self, _root: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        names = {prefix + key: name for name, key in self.keys.items()}
+        for key in list(state):
+            if member := next((above for above in ancestors(key) if above in names), None):
+                state[f"{prefix}{self.key}.{names[member]}{key[len(member) :]}"] = state.pop(key)
+
+    def after_load(self, _root: nn.Module, report: Any) -> None:
+        """A state dict from before `prepare` lacks every hidden weight, and must still load strictly."""
+        report.missing_keys[:] = [key for key in report.missing_keys if f".{self.key}." not in f".{key}"]
+
+
+def _member(owner: object, name: str) -> object:
+    if isinstance(owner, (list, tuple)) and name.isdecimal():
+        return owner[int(name)] if int(name) < len(owner) else None
+    if isinstance(owner, dict):
+        return next((value for key, value in owner.items() if str(key) == name), None)
+    return getattr(owner, name, None)
+
+
+def register(model: ModelPlan) -> None:
+    survey = model.survey
+    for info in model.frozen:
+        info.tensor.requires_grad_(False)
+    weights = [info for info in survey.tensors if info.kind == "parameter" and not info.owners]
+    if not survey.hidden and not weights:
+        return
+    holder = _holder(survey.root)
+    training = {key for t in model.tensors if t.trains and t.hidden for key in ancestors(t.fqn)}
+    adopted = {key for info in model.adopted for key in ancestors(info.fqn)}
+    for path, module in survey.hidden.items():
+        key = fqn_of(path)
+        name = next((n for n, member in holder._modules.items() if member is module), None) or holder.add(key, module)
+        holder.follow |= {name} if key in adopted else set()
+    for info in weights:
+        name = next((n for n, member in holder._parameters.items() if member is info.tensor), "")
+        info.owners.append((holder, name or holder.add(info.fqn, info.tensor)))
+    holder.shown = {name for name, key in holder.keys.items() if key in training}
+
+
+def _holder(root: nn.Module) -> Hidden:
+    # A new child would change a container's length and its last item, so one of its members takes it.
+    hosts = (item for item in root.named_modules() if not isinstance(item[1], _CONTAINERS))
+    key, host = next(hosts, ("", root))
+    holder = host._modules.get(HIDDEN_CHILD)
+    if not isinstance(holder, Hidden):
+        holder = host._modules[HIDDEN_CHILD] = Hidden(f"{key}.{HIDDEN_CHILD}".lstrip("."))
+        root.register_load_state_dict_pre_hook(holder.before_load)
+        root.register_load_state_dict_post_hook(holder.after_load)
+    return holder

@@ -1,0 +1,107 @@
+"""Activation checkpointing. A block is recomputed from the state that its forward saw, and leaves no trace."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwright.nested import tensors_in
+from shardwright.planning.plan import ModelPlan
+from shardwright.transforms.dtypes import Override
+
+_SCALARS = (bool, int, float)
+
+
+def checkpoint_blocks(model: ModelPlan, blocks: list[nn.Module]) -> None:
+    for module in model.survey.modules.values():
+        # A transformers block must also stop filling its cache, or the recomputation would fill it twice.
+        if getattr(type(module), "supports_gradient_checkpointing", False) and not _checkpoints_itself(module):
+            enable = getattr(module, "activation_checkpointing_enable", None) or module.gradient_checkpointing_enable
+            enable({"use_reentrant": False})  # type: ignore[operator]
+            for inner in module.modules():
+                if "_gradient_checkpointing_func" in vars(inner):
+                    vars(inner)["_gradient_checkpointing_func"] = partial(_recomputed, inner)
+    for block in blocks:
+        if not _checkpoints_itself(block) and not isinstance(vars(block).get("forward"), _Checkpointed):
+            _Checkpointed(block, "forward")
+
+
+def _checkpoints_itself(module: nn.Module) -> bool:
+    names = ("gradient_checkpointing", "activation_checkpointing")
+    return any(vars(inner).get(name) is True for inner in module.modules() for name in names)
+
+
+class _Checkpointed(Override):
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return self.__wrapped__(*args, **kwargs)
+        return _recomputed(self.module, self.__wrapped__, *args, **kwargs)
+
+
+def _recomputed(owner: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    from torch.utils.checkpoint import checkpoint
+
+    # torch keeps the random state of the devices that positional arguments are on, so keywords are shown to it too.
+    count, arguments = len(args), (*args, *tensors_in(kwargs))
+
+    def run(*given: Any) -> Any:
+        return function(*given[:count], **kwargs)
+
+    if torch.compiler.is_compiling():  # which traces the block once, and replays no side effect
+        return checkpoint(run, *arguments, use_reentrant=False)
+    module = getattr(getattr(function, "func", function), "__self__", function)
+    rewind = _Rewind(module if isinstance(module, nn.Module) else owner)
+    output = checkpoint(run, *arguments, use_reentrant=False, context_fn=lambda: (nullcontext(), rewind))
+    rewind.drop_caches()
+    return output
+
+
+class _Rewind:
+    """Inside it, a block's buffers and plain numbers are as they were when this was made.
+
+    Batch norm must not count a batch twice, and spectral norm must repeat its power iteration, not go on with it.
+    """
+
+    def __init__(self, block: nn.Module) -> None:
+        self.before = {module: (_copies(module._buffers), _scalars(module)) for module in block.modules()}
+        self.caches = {
+            (module, name): (value, value._version)
+            for module in self.before
+            for name in module._non_persistent_buffers_set
+            if (value := module._buffers.get(name)) is not None and not value.is_inference()
+        }
+        self.after: dict[nn.Module, tuple[dict[str, torch.Tensor | None], dict[str, Any]]] = {}
+
+    def drop_caches(self) -> None:
+        """Lets go of the copies of non-persistent buffers that the forward has left alone, which can be large."""
+        for (module, name), (value, version) in self.caches.items():
+            if module._buffers.get(name) is value and value._version == version:
+                del self.before[module][0][name]
+        self.caches = {}
+
+    def __enter__(self) -> None:
+        self.after = {module: (dict(module._buffers), _scalars(module)) for module in self.before}
+        for module, (buffers, scalars) in self.before.items():
+            module._buffers.update(_copies(buffers))  # a second backward pass rewinds again
+            vars(module).update(scalars)
+
+    def __exit__(self, *_: object) -> None:
+        for module, (buffers, scalars) in self.after.items():
+            module._buffers.update(buffers)
+            vars(module).update(scalars)
+
+
+def _copies(buffers: dict[str, torch.Tensor | None]) -> dict[str, torch.Tensor | None]:
+    return {name: None if value is None else value.clone() for name, value in buffers.items()}
+
+
+def _scalars(module: nn.Module) -> dict[str, Any]:
+    """Without the counters that DeepSpeed's hooks keep on a module for its backward pass."""
+    return {
+        name: value
+        for name, value in vars(module).items()
+        if type(value) in _SCALARS and not name.startswith(("ds_", "applied_pre_backward"))
+    }
