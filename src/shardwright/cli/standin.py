@@ -10,7 +10,7 @@ import torch
 from accelerate.data_loader import DataLoaderShard
 from accelerate.scheduler import AcceleratedScheduler
 
-from shardwright.data.deal import Dealer, Hand
+from shardwright.data.sharder import BatchSharder, LocalBatch
 from shardwright.step import clipping
 from shardwright.step.window import Window
 
@@ -22,14 +22,15 @@ def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
 
 
 def stand_in_for(ranks: int) -> None:
+    """Patches loaders to yield every rank's local batch in turn, and windows to be that many times as long."""
     windows: list[Window] = []
 
-    def deal(inner: Any, dealer: Dealer, order: Any, position: int, opening: list[Any]) -> Iterator[Hand]:
-        dealers = [replace(dealer, rank=rank, ranks=ranks) for rank in range(ranks)]
-        hands = [
-            inner(d, own, position, list(opening)) for d, own in zip(dealers, itertools.tee(order, ranks), strict=True)
+    def shard(inner: Any, sharder: BatchSharder, order: Any, position: int, head: list[Any]) -> Iterator[LocalBatch]:
+        by_rank = [
+            inner(replace(sharder, rank=rank, ranks=ranks), items, position, list(head))
+            for rank, items in enumerate(itertools.tee(order, ranks))
         ]
-        return itertools.chain.from_iterable(zip(*hands, strict=True))
+        return itertools.chain.from_iterable(zip(*by_rank, strict=True))
 
     def open_window(inner: Any, window: Window, *args: Any) -> None:
         inner(window, *args)
@@ -43,8 +44,8 @@ def stand_in_for(ranks: int) -> None:
     def norm_or_zero(inner: Any, *args: Any) -> torch.Tensor:
         return torch.zeros(()) if (norm := inner(*args)) is None else norm
 
-    around(Dealer, "deal", deal)
-    around(Dealer, "steps", lambda inner, dealer, items: inner(replace(dealer, ranks=ranks), items))
+    around(BatchSharder, "shard", shard)
+    around(BatchSharder, "steps", lambda inner, sharder, items: inner(replace(sharder, ranks=ranks), items))
     around(Window, "__init__", open_window)
     for name in ("clip_grad_norm_", "clip_grad_value_"):
         around(torch.nn.utils, name, clip_when_due)
@@ -53,7 +54,7 @@ def stand_in_for(ranks: int) -> None:
 
 
 def _stand_in_under_accelerate(ranks: int) -> None:
-    """Our window goes round accelerate's, and a scheduler still steps once for each rank."""
+    """Makes our window decide in place of accelerate's. A scheduler still steps once for each rank."""
 
     def step(inner: Any, scheduler: Any, *args: Any, **kwargs: Any) -> None:
         for _ in range(ranks if scheduler.step_with_optimizer and not scheduler.split_batches else 1):

@@ -7,7 +7,7 @@ from typing import Any
 import numpy
 import torch
 
-from shardwright.data.passes import Pass
+from shardwright.data.iteration import Iteration
 from shardwright.data.sources import Source
 from shardwright.distributed import rng
 from shardwright.errors import ShardwrightError
@@ -22,27 +22,27 @@ def is_sized(thing: Any) -> bool:
         return False
 
 
-def without_padding(leaves: dict[str, Any], passes: list[Pass], source: Source) -> dict[str, Any]:
-    """Cuts each leaf to its real rows. `passes` are those whose current batch the leaves may come from.
+def without_padding(leaves: dict[str, Any], iterations: list[Iteration], source: Source) -> dict[str, Any]:
+    """Cuts each leaf to its real rows. `iterations` are those whose current batch the leaves may come from.
 
     Returns no leaves for an empty batch whose value is only a placeholder, such as `None`.
     """
     if all(rows is None or (isinstance(rows, list) and not rows) for rows in leaves.values()) and _is_empty(
-        passes[0].batch
+        iterations[0].batch
     ):
         return {}
     real: dict[int, int] = {}  # by the number of rows
     cut = {}
     for path, rows in leaves.items():
         count = len(rows) if is_sized(rows) else None
-        fitting = [current for current in passes if count is not None and _fits(count, current, source)]
+        fitting = [iteration for iteration in iterations if count is not None and _fits(count, iteration, source)]
         if count is None or not fitting:
             raise ShardwrightError(
                 f"gather(loader=): {path} has {count or 'no'} rows, not one for each sample of the current batch.",
                 "Gather per-sample values (reduction='none') batch by batch, or use sw.mean().",
             )
         if count not in real:
-            answers = {_real_rows(count, current, source) for current in fitting}
+            answers = {_real_rows(count, iteration, source) for iteration in fitting}
             if len(answers) > 1:
                 raise ShardwrightError(
                     "gather(loader=) cannot tell the loop's batch from the one that was taken inside the loop.",
@@ -53,29 +53,29 @@ def without_padding(leaves: dict[str, Any], passes: list[Pass], source: Source) 
     return cut
 
 
-def _fits(count: int, current: Pass, source: Source) -> bool:
-    assert current.hand is not None
-    if source.unit != "samples" or count == len(current.hand.items):
+def _fits(count: int, iteration: Iteration, source: Source) -> bool:
+    assert iteration.local is not None
+    if not source.counts_samples or count == len(iteration.local.items):
         return True
     if count == 0:
-        return _is_empty(current.batch)
-    return count < len(current.hand.items) and count in _lengths(current.batch).values()
+        return _is_empty(iteration.batch)
+    return count < len(iteration.local.items) and count in _lengths(iteration.batch).values()
 
 
-def _real_rows(count: int, current: Pass, source: Source) -> int:
-    hand = current.hand
-    assert hand is not None
-    if not hand.real or not count:
+def _real_rows(count: int, iteration: Iteration, source: Source) -> int:
+    local = iteration.local
+    assert local is not None
+    if not local.real or not count:
         return 0
-    if hand.real == len(hand.items):
+    if local.real == len(local.items):
         return count
-    if count == len(hand.items):
-        return hand.real
+    if count == len(local.items):
+        return local.real
     # Samples were dropped from a padded batch. Collating each side alone shows from which.
     real, padding = (
-        _lengths_alone(items, current, source) for items in (hand.items[: hand.real], hand.items[hand.real :])
+        _lengths_alone(items, iteration, source) for items in (local.items[: local.real], local.items[local.real :])
     )
-    fields = [field for field, length in _lengths(current.batch).items() if length == count]
+    fields = [field for field, length in _lengths(iteration.batch).items() if length == count]
     answers = {real.get(field, 0) for field in fields if real.get(field, 0) + padding.get(field, 0) == count}
     if len(answers) != 1:
         raise ShardwrightError(
@@ -86,18 +86,18 @@ def _real_rows(count: int, current: Pass, source: Source) -> int:
     return answers.pop()
 
 
-def _lengths_alone(items: list[Any], current: Pass, source: Source) -> dict[str, int]:
+def _lengths_alone(items: list[Any], iteration: Iteration, source: Source) -> dict[str, int]:
     random = rng.capture()
     try:
         with suppress(Exception):  # most collators fail when nothing is left; the caller checks the sum
-            return _lengths(source.collate(items, current))
+            return _lengths(source.collate(items, iteration))
         return {}
     finally:
         rng.restore(random)
 
 
 def _lengths(value: Any, path: str = "", depth: int = 0) -> dict[str, int]:
-    """The length of each field of a batch that may have a row a sample: arrays and lists."""
+    """Returns the length of each field of a batch that may have a row a sample: arrays and lists."""
     if isinstance(value, (torch.Tensor, numpy.ndarray)):
         return {path: len(value)} if value.ndim else {}
     found: dict[str, int] = {}

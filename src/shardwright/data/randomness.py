@@ -11,8 +11,8 @@ from torch.utils.data import DataLoader, Dataset, IterableDataset
 from shardwright.distributed.rng import seed_host
 
 
-def shufflers(loader: DataLoader[Any]) -> list[Any]:
-    """The objects that may shuffle: the samplers, however nested, and a stream."""
+def shufflers_of(loader: DataLoader[Any]) -> list[Any]:
+    """Returns the objects that may shuffle: the samplers, however nested, and a stream."""
     found: list[Any] = []
     pending: list[Any] = [loader.batch_sampler, loader.sampler]
     if isinstance(loader.dataset, IterableDataset):
@@ -25,16 +25,16 @@ def shufflers(loader: DataLoader[Any]) -> list[Any]:
     return found
 
 
-def _slots(loader: DataLoader[Any]) -> Iterator[tuple[str, dict[str, Any], str]]:
+def _attributes(loader: DataLoader[Any]) -> Iterator[tuple[str, dict[str, Any], str]]:
     yield "loader.generator", vars(loader), "generator"
-    for number, thing in enumerate(shufflers(loader)):
+    for number, thing in enumerate(shufflers_of(loader)):
         yield from ((f"{number}.{name}", vars(thing), name) for name in vars(thing))
 
 
-def capture_own(loader: DataLoader[Any]) -> dict[str, Any]:
-    """The generators, seeds and epoch counters that the loader's parts keep for themselves."""
+def capture_samplers(loader: DataLoader[Any]) -> dict[str, Any]:
+    """Returns the generators, seeds and epoch counters that the loader and its shufflers keep for themselves."""
     state: dict[str, Any] = {}
-    for key, owner, name in _slots(loader):
+    for key, owner, name in _attributes(loader):
         value = owner[name]
         if isinstance(value, torch.Generator):
             state[key] = value.get_state()
@@ -46,20 +46,24 @@ def capture_own(loader: DataLoader[Any]) -> dict[str, Any]:
             state[key] = value.get_state()
         elif isinstance(value, int) and name.strip("_").endswith(("seed", "epoch")):
             state[key] = value
-    for key, part in _epoch_properties(loader):
-        state[key] = part.epoch
+    for key, shuffler in _epoch_properties(loader):
+        state[key] = shuffler.epoch
     return state
 
 
 def _epoch_properties(loader: DataLoader[Any]) -> Iterator[tuple[str, Any]]:
-    """The parts whose epoch is no plain attribute. A `datasets` stream keeps it in memory shared with the workers."""
-    for number, part in enumerate(shufflers(loader)):
-        if hasattr(part, "set_epoch") and "epoch" not in vars(part) and isinstance(getattr(part, "epoch", None), int):
-            yield f"{number}.set_epoch", part
+    """Yields the shufflers whose epoch is no plain attribute, such as a `datasets` stream's in shared memory."""
+    for number, shuffler in enumerate(shufflers_of(loader)):
+        if (
+            hasattr(shuffler, "set_epoch")
+            and "epoch" not in vars(shuffler)
+            and isinstance(getattr(shuffler, "epoch", None), int)
+        ):
+            yield f"{number}.set_epoch", shuffler
 
 
-def reseed_own(loader: DataLoader[Any], seed: int) -> None:
-    for _, owner, name in _slots(loader):
+def reseed_samplers(loader: DataLoader[Any], seed: int) -> None:
+    for _, owner, name in _attributes(loader):
         value = owner[name]
         if isinstance(value, torch.Generator):
             value.manual_seed(seed)
@@ -69,11 +73,11 @@ def reseed_own(loader: DataLoader[Any], seed: int) -> None:
             value.bit_generator.state = type(value.bit_generator)(seed).state
 
 
-def restore_own(loader: DataLoader[Any], state: dict[str, Any]) -> None:
-    for key, part in _epoch_properties(loader):
-        if key in state and part.epoch != state[key]:
-            part.set_epoch(state[key])
-    for key, owner, name in list(_slots(loader)):
+def restore_samplers(loader: DataLoader[Any], state: dict[str, Any]) -> None:
+    for key, shuffler in _epoch_properties(loader):
+        if key in state and shuffler.epoch != state[key]:
+            shuffler.set_epoch(state[key])
+    for key, owner, name in list(_attributes(loader)):
         if key not in state:
             continue
         value = owner[name]
@@ -87,25 +91,25 @@ def restore_own(loader: DataLoader[Any], state: dict[str, Any]) -> None:
             owner[name] = state[key]
 
 
-class Ticket(list[Any]):
-    """A batch's indexes, with the seed for loading it."""
+class SeededIndices(list[Any]):
+    """A batch's indices, with the seed for loading it."""
 
     seed = 0
 
 
-class Reseeding(Dataset[Any]):
+class ReseedingDataset(Dataset[Any]):
     """Seeds the worker for each batch, so that augmentations do not depend on where a run was resumed."""
 
     def __init__(self, dataset: Any) -> None:
         vars(self)["_dataset"] = dataset
 
-    def __getitems__(self, ticket: Ticket) -> Any:
-        seed_host(ticket.seed)
+    def __getitems__(self, indices: SeededIndices) -> Any:
+        seed_host(indices.seed)
         fetch = getattr(self._dataset, "__getitems__", None)
-        return fetch(list(ticket)) if fetch else [self._dataset[index] for index in ticket]
+        return fetch(list(indices)) if fetch else [self._dataset[index] for index in indices]
 
     def __getitem__(self, index: Any) -> Any:
-        if isinstance(index, Ticket):
+        if isinstance(index, SeededIndices):
             seed_host(index.seed)
             (index,) = index
         return self._dataset[index]

@@ -1,7 +1,6 @@
 """One epoch's batches for this rank, from a map-style dataset or from a stream.
 
-Loading itself is left to a copy of the user's loader, with its class, collator and workers. The private
-attributes of `DataLoader` that we use are here.
+Loading itself is left to an *inner loader*: a copy of the user's, with its class, collator and workers.
 """
 
 import copy
@@ -12,12 +11,12 @@ from typing import Any
 
 import torch
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, IterableDataset
-from torch.utils.data._utils.pin_memory import pin_memory
 
+from shardwright._compat import dataloader
 from shardwright.data import hf_streams
-from shardwright.data.deal import Dealer, Hand, marking_last
-from shardwright.data.passes import Pass
-from shardwright.data.randomness import Reseeding, Ticket, shufflers
+from shardwright.data.iteration import Iteration
+from shardwright.data.randomness import ReseedingDataset, SeededIndices, shufflers_of
+from shardwright.data.sharder import BatchSharder, LocalBatch, marking_last
 from shardwright.distributed.control import digest
 from shardwright.distributed.mesh import Mesh
 from shardwright.errors import ShardwrightError
@@ -25,20 +24,15 @@ from shardwright.errors import ShardwrightError
 _EDITABLE = ("collate_fn", "worker_init_fn", "pin_memory")
 
 
-def _is_stateful(loader: Any) -> bool:
-    return any(kind.__name__ == "StatefulDataLoader" for kind in type(loader).__mro__)
+def _inner_loader(loader: DataLoader[Any], **changes: Any) -> Any:
+    """Returns a copy that keeps batches in order, and draws its workers' seeds from a generator of its own."""
+    return dataloader.copy_loader(loader, **changes, in_order=True, generator=torch.Generator("cpu"))
 
 
-def _copy(loader: DataLoader[Any], **changes: Any) -> Any:
-    twin = copy.copy(loader)
-    vars(twin).update(changes, _iterator=None, generator=torch.Generator("cpu"))
-    return twin
-
-
-def _drawing(start: Pass, items: Iterator[Any], chunks: Iterator[int]) -> Iterator[Any]:
-    """Pulls the items under the pass's random streams, several at a time, since swapping streams is slow."""
+def _drawing(iteration: Iteration, items: Iterator[Any], chunks: Iterator[int]) -> Iterator[Any]:
+    """Pulls the items under the iteration's random streams, several at a time, since swapping streams is slow."""
     for chunk in chunks:
-        with start.drawing():
+        with iteration.drawing():
             pulled = list(islice(items, chunk))
         yield from pulled
         if len(pulled) < chunk:
@@ -57,69 +51,74 @@ def _one_is_empty() -> ShardwrightError:
 
 
 class Source:
-    unit = "samples"  # what a position counts
-    dealer: Dealer
+    """Reads a loader's batches. With a `shared_order`, all ranks draw one order, and each keeps its share of it."""
+
+    counts_samples: bool  # it shards samples, and a position counts them; otherwise whole batches
+    sharder: BatchSharder
 
     def __init__(self, loader: DataLoader[Any], mesh: Mesh, shard: bool) -> None:
         self.loader, self.mesh = loader, mesh
-        parts = shufflers(loader)
-        self.shared = shard and not any(vars(part).get("num_replicas", 1) > 1 for part in parts)
-        self.idle: list[Any] = []  # copies of the loader, which keep their persistent workers between passes
+        shufflers = shufflers_of(loader)
+        self.shared_order = shard and not any(vars(shuffler).get("num_replicas", 1) > 1 for shuffler in shufflers)
+        self.idle: list[Any] = []  # inner loaders, which keep their persistent workers between iterations
 
     def collates_in_workers(self) -> bool:
         return self.loader.num_workers > 0
 
-    def batches(self, start: Pass) -> Generator[tuple[Any, Hand], None, None]:
-        inner = self.idle.pop() if self.idle else self.new_inner()  # passes that overlap cannot share one
+    def batches(self, iteration: Iteration) -> Generator[tuple[Any, LocalBatch], None, None]:
+        inner = self.idle.pop() if self.idle else self.new_inner()  # iterations that overlap cannot share one
         try:
-            yield from self.read(inner, start)
+            yield from self.read(inner, iteration)
         finally:
             self.idle.append(inner)
 
     def follow_edits(self, prepared: Any) -> None:
-        """Takes up what the script has set on the prepared loader since the last pass."""
+        """Takes up what the script has set on the prepared loader since the last iteration."""
         changed = {name: value for name in _EDITABLE if (value := vars(prepared)[name]) is not vars(self.loader)[name]}
         if changed:
             self.loader, self.idle = copy.copy(self.loader), []
-            vars(self.loader).update(changed)
+            dataloader.set_fields(self.loader, **changed)
 
     def new_inner(self) -> Any:
         raise NotImplementedError
 
-    def read(self, inner: Any, start: Pass) -> Iterator[tuple[Any, Hand]]:
+    def read(self, inner: Any, iteration: Iteration) -> Iterator[tuple[Any, LocalBatch]]:
         raise NotImplementedError
 
-    def fast_forward(self, start: Pass) -> None:
-        """Leaves the random state as it is at the pass's position, without loading a batch."""
-        if start.snapshot is not None:
-            start.streams.state = start.snapshot["random"]
+    def fast_forward(self, iteration: Iteration) -> None:
+        """Leaves the random state as it is at the iteration's position, without loading a batch."""
+        if iteration.snapshot is not None:
+            iteration.streams.state = iteration.snapshot["random"]
 
-    def collate(self, items: list[Any], start: Pass) -> Any:
-        """Makes a batch of some of the items in the pass's current hand."""
+    def collate(self, items: list[Any], iteration: Iteration) -> Any:
+        """Makes a batch of some of the items in the iteration's newest local batch."""
         raise NotImplementedError
 
     def length(self) -> int:
         raise NotImplementedError
 
-    def deal_to(self, size: int, drop_last: bool, interleave: bool = False) -> None:
-        rank, ranks = (self.mesh.data.rank, self.mesh.data.size) if self.shared else (0, 1)
-        self.dealer = Dealer(rank, ranks, size, drop_last, interleave)
+    def set_sharder(self, size: int, drop_last: bool, interleave: bool = False) -> None:
+        rank, ranks = (self.mesh.data.rank, self.mesh.data.size) if self.shared_order else (0, 1)
+        self.sharder = BatchSharder(rank=rank, ranks=ranks, size=size, drop_last=drop_last, interleave=interleave)
 
-    def hands(self, hands: Iterator[Hand], first: Hand | None = None) -> Iterator[Hand]:
-        return marking_last(hands if self.shared or self.mesh.data.size == 1 else self.until_all_end(hands, first))
+    def aligned(self, batches: Iterator[LocalBatch], first: LocalBatch | None = None) -> Iterator[LocalBatch]:
+        """Makes the batches end together on all ranks, and marks the last."""
+        if not self.shared_order and self.mesh.data.size > 1:
+            batches = self.pad_to_longest(batches, first)
+        return marking_last(batches)
 
-    def until_all_end(self, hands: Iterator[Hand], first: Hand | None) -> Iterator[Hand]:
-        """Each rank has data of its own. One that runs out repeats its first batch until the others do too."""
+    def pad_to_longest(self, local_batches: Iterator[LocalBatch], first: LocalBatch | None) -> Iterator[LocalBatch]:
+        """Repeats the first batch on a rank whose own data has run out, until the other ranks' has too."""
         latest = first
         for step in count():
-            hand = next(hands, None)
-            first, latest = first or hand, hand or latest
-            if not self.goes_on(step, hand is not None, first is not None):
+            local = next(local_batches, None)
+            first, latest = first or local, local or latest
+            if not self.continues(step, local is not None, first is not None):
                 return
             assert first is not None and latest is not None
-            yield hand or Hand(first.items, 0, latest.position, snapshot=latest.snapshot)
+            yield local or LocalBatch(items=first.items, real=0, position=latest.position, snapshot=latest.snapshot)
 
-    def goes_on(self, step: int, has_batch: bool, had_batch: bool) -> bool:
+    def continues(self, step: int, has_batch: bool, had_batch: bool) -> bool:
         low, high = self.mesh.control.barrier("the next batch of a loader", has_batch + had_batch)
         if high == 2 and low == 0:
             raise _one_is_empty()
@@ -127,106 +126,113 @@ class Source:
 
 
 class MapSource(Source):
+    """Shards the sampler's indices, so that each rank loads only its own samples."""
+
     def __init__(self, loader: DataLoader[Any], mesh: Mesh, shard: bool) -> None:
         super().__init__(loader, mesh, shard)
         batcher: Any = loader.batch_sampler
         regular = loader.batch_size is not None or type(batcher) is BatchSampler
         self.order: Any = batcher.sampler if regular else loader.sampler if batcher is None else batcher
-        self.standard = regular and type(self.order) is DistributedSampler and self.order.num_replicas == mesh.data.size
-        self.shared |= self.standard
-        self.unit = "samples" if regular else "batches"
-        self.deal_to(batcher.batch_size if regular else 1, bool(getattr(batcher, "drop_last", False)), self.standard)
-        self.slot = "sampler" if batcher is None else "batch_sampler"
+        self.is_distributed_sampler = (
+            regular and type(self.order) is DistributedSampler and self.order.num_replicas == mesh.data.size
+        )
+        self.shared_order |= self.is_distributed_sampler
+        self.counts_samples = regular
+        self.set_sharder(
+            batcher.batch_size if regular else 1,
+            bool(getattr(batcher, "drop_last", False)),
+            self.is_distributed_sampler,
+        )
+        self.sampler_field = "sampler" if batcher is None else "batch_sampler"
         self.longest: int | None = None
         self.count_longest()
 
     def follow_edits(self, prepared: Any) -> None:
         super().follow_edits(prepared)
         batcher: Any = self.loader.batch_sampler
-        if self.unit == "samples" and batcher.batch_size != self.dealer.size:
-            self.deal_to(batcher.batch_size, batcher.drop_last, self.standard)
+        if self.counts_samples and batcher.batch_size != self.sharder.size:
+            self.set_sharder(batcher.batch_size, batcher.drop_last, self.is_distributed_sampler)
             self.count_longest()
 
     def count_longest(self) -> None:
-        if not self.shared and hasattr(self.order, "__len__"):
-            shortest, self.longest = self.mesh.control.barrier("prepare()", self.dealer.steps(len(self.whole_order())))
+        if not self.shared_order and hasattr(self.order, "__len__"):
+            shortest, self.longest = self.mesh.control.barrier(
+                "prepare()", self.sharder.steps(len(self.global_order()))
+            )
             if self.longest and not shortest:
                 raise _one_is_empty()
 
     def new_inner(self) -> Any:
         loader = self.loader
-        dataset = Reseeding(loader.dataset) if loader.num_workers else loader.dataset
-        inner = _copy(loader, dataset=dataset, **{self.slot: _Tickets()}, in_order=True)
-        if _is_stateful(loader) and type(loader).__iter__.__qualname__.startswith("StatefulDataLoader"):
+        dataset = ReseedingDataset(loader.dataset) if loader.num_workers else loader.dataset
+        inner = _inner_loader(loader, dataset=dataset, **{self.sampler_field: _IndexQueue()})
+        if dataloader.has_stateful_iter(loader):
             inner.__class__ = DataLoader  # the position is ours to keep
         return inner
 
-    def whole_order(self) -> Any:
-        if not self.standard:
-            return self.order
-        whole, samples = copy.copy(self.order), len(self.order.dataset)
-        whole.num_replicas, whole.rank = 1, 0
-        whole.num_samples = whole.total_size = min(samples, self.order.total_size)
-        whole.drop_last = True
-        return whole
+    def global_order(self) -> Any:
+        """Returns the sampler. A `DistributedSampler` is copied so that it yields all ranks' indices."""
+        return dataloader.for_all_ranks(self.order) if self.is_distributed_sampler else self.order
 
     def length(self) -> int:
-        return self.dealer.steps(len(self.whole_order())) if self.longest is None else self.longest
+        return self.sharder.steps(len(self.global_order())) if self.longest is None else self.longest
 
-    def drawn_order(self, start: Pass) -> Iterator[Any]:
+    def drawn_order(self, iteration: Iteration) -> Iterator[Any]:
         # A sampler may draw once more as it ends, which a peek must not make it do.
-        chunks = chain([2 * self.dealer.size * self.dealer.ranks], repeat(4096 if self.unit == "samples" else 64))
-        return _drawing(start, _lazily(self.whole_order()), chunks)
+        chunks = chain([2 * self.sharder.size * self.sharder.ranks], repeat(4096 if self.counts_samples else 64))
+        return _drawing(iteration, _lazily(self.global_order()), chunks)
 
-    def fast_forward(self, start: Pass) -> None:
-        used = start.position if self.shared else start.position * self.dealer.size
-        deque(islice(self.drawn_order(start), used + self.dealer.size * self.dealer.ranks), maxlen=0)
+    def fast_forward(self, iteration: Iteration) -> None:
+        used = iteration.position if self.shared_order else iteration.position * self.sharder.size
+        deque(islice(self.drawn_order(iteration), used + self.sharder.size * self.sharder.ranks), maxlen=0)
 
-    def read(self, inner: Any, start: Pass) -> Iterator[tuple[Any, Hand]]:
-        order = self.drawn_order(start)
-        if self.shared:
-            start.opening += islice(order, min(start.position, self.dealer.ranks))
-            rest = islice(order, start.position - len(start.opening), None)
-            hands = marking_last(self.dealer.deal(rest, start.position, start.opening))
+    def read(self, inner: Any, iteration: Iteration) -> Iterator[tuple[Any, LocalBatch]]:
+        order = self.drawn_order(iteration)
+        if self.shared_order:
+            iteration.head += islice(order, min(iteration.position, self.sharder.ranks))
+            remaining = islice(order, iteration.position - len(iteration.head), None)
+            local_batches = marking_last(self.sharder.shard(remaining, iteration.position, iteration.head))
         else:
-            hands = islice(self.hands(self.dealer.deal(order, 0, start.opening)), start.position, None)
-        dealt: deque[Hand] = deque()
+            local_batches = islice(self.aligned(self.sharder.shard(order, 0, iteration.head)), iteration.position, None)
+        pending: deque[LocalBatch] = deque()
 
-        def tickets() -> Iterator[Any]:
-            for number, hand in enumerate(hands, start.position + 1):
-                hand.position = hand.position if self.shared else number
-                dealt.append(hand)
-                yield self.ticket(hand.items, start.seed, hand.position)
+        def all_indices() -> Iterator[Any]:
+            for number, local in enumerate(local_batches, iteration.position + 1):
+                local.position = local.position if self.shared_order else number
+                pending.append(local)
+                yield self.indices_for(local.items, iteration.seed, local.position)
 
-        getattr(inner, self.slot).source = tickets()
-        inner.generator.manual_seed(digest((start.seed, self.mesh.data.rank)))
-        hand = None
+        getattr(inner, self.sampler_field).source = all_indices()
+        inner.generator.manual_seed(digest((iteration.seed, self.mesh.data.rank)))
+        local = None
         for batch in inner:
-            hand = dealt.popleft() if dealt else hand
-            assert hand is not None
-            yield batch, hand
+            local = pending.popleft() if pending else local
+            assert local is not None
+            yield batch, local
 
-    def ticket(self, items: list[Any], seed: int, position: int) -> Any:
-        indexes = items if self.unit == "samples" else items[0]
+    def indices_for(self, items: list[Any], seed: int, position: int) -> Any:
+        indices = items if self.counts_samples else items[0]
         if not self.loader.num_workers:
-            return indexes
-        ticket = Ticket(items if self.loader.batch_sampler is None else indexes)
-        ticket.seed = digest((seed, position, self.mesh.data.rank))
-        return ticket
+            return indices
+        seeded = SeededIndices(items if self.loader.batch_sampler is None else indices)
+        seeded.seed = digest((seed, position, self.mesh.data.rank))
+        return seeded
 
-    def collate(self, items: list[Any], start: Pass) -> Any:
+    def collate(self, items: list[Any], iteration: Iteration) -> Any:
         inner = self.new_inner()
-        vars(inner).update(num_workers=min(inner.num_workers, 1), persistent_workers=False)
-        getattr(inner, self.slot).source = iter([self.ticket(items, start.seed, start.position)])
+        dataloader.set_fields(inner, num_workers=min(inner.num_workers, 1), persistent_workers=False)
+        getattr(inner, self.sampler_field).source = iter([self.indices_for(items, iteration.seed, iteration.position)])
         return next(iter(inner), None)
 
-    def goes_on(self, step: int, has_batch: bool, had_batch: bool) -> bool:
+    def continues(self, step: int, has_batch: bool, had_batch: bool) -> bool:
         if self.longest is None:
-            return super().goes_on(step, has_batch, had_batch)
+            return super().continues(step, has_batch, had_batch)
         return step < self.longest
 
 
-class _Tickets:
+class _IndexQueue:
+    """An inner loader's sampler, which is given new indices for each iteration."""
+
     source: Iterator[Any] = iter(())
 
     def __iter__(self) -> Iterator[Any]:
@@ -238,80 +244,82 @@ class StreamSource(Source):
 
     def __init__(self, loader: DataLoader[Any], mesh: Mesh, shard: bool) -> None:
         super().__init__(loader, mesh, shard)
-        if self.shared and hf_streams.is_split_among_ranks(loader.dataset, mesh):
-            self.shared = False
-        own_loop = not type(loader).__iter__.__qualname__.startswith(("DataLoader.", "StatefulDataLoader."))
-        self.unit = "batches" if own_loop or loader.batch_size is None or not self.shared else "samples"
-        if self.unit == "samples":
-            self.deal_to(loader.batch_size or 1, loader.drop_last)
+        if self.shared_order and hf_streams.is_split_among_ranks(loader.dataset, mesh):
+            self.shared_order = False
+        self.counts_samples = (
+            self.shared_order and loader.batch_size is not None and not dataloader.has_custom_iter(loader)
+        )
+        if self.counts_samples:
+            self.set_sharder(loader.batch_size or 1, loader.drop_last)
         else:
-            self.deal_to(1, loader.drop_last and self.shared)
+            self.set_sharder(1, loader.drop_last and self.shared_order)
         self.loses_samples_in_state = hf_streams.has_shuffle_buffer(loader.dataset)
 
     def length(self) -> int:
         dataset: Any = self.loader.dataset
-        return self.dealer.steps(len(dataset if self.unit == "samples" else self.loader))
+        return self.sharder.steps(len(dataset if self.counts_samples else self.loader))
 
     def new_inner(self) -> Any:
-        if self.unit == "samples":  # each rank collates and pins only what it keeps
-            return _copy(self.loader, collate_fn=list, drop_last=False, pin_memory=False, in_order=True)
-        return _copy(self.loader, in_order=True)
+        if self.counts_samples:  # each rank collates and pins only what it keeps
+            return _inner_loader(self.loader, collate_fn=list, drop_last=False, pin_memory=False)
+        return _inner_loader(self.loader)
 
-    def keeper(self, inner: Any) -> Any:
-        """The object whose `state_dict` holds the exact position, if there is one."""
+    def position_holder(self, inner: Any) -> Any:
+        """Returns the object whose `state_dict` holds the exact position, if there is one."""
         if self.loses_samples_in_state:
             return None
-        if _is_stateful(inner):
+        if dataloader.is_stateful(inner):
             return inner
         return inner.dataset if not inner.num_workers and hasattr(inner.dataset, "load_state_dict") else None
 
-    def read(self, inner: Any, start: Pass) -> Iterator[tuple[Any, Hand]]:
+    def read(self, inner: Any, iteration: Iteration) -> Iterator[tuple[Any, LocalBatch]]:
         if not inner.num_workers:
-            vars(inner)["dataset"] = hf_streams.with_own_position(self.loader.dataset)
-        keeper, position = self.keeper(inner), start.position
-        snapshot = None if keeper is None else start.snapshot
-        seed = start.seed if self.shared else digest((start.seed, self.mesh.data.rank))
+            dataloader.set_fields(inner, dataset=hf_streams.with_own_position(self.loader.dataset))
+        position_holder, position = self.position_holder(inner), iteration.position
+        snapshot = None if position_holder is None else iteration.snapshot
+        seed = iteration.seed if self.shared_order else digest((iteration.seed, self.mesh.data.rank))
         inner.generator.manual_seed(seed)
         if snapshot is not None:
-            start.opening[:] = snapshot["opening"]
-            if (
-                not self.shared and self.mesh.data.size > 1
-            ):  # its first batch is the padding, should this rank end early
-                with start.drawing():
-                    start.opening[:] = islice(inner, 1)
+            iteration.head[:] = snapshot["opening"]
+            if not self.shared_order and self.mesh.data.size > 1:
+                # Its first batch is the padding, should this rank end early.
+                with iteration.drawing():
+                    iteration.head[:] = islice(inner, 1)
                 inner.generator.manual_seed(seed)
-            keeper.load_state_dict(copy.deepcopy(snapshot["stream"]))
-            start.streams.state = snapshot["random"]
-        pulled = _drawing(start, _lazily(inner), repeat(1))
-        items = chain.from_iterable(pulled) if self.unit == "samples" else pulled
+            position_holder.load_state_dict(copy.deepcopy(snapshot["stream"]))
+            iteration.streams.state = snapshot["random"]
+        pulled = _drawing(iteration, _lazily(inner), repeat(1))
+        items = chain.from_iterable(pulled) if self.counts_samples else pulled
         if snapshot is None:  # it cannot resume by itself, so what was used is read again and dropped
-            start.opening += islice(items, min(position, self.dealer.ranks))
-            items = islice(items, position - len(start.opening), None)
+            iteration.head += islice(items, min(position, self.sharder.ranks))
+            items = islice(items, position - len(iteration.head), None)
 
-        def noting(hands: Iterator[Hand]) -> Iterator[Hand]:
-            for hand in hands:  # before the next is read ahead
-                if keeper is not None:
-                    hand.snapshot = {
-                        "stream": copy.deepcopy(keeper.state_dict()),
-                        "random": start.streams.state,
-                        "opening": list(start.opening) if self.dealer.ranks > 1 else [],
+        def with_snapshots(local_batches: Iterator[LocalBatch]) -> Iterator[LocalBatch]:
+            for local in local_batches:  # before the next is read ahead
+                if position_holder is not None:
+                    local.snapshot = {  # checkpoints hold these keys
+                        "stream": copy.deepcopy(position_holder.state_dict()),
+                        "random": iteration.streams.state,
+                        "opening": list(iteration.head) if self.sharder.ranks > 1 else [],
                     }
-                yield hand
+                yield local
 
-        first = Hand(start.opening[:1], 0, position, snapshot=snapshot) if start.opening else None
-        for hand in self.hands(noting(self.dealer.deal(items, position, start.opening)), first):
-            yield self.pinned(self.loader.collate_fn(hand.items)) if self.unit == "samples" else hand.items[0], hand
+        first = None
+        if iteration.head:
+            first = LocalBatch(items=iteration.head[:1], real=0, position=position, snapshot=snapshot)
+        for local in self.aligned(with_snapshots(self.sharder.shard(items, position, iteration.head)), first):
+            yield self.pinned(self.loader.collate_fn(local.items)) if self.counts_samples else local.items[0], local
 
     def collates_in_workers(self) -> bool:
-        return self.unit != "samples" and super().collates_in_workers()
+        return not self.counts_samples and super().collates_in_workers()
 
     def pinned(self, batch: Any) -> Any:
         """Pins a batch that was collated here as the loader would have, so that its copy can overlap."""
         if self.loader.pin_memory and self.mesh.device.type not in ("cpu", "mps"):  # torch cannot pin for MPS
-            return pin_memory(batch)
+            return dataloader.pin_batch(batch)
         return batch
 
-    def collate(self, items: list[Any], start: Pass) -> Any:
+    def collate(self, items: list[Any], iteration: Iteration) -> Any:
         return self.loader.collate_fn(items)
 
 

@@ -1,23 +1,53 @@
-"""Values from all ranks, for metrics and logs."""
+"""Values from all ranks, for metrics and logs.
+
+A *leaf* is a part of a gathered value that is joined as one, and its *path* says where in the value it lies.
+"""
 
 import dataclasses
-from collections.abc import Mapping
-from typing import Any
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 
 from shardwright.distributed.mesh import Mesh
-from shardwright.distributed.world import current_world
+from shardwright.distributed.world import World, current_world
 from shardwright.errors import ShardwrightError
 from shardwright.nested import is_dtensor, raw_bytes, rebuild_mapping, rebuild_sequence, tensors_in
 
 
-def mean(value: Any, weight: Any = None) -> Any:
-    """The mean over ranks of a number (as a float), a tensor, or a dict of them. `weight` is this rank's share."""
+class PaddedLoader(Protocol):
+    """What `gather` asks of a prepared loader. The underscores keep the names apart from those of the user's class."""
+
+    def _batch_number(self) -> int:
+        """Returns the number, from 1, of the batch that the script is working on."""
+
+    def _without_padding(self, leaves: dict[str, Any]) -> dict[str, Any]:
+        """Cuts each leaf to that batch's real rows. It returns no leaves for the placeholder of an empty batch."""
+
+
+@functools.lru_cache(maxsize=1)
+def _mesh_of(world: World) -> Mesh:
+    return Mesh(world)
+
+
+def mean(value: Any, weight: float | torch.Tensor | None = None) -> Any:
+    """Averages a value over the ranks. Every rank calls it.
+
+    Args:
+        value: A number, a tensor or a dict of them. A tensor is averaged element by element.
+        weight: This rank's weight in the average, such as its number of samples. With 0, even a NaN adds nothing.
+
+    Returns:
+        The mean, on every rank: a float for a number, and for a tensor a detached one of float32 or wider.
+
+    Example:
+        loss = sw.mean(output.loss, weight=len(batch["labels"]))
+    """
     if isinstance(value, Mapping):
         return {key: mean(item, weight) for key, item in value.items()}
-    mesh = Mesh(current_world())
+    mesh = _mesh_of(current_world())
     is_tensor = isinstance(value, torch.Tensor)
     if is_tensor:
         tensor = (value.full_tensor() if is_dtensor(value) else value).detach()
@@ -35,25 +65,32 @@ def mean(value: Any, weight: Any = None) -> Any:
     return result if is_tensor else result.tolist()
 
 
-def gather(value: Any, loader: Any = None) -> Any:
-    """Every rank's value, in rank order, on every rank.
+def gather(value: Any, loader: PaddedLoader | None = None) -> Any:
+    """Joins every rank's value, in rank order. Every rank calls it.
 
-    Tensors are joined along their first dimension and lists end to end, inside any nesting. Any other
-    object becomes a list with one entry a rank. With `loader`, the value has one row for each sample of
-    the current batch, and the rows that are padding are left out. A rank whose collator dropped every
-    sample passes `None`, or a value with no rows.
+    Args:
+        value: Tensors are joined along their first dimension and lists end to end, inside any nesting. Any other
+            object becomes a list with one entry a rank.
+        loader: A prepared loader. The value then has one row for each sample of its current batch, and the rows that
+            are padding are left out. A rank whose collator dropped every sample passes `None`, or a value with no rows.
+
+    Returns:
+        The joined value, with the same structure and with tensors detached, on every rank.
+
+    Example:
+        predictions = sw.gather(logits.argmax(-1), loader=loader)
     """
-    mesh = Mesh(current_world())
+    mesh = _mesh_of(current_world())
     leaves: dict[str, Any] = {}
     with mesh.control.propagating_errors("gather()"):
         if loader is not None and not hasattr(loader, "_without_padding"):
             raise ShardwrightError("gather(loader=) was given a loader that is not prepared.", "Pass it to prepare().")
-        _rebuild(value, "value", loader is not None, leaves.setdefault)
+        _map_leaves(value, "value", loader is not None, leaves.setdefault)
         batch_number = 0
         if loader is not None:
             leaves, batch_number = loader._without_padding(leaves), loader._batch_number()
     absent = loader is not None and not leaves
-    mine = None if absent else {path: _note(leaf) for path, leaf in leaves.items()}
+    mine = None if absent else {path: _describe(leaf) for path, leaf in leaves.items()}
     reports = mesh.control.gather("gather()", (batch_number, mine))
     for rank, (number, _) in enumerate(reports):
         if number != reports[0][0]:
@@ -65,7 +102,7 @@ def gather(value: Any, loader: Any = None) -> Any:
     if not present:
         return value
     if len(present) < mesh.data.size:  # the ranks that passed None need the structure that the others will return
-        blank = mesh.control.broadcast(None if absent else _rebuild(value, "value", True, _blank), min(present))
+        blank = mesh.control.broadcast(None if absent else _map_leaves(value, "value", True, _blank), min(present))
         if absent:
             value, leaves = blank, dict.fromkeys(present[min(present)])
     notes = [present.get(rank, {path: [] for path in present[min(present)]}) for rank in range(mesh.data.size)]
@@ -76,45 +113,52 @@ def gather(value: Any, loader: Any = None) -> Any:
                 "Pass the same structure on every rank.",
             )
     joined = {path: _join(path, leaves[path], [theirs[path] for theirs in notes], mesh) for path in notes[0]}
-    return _rebuild(value, "value", loader is not None, lambda path, _: joined[path])
+    return _map_leaves(value, "value", loader is not None, lambda path, _: joined[path])
 
 
 @dataclasses.dataclass(frozen=True)
-class _Layout:
+class _TensorRows:
+    """What the other ranks must know of a tensor to receive it."""
+
     rows: int
     row: tuple[tuple[int, ...], torch.dtype, str]  # a row's shape, dtype and device type
 
 
-def _note(leaf: Any) -> Any:
+def _describe(leaf: Any) -> Any:
+    """Returns what is sent of a leaf on the host."""
     if not isinstance(leaf, torch.Tensor):
         return leaf
-    return _Layout(len(leaf) if leaf.dim() else 1, (tuple(leaf.shape[1:]), leaf.dtype, leaf.device.type))
+    return _TensorRows(rows=len(leaf) if leaf.dim() else 1, row=(tuple(leaf.shape[1:]), leaf.dtype, leaf.device.type))
 
 
 def _blank(path: str, leaf: Any) -> Any:
     return torch.empty(0, device="cpu") if isinstance(leaf, torch.Tensor) else []
 
 
-def _rebuild(value: Any, path: str, by_sample: bool, leaf: Any) -> Any:
+def _map_leaves(value: Any, path: str, by_sample: bool, leaf: Callable[[str, Any], Any]) -> Any:
+    """Replaces each leaf with `leaf(path, old)`. Unlike in `map_tensors`, a leaf need not be a tensor."""
     if isinstance(value, Mapping) and (by_sample or tensors_in(value)):
-        return rebuild_mapping(value, {k: _rebuild(v, f"{path}[{k!r}]", by_sample, leaf) for k, v in value.items()})
+        return rebuild_mapping(value, {k: _map_leaves(v, f"{path}[{k!r}]", by_sample, leaf) for k, v in value.items()})
     if isinstance(value, (list, tuple)) and (tensors_in(value) or (by_sample and isinstance(value, tuple))):
-        return rebuild_sequence(value, [_rebuild(v, f"{path}[{i}]", by_sample, leaf) for i, v in enumerate(value)])
+        return rebuild_sequence(value, [_map_leaves(v, f"{path}[{i}]", by_sample, leaf) for i, v in enumerate(value)])
     if dataclasses.is_dataclass(value) and not isinstance(value, type) and tensors_in(value):
         names = [field.name for field in dataclasses.fields(value)]
         return dataclasses.replace(
-            value, **{n: _rebuild(getattr(value, n), f"{path}.{n}", by_sample, leaf) for n in names}
+            value, **{n: _map_leaves(getattr(value, n), f"{path}.{n}", by_sample, leaf) for n in names}
         )
     return leaf(path, value)
 
 
 def _join(path: str, mine: Any, notes: list[Any], mesh: Mesh) -> Any:
-    if not any(isinstance(note, _Layout) for note in notes):
+    """Joins one leaf. `notes` holds each rank's description of it."""
+    if not any(isinstance(note, _TensorRows) for note in notes):
         return [item for note in notes for item in note] if all(isinstance(n, list) for n in notes) else notes
     # A rank with no rows cannot know their shape, so it takes the others'.
-    fullest = max((note for note in notes if isinstance(note, _Layout)), key=lambda note: note.rows)
-    empty = [note.rows == 0 if isinstance(note, _Layout) else isinstance(note, list) and not note for note in notes]
-    notes = [_Layout(0, fullest.row) if is_empty else note for note, is_empty in zip(notes, empty, strict=True)]
+    fullest = max((note for note in notes if isinstance(note, _TensorRows)), key=lambda note: note.rows)
+    empty = [note.rows == 0 if isinstance(note, _TensorRows) else isinstance(note, list) and not note for note in notes]
+    notes = [
+        _TensorRows(rows=0, row=fullest.row) if is_empty else note for note, is_empty in zip(notes, empty, strict=True)
+    ]
     if empty[mesh.data.rank] and mesh.data.size > 1:
         shape, dtype, device = fullest.row
         mine = torch.empty(0, *shape, dtype=dtype, device="cpu" if device == "cpu" else mesh.device)
@@ -131,8 +175,8 @@ def _join(path: str, mine: Any, notes: list[Any], mesh: Mesh) -> Any:
         return tensor
     padded = tensor.new_zeros(longest, *tensor.shape[1:])
     padded[: len(tensor)] = tensor
-    parts = tensor.new_empty(mesh.data.size, *padded.shape)
-    if parts.numel():
+    by_rank = tensor.new_empty(mesh.data.size, *padded.shape)
+    if by_rank.numel():
         group = mesh.control.group if tensor.is_cpu else mesh.data.group
-        dist.all_gather(list(raw_bytes(parts).chunk(mesh.data.size)), raw_bytes(padded), group)
-    return torch.cat([part[: note.rows] for part, note in zip(parts, notes, strict=True)])
+        dist.all_gather(list(raw_bytes(by_rank).chunk(mesh.data.size)), raw_bytes(padded), group)
+    return torch.cat([sent[: note.rows] for sent, note in zip(by_rank, notes, strict=True)])
