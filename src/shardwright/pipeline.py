@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from shardwright.arguments import Arguments
-from shardwright.data import prepare_loader
+from shardwright.data import prepare_loader, tie_loaders
 from shardwright.distributed import rng
 from shardwright.distributed.control import digest
 from shardwright.distributed.mesh import Mesh
@@ -151,9 +151,11 @@ def _check_engine(plan: Plan, given: Arguments) -> None:
 
 def _prepare_loaders(given: Arguments, plan: Plan) -> None:
     """A prepared loader is a copy of the user's, so it can be made, and refused, before the commit."""
+    prepared: list[Any] = []
     for loader in given.loaders:
         trains = bool(given.optimizers) and loader is given.loaders[0]
-        given.results[id(loader)] = prepare_loader(loader, plan.mesh, plan.options.shard_data, trains)
+        prepared.append(prepare_loader(loader, plan.mesh, plan.options.shard_data, trains, earlier=prepared))
+        given.results[id(loader)] = prepared[-1]
 
 
 def _wrap(plan: Plan, staged: list[Staged]) -> None:
@@ -171,6 +173,7 @@ def _rebind(given: Arguments, plan: Plan, named: Collection[str]) -> None:
         rebind(optimizer, plan.options, set(named), plan.mesh, loaders)
     for scheduler in given.schedulers:
         prepare_scheduler(scheduler)
+    tie_loaders(given.results.values())
 
 
 def _announce(plan: Plan, changes: str, mesh: Mesh) -> None:

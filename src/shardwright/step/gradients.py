@@ -19,7 +19,7 @@ from shardwright.nested import tensors_in
 from shardwright.paths import display_path
 from shardwright.step import backward
 from shardwright.step.backward import BackwardPass
-from shardwright.step.cursors import observing
+from shardwright.step.iterations import resumed_records
 
 PRECISION = "shardwright precision"  # in the metadata of the autograd nodes of a prepared model's weights and outputs
 
@@ -139,8 +139,8 @@ class GradientState:
             if backward.running is not None:  # a recomputation
                 return
         engine = self.engine
-        for cursor in observing:
-            cursor.note_forward(training=torch.is_grad_enabled() and engine.module.training)
+        for record in resumed_records:
+            record.note_forward(engine, training=torch.is_grad_enabled() and engine.module.training)
         if self.follows_forwards and torch.is_grad_enabled() and not torch.compiler.is_compiling():
             engine.changes.follow()
             for window in self.windows:

@@ -72,6 +72,7 @@ class Window:
             if self.size > 1 or self.scaler:
                 state_of(engine).watch()
         self.members = {engine: Usage(engine, members) for engine, members in by_engine.items()}
+        self.epoch_end.models = self.members.keys()
         if listen:
             for other in self.overlapping():
                 other.idle = other.idle or (other.calls > 0 and not self.calls)
