@@ -83,11 +83,11 @@ def test_another_runs_steps_do_not_make_a_peek_an_epoch(job, held, alone):
     batches = iter(loader)
     next(batches)
     batches = batches if held else None
-    with_loader.epoch()
     for size in (1, 2):
         probe = Run(job, accumulate=size)
         probe.step()
         probe.step()
+    with_loader.epoch()
     assert loader.epoch == 0 and not loader.state_dict()["trained"]
 
 
