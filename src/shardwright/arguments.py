@@ -18,7 +18,7 @@ from shardwright.planning.plan import Plan
 from shardwright.planning.survey import PREPARED, Survey, survey
 from shardwright.step.optimizer import stepper_of
 from shardwright.step.scheduler import is_scheduler
-from shardwright.transforms.wrappers import bare
+from shardwright.transforms.wrappers import model_to_prepare
 
 _OF_THE_CALL = ("timeout", "shard_data", "config")
 
@@ -41,7 +41,7 @@ class Arguments:
         if isinstance(thing, nn.Module) and engine_of(thing):
             self.earlier.append(thing)
         elif isinstance(thing, nn.Module):
-            self.results[id(thing)] = bare(thing)
+            self.results[id(thing)] = model_to_prepare(thing)
             if not any(model is self.results[id(thing)] for model in self.models):
                 self.models.append(self.results[id(thing)])
         elif isinstance(thing, Optimizer):

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import sys
 from collections import UserDict
 from collections.abc import Callable, Mapping
 from enum import Enum
@@ -105,13 +106,17 @@ def move(tensor: torch.Tensor, device: torch.device, private: bool = False) -> t
 
 
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    """What this rank holds of a tensor, outside autograd: a DTensor's shard, or the tensor itself."""
-    return getattr(tensor, "_local_tensor", tensor).detach()
+    """Returns what this rank holds of a tensor, outside autograd: a DTensor's shard, or the tensor itself."""
+    if is_dtensor(tensor):
+        with torch.no_grad():
+            tensor = tensor.to_local()  # type: ignore[attr-defined]
+    return tensor.detach()
 
 
 def is_dtensor(tensor: torch.Tensor) -> bool:
-    """Whether it is a DTensor, without the half second that importing the class takes."""
-    return hasattr(tensor, "_local_tensor")
+    """Tells a DTensor without importing its class, which takes half a second."""
+    module = sys.modules.get("torch.distributed.tensor")
+    return module is not None and isinstance(tensor, module.DTensor)
 
 
 def raw_bytes(tensor: torch.Tensor) -> torch.Tensor:

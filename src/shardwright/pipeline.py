@@ -22,6 +22,7 @@ from shardwright.planning.plan import Plan
 from shardwright.planning.planner import make_plan
 from shardwright.planning.report import Explanation, summary
 from shardwright.planning.suitability import require_suitable
+from shardwright.step import thaw
 from shardwright.step.changes import start_engine
 from shardwright.step.rebind import check_optimizer, rebind
 from shardwright.step.scheduler import prepare_scheduler
@@ -54,6 +55,9 @@ def prepare_with(objects: Sequence[Any], settings: Mapping[str, Any], defaults: 
     options, world = _start(settings, defaults)
     with world.control.propagating_errors("prepare()"):
         given = Arguments(objects, "prepare")
+        for optimizer in given.optimizers:
+            thaw.thaw_normalized(optimizer)
+            thaw.require_thawable(optimizer)
         plan = make_plan(given.surveys(options), given.optimizers, options, world, ENGINES)
         given.refuse_changes(plan, settings)
     agree(plan, given.described(options), given.optimizers, world.control)
@@ -64,7 +68,7 @@ def prepare_with(objects: Sequence[Any], settings: Mapping[str, Any], defaults: 
 
     # Commit. The user's objects change from here on.
     given.forget_copies()
-    apply_plan(plan, staged, given.optimizers)
+    _transform(plan, staged, given)
     _wrap(plan, staged)
     _rebind(given, plan, settings)
     _announce(plan, changes, plan.mesh)
@@ -91,13 +95,15 @@ def normalize(*objects: Any, **settings: Any) -> Any:
     if given.loaders or given.schedulers:
         raise ShardwrightError("normalize() takes models and optimizers only.", "Use prepare() for the others.")
     options = Options(engine="single", **{name: getattr(options, name) for name in NORMALIZE_OPTIONS})
+    for optimizer in given.optimizers:
+        thaw.thaw_normalized(optimizer)
     world = world_alone(options.device)
     by_itself = replace(world, rank=0, size=1)
     plan = make_plan(given.surveys(options), given.optimizers, options, by_itself, ENGINES, must_fit=False)
     staged = [stage(model, plan) for model in plan.models]
     changes = summary(plan, "normalized")
 
-    apply_plan(plan, staged, given.optimizers)
+    _transform(plan, staged, given)
     for optimizer in given.optimizers:
         follow_parameters(optimizer)
         optimizer.register_load_state_dict_post_hook(follow_parameters)
@@ -156,6 +162,14 @@ def _prepare_loaders(given: Arguments, plan: Plan) -> None:
         given.results[id(loader)] = prepare_loader(loader, plan.mesh, plan.options.shard_data, trains)
 
 
+def _transform(plan: Plan, staged: list[Staged], given: Arguments) -> None:
+    apply_plan(plan, staged, given.optimizers)
+    for model in plan.models:
+        if model.frozen:
+            thaw.note_frozen(model)
+            guard_other_optimizers()
+
+
 def _wrap(plan: Plan, staged: list[Staged]) -> None:
     for model, shards in zip(plan.models, staged, strict=True):
         device = device_of(model.survey.root) if model.keeps_device_map else plan.mesh.device
@@ -168,6 +182,7 @@ def _wrap(plan: Plan, staged: list[Staged]) -> None:
 def _rebind(given: Arguments, plan: Plan, named: Collection[str]) -> None:
     loaders = [given.results[id(loader)] for loader in given.loaders]
     for optimizer in given.optimizers:
+        thaw.thaw(optimizer)
         rebind(optimizer, plan.options, set(named), plan.mesh, loaders)
     for scheduler in given.schedulers:
         prepare_scheduler(scheduler)

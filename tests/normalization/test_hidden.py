@@ -18,10 +18,8 @@ class Forgot(plain.HiddenButTrained):
 
 @on_ranks(2, ALL)
 def test_a_mistake_is_warned_of_once_and_hidden_train_mends_it(job):
-    import gc
     import warnings
 
-    gc.collect()
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         job.start(Forgot)

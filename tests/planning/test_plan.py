@@ -2,6 +2,7 @@
 
 import gc
 import json
+import logging
 
 import pytest
 import torch
@@ -123,3 +124,16 @@ sw.prepare(torch.nn.Linear(2, 2), engine="deepspeed")
 """
     done = python("-c", script, check=False)
     assert done.stdout == "[]\n" and "pip install 'shardwright[deepspeed]'" in done.stderr
+
+
+@on_ranks(2, ["single", "ddp", "fsdp", "zero3"], ["cpu"])
+def test_prepare_logs_the_casts_that_explain_foresaw(job):
+    model, records = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2).half()), []
+    handler = logging.Handler()
+    handler.emit = records.append
+    logging.getLogger("shardwright").addHandler(handler)
+    try:
+        job.prepare(model, precision="fp32")
+    finally:
+        logging.getLogger("shardwright").removeHandler(handler)
+    assert any("model.1  float16 → float32" in record.getMessage() for record in records) == (job.rank == 0)

@@ -7,7 +7,6 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwright as sw
 from harness import ALL, DISTRIBUTED, batches_for, on_ranks, refusal, sgd, train_alone
-from shardwright.step.scaler import Scaler, shared_scaler
 from zoo.plain import Net, NeverUsed, OddShapes
 
 TAKE_GRAD_AWAY = ("zero1", "zero2", "zero3", "fairscale2")
@@ -271,16 +270,6 @@ def test_another_models_fp16_scale_does_not_reach_an_fp32_one(job, prepared):
     job.run(model, opt, backward=sw.backward)
     job.assert_weights(model, train_alone(Net, 1))
     assert other[1].steps == 0
-
-
-@on_ranks(2, ["ddp"], ["cpu"], precision=["auto", "fp16"], fresh=True)
-def test_nor_does_a_scale_that_only_one_rank_still_holds(job, precision):
-    left_over = shared_scaler() if job.rank else Scaler()
-    left_over.scale = 4.0
-    model, opt = job.start(Siamese, precision=precision)
-    while opt.steps < 3:
-        job.run(model, opt, [opt.steps], backward=sw.backward)
-    job.assert_weights(model, train_alone(Siamese, job.size), 1e-5 if precision == "auto" else 5e-3)
 
 
 @on_ranks(2, ["single", "ddp", "fsdp", "zero2"], ["cpu"], through=["torch", "Accelerator"], fresh=True)

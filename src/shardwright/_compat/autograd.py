@@ -1,8 +1,10 @@
-"""What engines ask of autograd. Its private names that we use are here."""
+"""Autograd's running backward pass, and the nodes that add to `.grad`."""
 
 from collections.abc import Callable
 
 import torch
+
+from shardwright._compat.probes import require
 
 
 def pass_id() -> int:
@@ -26,3 +28,24 @@ def accumulator_of(leaf: torch.Tensor) -> torch.autograd.graph.Node:
         node = torch.autograd.graph.get_gradient_edge(leaf.requires_grad_(True)).node
         leaf.requires_grad_(required)
     return node
+
+
+def leaf_of(node: torch.autograd.graph.Node) -> torch.Tensor | None:
+    """Returns the tensor whose `.grad` the node adds to, or None for any other kind of node."""
+    return node.variable if type(node).__name__ == "AccumulateGrad" else None  # type: ignore[attr-defined]
+
+
+def check() -> None:
+    leaf, events = torch.ones(1, device="cpu"), []
+    node = accumulator_of(leaf.requires_grad_())
+
+    def arrive(_gradients: object) -> None:
+        events.append(f"arrived {in_backward()}")
+        queue_callback(lambda: queue_callback(lambda: events.append("nested")))
+        queue_callback(lambda: events.append(f"queued {leaf.grad is not None}"))
+
+    node.register_prehook(arrive)
+    with torch.inference_mode(False), torch.enable_grad():
+        leaf.sum().backward()
+    require(events == ["arrived True", "queued True", "nested"], "callbacks run in order, after the last gradient")
+    require(not in_backward() and leaf_of(node) is leaf, "a leaf's accumulator is the node that autograd runs")

@@ -37,7 +37,7 @@ def stand_in_for(ranks: int) -> None:
         windows.append(window)
 
     def clip_when_due(inner: Any, parameters: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-        due = any(window.will_step and window.kinds for window in windows)
+        due = any(window.will_step and window.loss_kinds for window in windows)
         return inner(parameters, *args, **kwargs) if due else torch.zeros(())
 
     def norm_or_zero(inner: Any, *args: Any) -> torch.Tensor:

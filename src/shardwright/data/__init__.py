@@ -22,7 +22,7 @@ from shardwright.distributed.mesh import Mesh
 from shardwright.errors import ShardwrightError
 from shardwright.nested import to_device
 from shardwright.step import cursors
-from shardwright.step.optimizer import prepared_class
+from shardwright.subclassing import prepared_class
 
 _feeds: "weakref.WeakSet[Feed]" = weakref.WeakSet()
 _SHUFFLE = "stream's seed (as a digest)"

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from shardwright.distributed.mesh import Mesh, MeshDim, alone
 
-_EVEN_ENOUGH = math.inf  # the largest shard over an even share
+EVEN_ENOUGH = 1.05  # the largest shard over an even share
 
 
 class Box(NamedTuple):
@@ -44,6 +44,11 @@ class ShardSpec(ABC):
     def even(cls, shape: torch.Size, mesh: Mesh) -> "ShardSpec":
         """Returns the spec of this kind that spreads the tensor most evenly."""
         raise NotImplementedError(f"{cls.__name__} depends on the other tensors, so the engine chooses it")
+
+    @classmethod
+    def leading(cls, shape: torch.Size, mesh: Mesh) -> "ShardSpec":
+        """Returns the spec of this kind whose local shards are contiguous in the full tensor."""
+        return cls.even(shape, mesh)
 
     @abstractmethod
     def boxes(self, index: int | None = None) -> list[Box]:
@@ -100,14 +105,18 @@ class DimShard(ShardSpec):
 
     @classmethod
     def even(cls, shape: torch.Size, mesh: Mesh) -> "DimShard":
-        """Cuts rows, which needs no copy after an all-gather, unless they are too few to go round.
+        """Cuts rows, unless they are too few to go round.
 
         FSDP takes another dimension only if the number of shards divides it.
         """
         count, dim = mesh.shard.size, 0
-        if math.ceil(shape[0] / count) * count > _EVEN_ENOUGH * shape[0]:
+        if math.ceil(shape[0] / count) * count > EVEN_ENOUGH * shape[0]:
             dim = next((other for other, size in enumerate(shape) if size % count == 0), 0)
         return cls(shape=shape, shards=mesh.shard, replicas=mesh.replicate, dim=dim)
+
+    @classmethod
+    def leading(cls, shape: torch.Size, mesh: Mesh) -> "DimShard":
+        return cls(shape=shape, shards=mesh.shard, replicas=mesh.replicate, dim=0)
 
     def _extent(self, index: int | None) -> tuple[int, int]:
         """Returns the start and the length along `dim`."""

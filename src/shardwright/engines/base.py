@@ -29,6 +29,10 @@ def register_alias(tensor: torch.Tensor, info: ParamInfo) -> None:
     _infos[tensor] = weakref.ref(info)
 
 
+def forget_alias(tensor: torch.Tensor) -> None:
+    del _infos[tensor]
+
+
 def param_info_of(tensor: torch.Tensor) -> ParamInfo | None:
     """Returns the record of a prepared parameter, also for the tensor that it replaced or a gathered copy of it."""
     reference = _infos.get(tensor)
@@ -79,6 +83,7 @@ class Engine:
         self.first_buffers = [info for info in model.tensors if info.fqns and info.kind == "buffer"]
         self.buffers = Buffers(self.contents, self.mesh)
         self.removed: set[ParamInfo] = set()  # no longer in the model
+        self.handed_over: set[ParamInfo] = set()  # still in it, but run by another engine now
         self.revision = 0  # counts changes to the model since `prepare`
         self.views: dict[ParamInfo, torch.Tensor] = {}  # where whole weights must lie, in the engine's flat buffers
         self.prepared: nn.Module = self.module

@@ -22,7 +22,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.nested import map_tensors, move, tensors_in
 from shardwright.planning.dtypes import HALVES, Compute
 from shardwright.planning.survey import PREPARED
-from shardwright.transforms.dtypes import Override
+from shardwright.transforms.override import Override
 from shardwright.transforms.wrappers import unwrap
 
 # Methods that take tensors to store them, not to compute with them.

@@ -9,6 +9,10 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from shardwright._compat.modules import (
+    buffer_table,
+    non_persistent_names,
+)
 from shardwright.distributed.fingerprint import fingerprint
 from shardwright.distributed.mesh import Mesh
 from shardwright.distributed.rendezvous import Rendezvous
@@ -44,8 +48,8 @@ class Buffers:
     def current(self) -> dict[Key, torch.Tensor]:
         found = {}
         for path, module in self.contents.modules.items():
-            for name, value in module._buffers.items():
-                if value is not None and name not in module._non_persistent_buffers_set:
+            for name, value in buffer_table(module).items():
+                if value is not None and name not in non_persistent_names(module):
                     found[path, name] = value
         return found
 
@@ -94,7 +98,7 @@ class Buffers:
         for key, layout in self.changing.items():
             if key not in current or _layout(current[key]) != layout:
                 value = torch.empty(layout[0], dtype=layout[1], device=self.mesh.device)
-                self.contents.modules[key[0]]._buffers[key[1]] = value
+                buffer_table(self.contents.modules[key[0]])[key[1]] = value
             if was := self.constant.pop(key, None):
                 was.writes.end()
         current = self.current()

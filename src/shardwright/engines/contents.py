@@ -3,6 +3,10 @@
 import torch
 from torch import nn
 
+from shardwright._compat.modules import (
+    child_table,
+    parameter_table,
+)
 from shardwright.planning.survey import survey_registered
 from shardwright.planning.tensor_info import TensorInfo
 from shardwright.transforms.hidden import Hidden
@@ -14,7 +18,7 @@ def survey_prepared(root: nn.Module) -> list[TensorInfo]:
     for holder in list(root.modules()):
         if isinstance(holder, Hidden):
             holder.follow_replacements(root)
-            table = {**holder._modules, **dict(holder._parameters.items())}
+            table = {**child_table(holder), **dict(parameter_table(holder).items())}
             members |= {holder.keys[name]: member for name, member in table.items() if member is not None}
     return survey_registered(root, members)
 
@@ -33,8 +37,8 @@ class Contents:
         for module in self.modules.values():
             if type(module) is Hidden:
                 module.follow_replacements(self.root)
-            members += module._modules.values()
-            members += module._parameters.values()
+            members += child_table(module).values()
+            members += parameter_table(module).values()
         return members
 
     def have_changed(self) -> bool:

@@ -9,6 +9,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwright._compat.layers import INITIALIZERS
+from shardwright._compat.modules import (
+    buffer_table,
+    parameter_table,
+    put_tensor,
+)
+from shardwright._compat.pretrained import (
+    INIT_WEIGHTS,
+)
 from shardwright.distributed.control import digest
 from shardwright.distributed.rng import Streams
 from shardwright.errors import ShardwrightError, listing
@@ -54,15 +63,17 @@ def _values(model: ModelPlan, wanted: list[TensorInfo], seed: int) -> Iterator[t
     members: dict[str, list[str]] = {}
     for key in reversed(modules):  # a parent's initializer overrides its children's
         members.setdefault(block_of(key), []).append(key)
-    units: dict[str, list[TensorInfo]] = {}
+    by_block: dict[str, list[TensorInfo]] = {}
     for info in wanted:
-        units.setdefault(block_of(info.fqn), []).append(info)
+        by_block.setdefault(block_of(info.fqn), []).append(info)
     # An initializer sets all of its module's tensors, so the others are replaced by empty ones meanwhile.
-    tables = [(table, dict(table)) for module in modules.values() for table in (module._parameters, module._buffers)]
+    tables = [
+        (table, dict(table)) for module in modules.values() for table in (parameter_table(module), buffer_table(module))
+    ]
     try:
         for info in model.survey.tensors:
             _stand_in(info, "meta")
-        for block, tensors in units.items():
+        for block, tensors in by_block.items():
             for info in tensors:
                 _stand_in(info, "cpu")
             above = {key for info in tensors for key in ancestors(info.fqn)}
@@ -77,7 +88,7 @@ def _values(model: ModelPlan, wanted: list[TensorInfo], seed: int) -> Iterator[t
     finally:
         for table, before in tables:
             table.clear()
-            table.update(before)  # type: ignore[arg-type]
+            table.update(before)
 
 
 def _stand_in(info: TensorInfo, device: str) -> None:
@@ -86,8 +97,7 @@ def _stand_in(info: TensorInfo, device: str) -> None:
         raw_bytes(value).fill_(0xFF)  # NaN in every floating dtype
     value = nn.Parameter(value, requires_grad=False) if info.kind == "parameter" else value
     for owner, name in info.owners:
-        table: Any = owner._parameters if name in owner._parameters else owner._buffers
-        table[name] = value
+        put_tensor(owner, name, value)
 
 
 def _is_blank(value: torch.Tensor) -> bool:
@@ -99,14 +109,14 @@ def _is_blank(value: torch.Tensor) -> bool:
 def _run_initializers(key: str, modules: dict[str, nn.Module]) -> None:
     module: Any = modules[key]
     kind = type(module)
-    for name in ("reset_parameters", "_reset_parameters", "init_weights"):
+    for name in (*INITIALIZERS, "init_weights"):
         # transformers' `init_weights` covers the whole model, and ties it too.
-        if _takes(kind, name, 0) and not (name == "init_weights" and hasattr(kind, "_init_weights")):
+        if _takes(kind, name, 0) and not (name == "init_weights" and hasattr(kind, INIT_WEIGHTS)):
             getattr(module, name)()
     owners = (modules[above] for above in ancestors(key) if above in modules)
-    owner: Any = next((owner for owner in owners if _takes(type(owner), "_init_weights", 1)), None)
+    owner: Any = next((owner for owner in owners if _takes(type(owner), INIT_WEIGHTS, 1)), None)
     if owner is not None:
-        owner._init_weights(module)
+        getattr(owner, INIT_WEIGHTS)(module)
     if hasattr(kind, "reset_lora_parameters"):
         for adapter in module.r:
             module.reset_lora_parameters(adapter, True)
@@ -115,7 +125,7 @@ def _run_initializers(key: str, modules: dict[str, nn.Module]) -> None:
 
 def _fill_rotary_frequencies(module: Any) -> None:
     """transformers 4 computes them in the constructor alone, with a function that it leaves on the module."""
-    frequencies = module._buffers.get("inv_freq")
+    frequencies = buffer_table(module).get("inv_freq")
     if frequencies is None or frequencies.is_meta or not {"rope_init_fn", "config"} <= vars(module).keys():
         return
     if _is_blank(frequencies):

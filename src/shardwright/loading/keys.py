@@ -1,4 +1,4 @@
-"""Matches a weights file's keys to a model's tensors. The private names of transformers and peft are here."""
+"""Matches a weights file's keys to a model's tensors."""
 
 import copy
 import functools
@@ -8,6 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwright._compat.layers import COMPILED_CHILD
+from shardwright._compat.pretrained import (
+    obsolete_key_patterns,
+)
 from shardwright.errors import ShardwrightError, listing
 from shardwright.loading.files import Stored
 from shardwright.planning.plan import ModelPlan
@@ -22,7 +26,7 @@ def match_keys(model: ModelPlan, stored: dict[str, Stored], source: str) -> dict
     base, prefix = _without_adapters(root)
     spelled = {t: [_WRAPPED.sub("", key).removeprefix(prefix) for key in t.fqns] for t in model.tensors}
     shapes = {key: info.shape for info, keys in spelled.items() for key in keys}
-    for wrapper in ("module.", "_orig_mod."):
+    for wrapper in ("module.", f"{COMPILED_CHILD}."):
         if all(key.startswith(wrapper) and key not in shapes for key in stored):
             stored = {key.removeprefix(wrapper): value for key, value in stored.items()}
     if any(kind.__name__ == "PreTrainedModel" for kind in type(base).__mro__):
@@ -62,19 +66,22 @@ def _without_adapters(root: nn.Module) -> tuple[nn.Module, str]:
 
 def _is_obsolete(model: nn.Module, key: str) -> bool:
     """Keys that older versions of a transformers model saved, and that `from_pretrained` passes over too."""
-    patterns = getattr(model, "_keys_to_ignore_on_load_unexpected", ())
     if not hasattr(model, "base_model_prefix"):
         return False
-    return any(re.search(p, key) for p in (*(patterns or ()), r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$"))
+    return any(
+        re.search(p, key) for p in (*obsolete_key_patterns(model), r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$")
+    )
 
 
 def _as_transformers_loads(model: Any, stored: dict[str, Stored], shapes: dict[str, torch.Size]) -> dict[str, Stored]:
-    try:
-        from transformers import core_model_loading as loading
-        from transformers.conversion_mapping import get_model_conversion_mapping
-    except ImportError:  # before version 5, keys differ by the base model's prefix alone
+    import transformers
+
+    if transformers.__version__.startswith("4."):  # there, keys differ by the base model's prefix alone
         prefixed = {key: f"{model.base_model_prefix}.{key}" for key in stored}
         return {prefixed[key] if prefixed[key] in shapes else key: value for key, value in stored.items()}
+
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
 
     rules = get_model_conversion_mapping(model)
     renamings = [rule for rule in rules if isinstance(rule, loading.WeightRenaming)]

@@ -3,13 +3,14 @@
 Staging can fail (a bad file, too little memory) and leaves the model untouched. Swapping cannot.
 """
 
-from contextlib import suppress
-from typing import Any
-
 import torch
 import torch.distributed as dist
 from torch import nn
 
+from shardwright._compat.layers import refresh_flat_weights
+from shardwright._compat.modules import put_tensor
+from shardwright._compat.pretrained import is_dispatched
+from shardwright._compat.tensors import swap_contents
 from shardwright.distributed.control import digest
 from shardwright.distributed.fingerprint import compare, fingerprint
 from shardwright.distributed.mesh import Mesh
@@ -92,7 +93,7 @@ class _Stager:
     def _stays(self, info: TensorInfo) -> bool:
         """Under a device map, a weight stays on its device, and only strays are moved."""
         old = info.tensor
-        mapped = not info.hidden and any("_hf_hook" in vars(owner) for owner, _ in info.owners)
+        mapped = not info.hidden and any(is_dispatched(owner) for owner, _ in info.owners)
         if not old.is_cpu or mapped:
             info.device = old.device
         return old.device == info.device and old.dtype == info.dtype
@@ -193,11 +194,10 @@ def place(model: ModelPlan, staged: Staged) -> None:
         elif not info.spec.is_sharded and info in staged:
             set_data(old, staged.pop(info))
         for owner, name in info.owners:
-            table: Any = owner._parameters if name in owner._parameters else owner._buffers
-            table[name] = info.tensor
+            put_tensor(owner, name, info.tensor)
     for module in model.survey.modules.values():
         if isinstance(module, nn.RNNBase):
-            module._init_flat_weights()
+            refresh_flat_weights(module)
 
 
 def _move_special(info: TensorInfo) -> None:
@@ -210,13 +210,17 @@ def _move_special(info: TensorInfo) -> None:
 
 
 def set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    """Gives the tensor the value's memory, dtype and device. It stays the same object."""
     alike = (tensor.device, tensor.dtype, tensor.shape) == (value.device, value.dtype, value.shape)
     if alike and tensor.layout == torch.strided and tensor.data_ptr() == value.data_ptr():
         return
     gradient, tensor.grad = (tensor.grad, None) if tensor.is_leaf else (None, None)
-    with suppress(RuntimeError):
+    try:
         tensor.data = value
-    if tensor.device != value.device or tensor.layout != torch.strided:  # `.data` cannot leave the meta device
-        torch._C._swap_tensor_impl(tensor, value.detach().requires_grad_(tensor.requires_grad))
+        assigned = tensor.device == value.device and tensor.layout == torch.strided
+    except RuntimeError:  # `.data` cannot leave the meta device, for one
+        assigned = False
+    if not assigned:
+        swap_contents(tensor, value.detach().requires_grad_(tensor.requires_grad))
     if gradient is not None and gradient.shape == value.shape and not gradient.is_meta:
         tensor.grad = gradient.to(value.device, value.dtype)

@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import torch
 
+from shardwright._compat.tensors import TORCH_EXTENSION
 from shardwright.loading.files import Position, Reader
 
 MIB = 1 << 20
@@ -255,7 +256,7 @@ def _use_one_core() -> None:
 
     `torch.set_num_threads` would change the whole process, while OpenMP's own setting belongs to the calling thread.
     """
-    for library in (None, torch._C.__file__):
+    for library in (None, TORCH_EXTENSION):
         if torch.get_num_threads() > 1:  # the first call also makes torch set this thread up, which would undo ours
             with suppress(AttributeError, OSError, TypeError):  # a torch without OpenMP has one pool for all threads
                 ctypes.CDLL(library).omp_set_num_threads(1)

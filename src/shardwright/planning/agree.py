@@ -39,7 +39,7 @@ def _facts(plan: Plan, arguments: Sequence[str], optimizers: Sequence[Any]) -> d
     facts |= {f"argument {index}": text for index, text in enumerate(arguments)}
     names = {}
     for index, model in enumerate(plan.models):
-        number = f" (of model {index + 1})" * bool(index)
+        number = f" (of model {index + 1})" if index else ""
         for info in model.tensors:
             name = names[id(info.tensor)] = display_path(info.path) + number
             facts[name] = str(tuple(info.shape))
@@ -53,7 +53,9 @@ def _facts(plan: Plan, arguments: Sequence[str], optimizers: Sequence[Any]) -> d
             prefix = f"optimizer {index}, group {position},"
             facts |= {f"{prefix} {k}": repr(v) for k, v in group.items() if isinstance(v, (int, float, str))}
             for place, param in enumerate(group["params"]):
-                facts[f"{prefix} weight {place}"] = names.get(id(param), "outside the model")
+                facts[f"{prefix} weight {place}"] = names.get(
+                    id(param), f"outside the model, of shape {tuple(param.shape)}"
+                )
     facts["the engine"] = plan.capabilities.label
     return facts
 

@@ -4,6 +4,12 @@ from collections import Counter
 
 from torch import nn
 
+from shardwright._compat.modules import (
+    child_table,
+)
+from shardwright._compat.pretrained import (
+    no_split_classes,
+)
 from shardwright.errors import ShardwrightError
 from shardwright.options import Options
 from shardwright.paths import ancestors, display_path, no_match, select
@@ -51,10 +57,7 @@ def _named(wanted: str | type, modules: dict[str, nn.Module]) -> set[str]:
 
 
 def _declared(survey: Survey) -> set[str]:
-    names: set[str] = set()
-    for module in survey.modules.values():
-        declared = vars(module).get("_no_split_modules") or getattr(type(module), "_no_split_modules", None)
-        names.update(declared if isinstance(declared, (list, tuple, set)) else ())
+    names = {name for module in survey.modules.values() for name in no_split_classes(module)}
     # Embeddings are listed too, to keep them on one device, but the model reads their weights from outside.
     listed = {key for key in survey.by_fqn if _is_member(key, survey.by_fqn)}
     return {key for key in listed if type(survey.by_fqn[key]).__name__ in names}
@@ -72,4 +75,4 @@ def _repeated(modules: dict[str, nn.Module], parents: dict[str, nn.Module]) -> s
     repeated = {key for key, kind in kinds.items() if counts[kind] > 1}
     members = {key for key in repeated if _is_member(key, parents)}
     holding = {above for key in members for above in ancestors(key)}
-    return members | {key for key in repeated - holding if modules[key]._modules}
+    return members | {key for key in repeated - holding if child_table(modules[key])}

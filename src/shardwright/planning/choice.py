@@ -11,8 +11,9 @@ from shardwright.log import dtype_text, size_text
 from shardwright.options import Options
 from shardwright.paths import display_path
 from shardwright.planning.capabilities import Capabilities
-from shardwright.planning.memory import count_costs, memory_of
+from shardwright.planning.memory import memory_of
 from shardwright.planning.plan import Memory, ModelPlan, Plan
+from shardwright.planning.shards import count_classes
 from shardwright.planning.suitability import optimizer_obstacle
 from shardwright.planning.tensor_info import TensorInfo
 
@@ -25,7 +26,7 @@ class Chooser:
     ) -> None:
         self.models, self.options, self.world, self.engines = models, options, world, engines
         self.tensors = list({id(t.tensor): t for model in models for t in model.tensors}.values())
-        self.costs = count_costs(self.tensors)
+        self.classes = count_classes(self.tensors)
         self.obstacles = {capabilities: self._obstacle(capabilities) for capabilities in engines}
 
     def plan(self) -> Plan:
@@ -57,7 +58,7 @@ class Chooser:
         return Mesh(world, ranks or self.options.shard_size or world.size)
 
     def memory(self, capabilities: Capabilities, ranks: int | None = None, offload: str | None = None) -> Memory:
-        return memory_of(self.costs, capabilities, self.mesh(capabilities, ranks), offload or self.options.offload)
+        return memory_of(self.classes, capabilities, self.mesh(capabilities, ranks), offload or self.options.offload)
 
     def _able(self) -> list[Capabilities]:
         return [capabilities for capabilities in self.engines if not self.obstacles[capabilities]]

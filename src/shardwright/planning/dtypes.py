@@ -4,8 +4,13 @@ from collections import Counter
 from dataclasses import dataclass
 
 import torch
-from torch import nn
 
+from shardwright._compat.modules import (
+    buffer_table,
+)
+from shardwright._compat.pretrained import (
+    fp32_modules,
+)
 from shardwright.options import Options
 from shardwright.paths import ancestors, fqn_of, no_match, select
 from shardwright.planning.survey import Survey
@@ -18,6 +23,8 @@ _TARGETS = {"bf16": torch.bfloat16, "fp16": torch.float16, "bf16-true": torch.bf
 
 @dataclass(frozen=True)
 class Compute:
+    """How a model computes, and what happens to its inputs and outputs."""
+
     dtype: torch.dtype = torch.float32
     autocast: bool = False
     inputs: frozenset[torch.dtype] = frozenset()  # inputs of these dtypes are cast to `dtype`
@@ -63,10 +70,13 @@ def plan_dtypes(
     autocast = target in HALVES and (mixed or uneven)
     kept = [key for key, told in overrides.items() if told == "keep" or (not autocast and told != target)]
     inputs = set(_CASTABLE) if options.precision == "bf16-true" else recast - stored
-    return dtypes, Compute(target, autocast, frozenset(inputs - {target}), mixed, tuple(sorted(kept)))
+    return dtypes, Compute(
+        dtype=target, autocast=autocast, inputs=frozenset(inputs - {target}), upcast=mixed, kept=tuple(sorted(kept))
+    )
 
 
 def param_dtype(now: torch.dtype, trains: bool, precision: str, target: torch.dtype) -> torch.dtype:
+    """Returns the dtype to store a parameter in, where the model computes in `target`."""
     if precision in ("fp32", "bf16-true"):
         return target
     if trains and precision != "auto":
@@ -88,18 +98,10 @@ def _kept_in_fp32(survey: Survey, target: torch.dtype) -> set[TensorInfo]:
     """Weights that the model says must not be narrowed, and those that stand beside fp32 running statistics."""
     if target not in HALVES:
         return set()
-    declared = {
-        key: names
-        for key, module in survey.by_fqn.items()
-        if (names := [*_declared(module, "_keep_in_fp32_modules"), *_declared(module, "_keep_in_fp32_modules_strict")])
-    }
+    declared = {fqn: names for fqn, module in survey.by_fqn.items() if (names := fp32_modules(module))}
     return {
         info
         for info in survey.tensors
-        if any("running_mean" in owner._buffers for owner, _ in info.owners)
+        if any("running_mean" in buffer_table(owner) for owner, _ in info.owners)
         or (declared and any(f".{n}." in f".{info.fqn}." for k in ancestors(info.fqn) for n in declared.get(k, ())))
     }
-
-
-def _declared(module: nn.Module, name: str) -> list[str]:
-    return list(vars(module).get(name) or getattr(type(module), name, None) or ())

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
+from shardwright._compat.optimizers import step_without_hooks
 from shardwright.distributed.device import CPU
 from shardwright.nested import tensors_in
 from shardwright.planning.twin import has_handle, twin_of
@@ -131,9 +132,7 @@ def trial(
             settings["capturable"] = True
         if settings.get("lr") is not None:
             settings["lr"] = max(float(settings["lr"]), 0.01)  # a warm-up starts at 0
-        step: Any = type(twin).step
-        while getattr(step, "hooked", False) and hasattr(step, "__wrapped__"):  # no hook of the user's may run
-            step = step.__wrapped__
+        step = step_without_hooks(twin)
         for _ in range(3):
             for param, gradient in zip(params, split(next(samples)), strict=True):
                 param.grad = gradient.clone().to_sparse() if "Sparse" in type(twin).__name__ else gradient.clone()

@@ -1,34 +1,34 @@
 """Gives each tensor its shard spec, its device and its block, once the engine is chosen."""
 
 from collections import Counter
+from collections.abc import Mapping
 
 import torch
 
+from shardwright._compat.pretrained import (
+    is_dispatched,
+)
 from shardwright.distributed.device import CPU
-from shardwright.distributed.sharding import Replicated
+from shardwright.distributed.sharding import Replicated, ShardSpec
 from shardwright.paths import ancestors
 from shardwright.planning.capabilities import Capabilities
 from shardwright.planning.plan import ModelPlan, Plan
+from shardwright.planning.shards import TensorClass, can_replace_with_shard, class_of
 from shardwright.planning.tensor_info import TensorInfo
 
 
-def can_replace_with_shard(info: TensorInfo) -> bool:
-    """A parameter that a list also points at must stay the object it is, so every rank keeps it whole."""
-    if not (info.dtype.is_floating_point or info.dtype.is_complex) and torch.__version__ < "2.13":
-        return False  # there FSDP makes each shard require gradients at first, which integers cannot
-    return info.kind == "parameter" and not info.aliased and len(info.shape) > 0 and info.shape.numel() > 0
-
-
-def plan_placement(model: ModelPlan, plan: Plan) -> None:
+def plan_placement(model: ModelPlan, plan: Plan, specs: Mapping[TensorClass, ShardSpec]) -> None:
     modules = model.survey.modules.values()
     has_device_map = any("hf_device_map" in vars(module) for module in modules)
-    is_dispatched = any("_hf_hook" in vars(module) for module in modules)
-    model.keeps_device_map = has_device_map and is_dispatched and plan.capabilities.one_process
+    has_hooks = any(map(is_dispatched, modules))
+    model.keeps_device_map = has_device_map and has_hooks and plan.capabilities.one_process
     sharded = set(_sharded_params(model, plan.capabilities))
     for info in model.tensors:
-        kind = plan.capabilities.param_sharding if info in sharded else Replicated
-        info.spec = kind.even(info.shape, plan.mesh)
-        if info in sharded and plan.options.offload == "all":
+        if info not in sharded:
+            info.spec = Replicated.even(info.shape, plan.mesh)
+            continue
+        info.spec = specs.get(class_of(info)) or plan.capabilities.param_sharding.even(info.shape, plan.mesh)
+        if plan.options.offload == "all":
             info.device = CPU
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import torch
+from torch import nn
 
 from shardwright.distributed.mesh import Mesh
 from shardwright.options import Options
@@ -39,6 +40,10 @@ class ModelPlan:
     @property
     def tensors(self) -> list[TensorInfo]:
         return self.survey.tensors
+
+    @property
+    def block_modules(self) -> list[nn.Module]:
+        return [self.survey.by_fqn[fqn] for fqn in self.blocks]
 
 
 @dataclass(eq=False, kw_only=True)

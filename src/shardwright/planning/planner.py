@@ -1,12 +1,12 @@
 """From surveys, optimizers, options and the world to a plan."""
 
-import gc
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch.optim import Optimizer
 
+from shardwright._compat.layers import is_flattened_by_fsdp1
 from shardwright.distributed.world import World
 from shardwright.errors import ShardwrightError, listing
 from shardwright.log import dtype_text
@@ -20,6 +20,7 @@ from shardwright.planning.dtypes import HALVES, plan_dtypes
 from shardwright.planning.optimizers import OptimizerRequirements, requirements_of
 from shardwright.planning.placement import plan_placement
 from shardwright.planning.plan import ModelPlan, Plan
+from shardwright.planning.shards import choose_specs
 from shardwright.planning.survey import Survey
 from shardwright.planning.tensor_info import TensorInfo
 from shardwright.planning.walk import without_collections
@@ -42,8 +43,9 @@ def make_plan(
         chooser.require_fit(plan)
     elif must_fit:  # it may never be trained, so only its weights are sure to be needed
         chooser.require_fit(replace(plan, memory=replace(plan.memory, gradients=0, optimizer=0)))
+    specs = choose_specs(chooser.classes, plan.capabilities, plan.mesh)
     for model in models:
-        plan_placement(model, plan)
+        plan_placement(model, plan, specs)
     return plan
 
 
@@ -91,9 +93,6 @@ def _plan_model(
     _refuse_unusable(survey)
     params = [info for info in survey.tensors if info.kind == "parameter" and info.tensor.requires_grad]
     hidden = [info for info in params if info.hidden and id(info.tensor) not in (requirements or ())]
-    if hidden:
-        held = _held_by_any_optimizer()
-        hidden = [info for info in hidden if id(info.tensor) not in held]
     wanted = _asked_to_train(survey, options)
     adopted = [info for info in hidden if not wanted.isdisjoint(ancestors(info.fqn))]
     frozen = [info for info in hidden if wanted.isdisjoint(ancestors(info.fqn))]
@@ -119,9 +118,10 @@ def _plan_model(
     if frozen:
         owners = list(dict.fromkeys(_attribute(info, survey) for info in frozen))
         plan.warnings.append(
-            f"{listing(map(display_path, owners))}: these weights require gradients but are not registered, so no optimizer "
-            f"holds them and they stay frozen. To train them, pass hidden={dict.fromkeys(owners, 'train')}. "
-            "If they are meant to be frozen, call requires_grad_(False) on them."
+            f"{listing(map(display_path, owners))}: these weights require gradients but are not registered, and no "
+            "optimizer of this call holds them, so they are frozen. To train them, pass the optimizer that does, or "
+            f"hidden={dict.fromkeys(owners, 'train')}. If they are meant to be frozen, call requires_grad_(False) "
+            "on them."
         )
     narrow = [info for info in tensors if info.requirements and info.dtype in HALVES]
     if narrow and options.precision == "auto" and requirements is not None:
@@ -145,17 +145,6 @@ def _attribute(info: TensorInfo, survey: Survey) -> str:
     return next(key for key in keys if key not in survey.by_fqn or id(survey.by_fqn[key]) in hidden)
 
 
-def _held_by_any_optimizer() -> set[int]:
-    """An optimizer may be prepared after its model, so every one that exists is asked."""
-    kinds, info = [Optimizer], []
-    while kinds:
-        info.append(kinds.pop())
-        kinds += info[-1].__subclasses__()
-    known = set(info)
-    optimizers = [thing for thing in gc.get_objects() if type(thing) in known]
-    return {id(p) for opt in optimizers for group in vars(opt).get("param_groups", ()) for p in group["params"]}
-
-
 def _asked_to_train(survey: Survey, options: Options) -> set[str]:
     patterns = [pattern for pattern, what in options.hidden.items() if what == "train"]
     hidden = {k for f in survey.tensors if f.hidden and f.kind == "parameter" for k in ancestors(f.fqn)[:-1]}
@@ -168,7 +157,7 @@ def _asked_to_train(survey: Survey, options: Options) -> set[str]:
 def _refuse_unusable(survey: Survey) -> None:
     for info in survey.tensors:
         tensor, where = info.tensor, display_path(info.path)
-        if is_dtensor(tensor) or hasattr(tensor, "ds_id") or hasattr(tensor, "_fsdp_flattened"):
+        if is_dtensor(tensor) or is_flattened_by_fsdp1(tensor) or hasattr(tensor, "ds_id"):
             raise ShardwrightError(
                 f"{where} is already sharded.", "Pass the model before any fully_shard, FSDP or zero.Init call."
             )

@@ -70,7 +70,12 @@ def _require_dtensor_step(
     """An optimizer that needs whole matrices may still be right on DTensors, which gather as needed."""
     shards = "sharded columns" if dim else "sharded rows"
     if not requirements.elementwise and (why := _fails_on_dtensors(optimizer, group, plan.mesh, dim)):
-        raise _refusal(plan.capabilities, f"on {shards}, {requirements.name} {why}", _other_engines(requirements))
+        fix = (
+            "Prepare it together with its model, which is then sharded by rows."
+            if dim
+            else _other_engines(requirements)
+        )
+        raise _refusal(plan.capabilities, f"on {shards}, {requirements.name} {why}", fix)
     if group.get("fused") and _fails_on_dtensors(optimizer, group, plan.mesh, dim, fused=True) == _NO_KERNEL:
         why = f"torch has no fused {requirements.name} for {shards}"
         raise _refusal(plan.capabilities, why, "Leave out fused=True.")

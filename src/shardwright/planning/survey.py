@@ -9,6 +9,14 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from shardwright._compat.layers import DERIVED_ATTRIBUTES
+from shardwright._compat.modules import (
+    FORWARD_HOOK_TABLES,
+    buffer_table,
+    child_table,
+    non_persistent_names,
+    parameter_table,
+)
 from shardwright.paths import ancestors, fqn_of, join, matcher, no_match
 from shardwright.planning.tensor_info import TensorInfo
 from shardwright.planning.walk import walk, without_collections
@@ -16,13 +24,13 @@ from shardwright.planning.walk import walk, without_collections
 HIDDEN_CHILD = "_hidden"  # the child under which hidden things are registered
 PREPARED = "_shardwright"  # the attribute of a prepared model
 
-# `_flat_weights` is an RNN's second list of its own parameters, which it keeps up to date itself.
-_BOOKKEEPING = frozenset(vars(nn.Module())) | {"_flat_weights", "_flat_weight_refs", "_compiled_call_impl", PREPARED}
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+_BOOKKEEPING = frozenset(vars(nn.Module())) | DERIVED_ATTRIBUTES | {PREPARED}
 
 
 @dataclass(eq=False)
 class Survey:
+    """Everything that one model is made of."""
+
     root: nn.Module
     modules: dict[str, nn.Module] = field(default_factory=dict)  # by first path; parents come first
     hidden: dict[str, nn.Module] = field(default_factory=dict)  # the outermost modules that are not registered
@@ -93,13 +101,15 @@ class _Surveyor:
         while self.unsearched:
             prefix, module = self.unsearched.popleft()
             for name, value in vars(module).items():
-                if name in _BOOKKEEPING and not (name in _HOOKS and value):
+                if name in _BOOKKEEPING and not (name in FORWARD_HOOK_TABLES and value):
                     continue
-                if name in _HOOKS:
+                if name in FORWARD_HOOK_TABLES:
                     value = list(value.values())  # their ids differ from rank to rank
                 for path, held in walk(value, join(prefix, name), seen, self.is_ignored):
                     if isinstance(held, torch.Tensor):
-                        if name not in _HOOKS and not self.is_ignored(path):  # hooks hold what they have observed
+                        if name not in FORWARD_HOOK_TABLES and not self.is_ignored(
+                            path
+                        ):  # hooks hold what they have observed
                             unregistered.append((path, held))
                     elif id(held) not in self.known and not self.is_ignored(path) and self.is_part(held):
                         self.result.hidden[path] = held
@@ -129,7 +139,7 @@ class _Surveyor:
             self.result.modules[path] = module
             self.unsearched.append((path, module))
         tables: dict[Literal["parameter", "buffer"], Mapping[str, torch.Tensor | None]]
-        tables = {"parameter": module._parameters, "buffer": module._buffers}
+        tables = {"parameter": parameter_table(module), "buffer": buffer_table(module)}
         for kind, table in tables.items():
             for name, tensor in table.items():
                 if tensor is None:
@@ -142,9 +152,9 @@ class _Surveyor:
                     info.owners.append((module, name))
                 if info.hidden == hidden:
                     info.paths.append(join(path, name))
-                    if name not in module._non_persistent_buffers_set:
+                    if name not in non_persistent_names(module):
                         info.fqns.append(fqn_of(info.paths[-1]))
-        for name, child in module._modules.items():
+        for name, child in child_table(module).items():
             if child is not None and name != HIDDEN_CHILD and not (hidden and self.is_ignored(join(path, name))):
                 self.add_module(join(path, name), child, hidden, (*above, id(module)))
 

@@ -20,6 +20,9 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from shardwright._compat.optimizers import is_hook_table
+from shardwright.subclassing import own_class
+
 # What an optimizer refers to without owning it, or never changes.
 _SHARED = (
     *(type(None), bool, int, float, str, bytes, Enum, type, ModuleType, FunctionType, BuiltinFunctionType, weakref.ref),
@@ -36,7 +39,7 @@ class _HasHandle(Exception):
 
 def twin_of(optimizer: Optimizer, group: dict[str, Any], params: list[nn.Parameter]) -> Optimizer:
     """An optimizer without hooks or state, whose one group has the settings of `group` and holds `params`."""
-    kind = _own_class(optimizer)
+    kind = own_class(optimizer)
     settings = {name: value for name, value in group.items() if name not in ("params", "param_names")}
     try:
         twin = _copied(kind, optimizer)
@@ -53,14 +56,10 @@ def twin_of(optimizer: Optimizer, group: dict[str, Any], params: list[nn.Paramet
 def has_handle(optimizer: Optimizer) -> bool:
     """Whether the optimizer owns something that a copy of it would share."""
     try:
-        _copied(_own_class(optimizer), optimizer)
+        _copied(own_class(optimizer), optimizer)
     except _HasHandle:
         return True
     return False
-
-
-def _own_class(optimizer: Optimizer) -> type[Optimizer]:
-    return getattr(type(optimizer), "_unprepared", type(optimizer))
 
 
 def _has_finalizer(thing: object) -> bool:
@@ -76,7 +75,7 @@ def _copied(kind: type[Optimizer], optimizer: Optimizer) -> Optimizer:
     twin = object.__new__(kind)
     copier = _Copier(optimizer, twin)
     for name, value in vars(optimizer).items():
-        if name.endswith("_hooks"):
+        if is_hook_table(name):
             vars(twin)[name] = OrderedDict()
         elif name not in _REPLACED:
             vars(twin)[name] = copier.copy(value)

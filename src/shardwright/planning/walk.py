@@ -122,7 +122,9 @@ def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
     with contextlib.suppress(AttributeError):
         yield from ((str(name), item) for name, item in object.__getattribute__(value, "__dict__").items())
     for kind in type(value).__mro__:
-        for name, slot in vars(kind).items() if "__slots__" in vars(kind) else ():
+        if "__slots__" not in vars(kind):
+            continue
+        for name, slot in vars(kind).items():
             if isinstance(slot, types.MemberDescriptorType):
                 try:
                     yield name, slot.__get__(value)

@@ -41,7 +41,7 @@ _OPT_OUT = "If the ranks are meant to differ, pass audit=False to prepare()."
 # For each model, the optimizers that have stepped it, numbered in the order of their first steps.
 _optimizers: "weakref.WeakKeyDictionary[Engine, list[tuple[weakref.ref[Optimizer], weakref.ref[Window]]]]"
 _optimizers = weakref.WeakKeyDictionary()
-_calls: Counter[tuple[int, int]] = Counter()  # by the count of barriers and the place in the script
+_calls: Counter[tuple[int, int]] = Counter()  # since the latest barrier: by its number and the place in the script
 _last_rendezvous: dict[int, Rendezvous] = {}  # by the place in the script
 
 
@@ -87,6 +87,8 @@ def all_are_here(engine: Engine, place: str) -> bool:
         return False
     # Ranks are in the same call if they came through the same lines, as often, since they last met.
     lines = digest([line for _, line in traceback.walk_stack(None)])
+    for earlier in [key for key in _calls if key[0] != control.barriers]:
+        del _calls[earlier]
     _calls[control.barriers, lines] += 1
     last, rendezvous = (
         _last_rendezvous.get(lines),

@@ -21,7 +21,7 @@ class LossScaling:
     """What `sw.backward` multiplied the loss by."""
 
     scale: float = 1.0  # fp16's
-    weight: float | torch.Tensor | None = None
+    loss_weight: float | torch.Tensor | None = None
     weightless: bool | torch.Tensor = False  # the weight is 0; a tensor where reading it would wait for the device
 
 
@@ -105,7 +105,7 @@ def recover() -> None:
 
 def is_scaled() -> bool:
     """Whether `sw.backward` is running on a loss that it has multiplied."""
-    return _scaling is not None and (_scaling.scale != 1 or _scaling.weight is not None)
+    return _scaling is not None and (_scaling.scale != 1 or _scaling.loss_weight is not None)
 
 
 @contextmanager

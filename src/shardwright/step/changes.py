@@ -9,10 +9,13 @@ import weakref
 import torch
 from torch import nn
 
+from shardwright._compat.modules import (
+    parameter_table,
+)
 from shardwright.distributed.mesh import Mesh
 from shardwright.distributed.sharding import Replicated
 from shardwright.engines import DDP, ENGINES, SINGLE, engine_class
-from shardwright.engines.base import Engine, ParamInfo, all_engines, param_info_of
+from shardwright.engines.base import Engine, ParamInfo, all_engines, forget_alias, param_info_of
 from shardwright.engines.contents import survey_prepared
 from shardwright.engines.recurrent import hold_recurrent_weights
 from shardwright.errors import ShardwrightError, listing
@@ -50,7 +53,7 @@ def replicate(tensors: dict[str, torch.Tensor], options: Options, mesh: Mesh) ->
             _BEFORE,
         )
     holder = nn.Module()
-    holder._parameters.update({path.replace(".", "/"): tensor for path, tensor in tensors.items()})  # type: ignore[misc]
+    parameter_table(holder).update({path.replace(".", "/"): tensor for path, tensor in tensors.items()})
     capabilities = SINGLE if mesh.job.size == 1 else DDP
     settings = Options(
         engine=capabilities.engine, find_unused=options.find_unused, audit=options.audit, dtypes={"*": "keep"}
@@ -64,12 +67,12 @@ def replicate(tensors: dict[str, torch.Tensor], options: Options, mesh: Mesh) ->
 
 def refresh_records(engine: Engine) -> None:
     """Brings the records of a model's weights up to date, without any exchange."""
-    _changes_of(engine).refresh()
+    changes_of(engine).refresh()
 
 
 def adopt_new_parameters(engine: Engine) -> None:
     """Before a model is stored, which is never refused for a change. All ranks call it."""
-    changes = _changes_of(engine)
+    changes = changes_of(engine)
     new = changes.refresh()
     if engine.capabilities.follows_changes and all(each.tensor.grad is None for each in new):
         changes.adopt(new)
@@ -77,9 +80,9 @@ def adopt_new_parameters(engine: Engine) -> None:
 
 def require_state_to_fit(engine: Engine) -> None:
     """Before optimizer state is stored. State that is split among ranks has no meaning for a resized weight."""
-    changes = _changes_of(engine)
+    changes = changes_of(engine)
     if engine.capabilities.shards_optimizer:
-        resized = [info for info, layout in changes.whole.items() if info.tensor.shape != layout[0]]
+        resized = [info for info, layout in changes.unsharded.items() if info.tensor.shape != layout[0]]
         if resized:
             changes.refuse_reshaped(resized)
 
@@ -91,7 +94,7 @@ def claim_outside_tensors() -> None:
             refresh_records(engine)
 
 
-def _changes_of(engine: Engine) -> "Changes":
+def changes_of(engine: Engine) -> "Changes":
     assert isinstance(engine.changes, Changes)
     return engine.changes
 
@@ -104,14 +107,14 @@ class Changes:
         self.owners = {
             w: found.owners for found in model.survey.tensors if (w := param_info_of(found.tensor)) is not None
         }
-        self.whole = {info: _layout(info.tensor) for info in engine.params if not info.spec.is_sharded}
+        self.unsharded = {info: _layout(info.tensor) for info in engine.params if not info.spec.is_sharded}
         self.present = set(self.owners)  # the weights that the model held at the last look
         engine.contents.refresh()
 
     def follow(self) -> None:
         """Before a forward pass that may train, and before a step. All ranks call it."""
         engine = self.engine
-        reshaped = [info for info, layout in self.whole.items() if _layout(info.tensor) != layout]
+        reshaped = [info for info, layout in self.unsharded.items() if _layout(info.tensor) != layout]
         if reshaped and not engine.capabilities.one_process:
             self.refuse_reshaped(reshaped)
         if reshaped or engine.contents.have_changed():
@@ -136,14 +139,14 @@ class Changes:
     def refresh(self) -> list[TensorInfo]:
         """Returns the parameters that no engine runs yet."""
         engine, found = self.engine, survey_prepared(self.engine.module)
-        for info, layout in self.whole.items():
+        for info, layout in self.unsharded.items():
             if _layout(info.tensor) != layout:
                 info.shape = info.tensor.shape
                 info.spec = Replicated.even(info.shape, engine.mesh)
                 if info.optim_shard is info.tensor:
                     info.grad_spec = info.optim_spec = info.spec
                 if engine.capabilities.one_process:
-                    info.dtype, self.whole[info] = info.tensor.dtype, _layout(info.tensor)
+                    info.dtype, self.unsharded[info] = info.tensor.dtype, _layout(info.tensor)
                     state_of(engine).reattach(info)
         known = {record: each for each in found if (record := param_info_of(each.tensor)) is not None}
         for info, each in known.items():
@@ -179,11 +182,20 @@ class Changes:
         engine.borrowed += added.params
         self.refresh()
 
+    def readopt(self, infos: list[ParamInfo]) -> None:
+        """Treats parameters that the engine took for frozen as new ones, which now train. All ranks call it."""
+        for info in infos:
+            forget_alias(info.tensor)
+            del self.owners[info], self.unsharded[info]
+            self.engine.handed_over.add(info)
+        self.adopt(self.refresh())
+
     def refuse_reshaped(self, reshaped: list[ParamInfo]) -> None:
         info = reshaped[0]
         raise ShardwrightError(
-            f"{display_path(info.path)} was resized, moved or cast after prepare(), from {_text(self.whole[info])} to "
-            f"{_text(_layout(info.tensor))}, so its gradients are no longer synchronized.",
+            f"{display_path(info.path)} was resized, moved or cast after prepare(), "
+            f"from {_text(self.unsharded[info])} to {_text(_layout(info.tensor))}, "
+            "so its gradients are no longer synchronized.",
             "Resize it before prepare(). In place of .to() or .half(), pass device= or precision= to prepare().",
         )
 
@@ -198,7 +210,7 @@ class Changes:
             )
         for info, owners in self.owners.items():
             for owner, name in owners:
-                held = owner._parameters.get(name)
+                held = parameter_table(owner).get(name)
                 if owner in modules and info.engine is engine and (held is None or param_info_of(held) is not info):
                     raise ShardwrightError(
                         f"{display_path(info.path)} was replaced or removed after prepare(), inside a module "

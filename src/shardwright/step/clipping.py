@@ -13,12 +13,22 @@ from shardwright.errors import ShardwrightError
 from shardwright.options.values import positive
 from shardwright.step import norms
 from shardwright.step.gradients import state_of
+from shardwright.step.window import Window, windows_of
 
 
 def clip_grad_norm_(target: Any, max_norm: float) -> torch.Tensor | None:
-    """Clips the gradients of a model, several models or an optimizer by their global norm, and returns that norm.
+    """Clips gradients by their norm over all ranks and shards. Every rank calls it.
 
-    Before the last micro-batch of an accumulation window it does nothing, and returns None.
+    Args:
+        target: A prepared model, several of them in a list, or a prepared optimizer.
+        max_norm: The largest 2-norm that the gradients may have together.
+
+    Returns:
+        The norm before clipping. Before the last micro-batch of an accumulation window it does nothing, and returns
+        None.
+
+    Example:
+        norm = sw.clip_grad_norm_(model, 1.0)
     """
     return clip_by_norm(target, positive("max_norm", max_norm), 2.0)
 
@@ -38,12 +48,12 @@ def clip_by_norm(target: Any, max_norm: float, order: float) -> torch.Tensor | N
     return norm
 
 
-def finish_gradients(infos: list[ParamInfo]) -> list[Any] | None:
-    """The windows of these weights, with their gradients ready for the step; None if the step is not due."""
+def finish_gradients(infos: list[ParamInfo]) -> list[Window] | None:
+    """Makes these gradients ready for the step, and returns their windows; None if the step is not due."""
     chosen, engines = set(infos), dict.fromkeys(info.engine for info in infos)
-    windows: dict[Any, None] = {}
+    windows: dict[Window, None] = {}
     for engine in engines:
-        windows |= {each: None for each in state_of(engine).windows if chosen.intersection(each.params_of(engine))}
+        windows |= {each: None for each in windows_of(engine) if chosen.intersection(each.params_of(engine))}
     windows = dict.fromkeys(window for window in windows if window.is_gathering) or windows
     if not all(window.will_step for window in windows):
         return None

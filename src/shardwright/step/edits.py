@@ -2,6 +2,7 @@
 
 import torch
 
+from shardwright._compat.tensors import version_of
 from shardwright.engines.base import ParamInfo
 from shardwright.log import warn
 from shardwright.nested import local_tensor
@@ -39,7 +40,7 @@ class EditDetector:
 
 def _versions(infos: list[ParamInfo]) -> list[tuple[int, int] | None]:
     gradients = (info.tensor.grad for info in infos)
-    return [None if gradient is None else (id(gradient), gradient._version) for gradient in gradients]
+    return [None if gradient is None else (id(gradient), version_of(gradient)) for gradient in gradients]
 
 
 def _norm(infos: list[ParamInfo]) -> torch.Tensor:

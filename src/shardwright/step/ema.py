@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 from torch import nn
@@ -12,11 +11,22 @@ from shardwright.engines.boundary import engine_of
 from shardwright.errors import ShardwrightError, listing
 from shardwright.options.values import number
 from shardwright.paths import display_path
-from shardwright.step.gradients import state_of
+from shardwright.step.window import windows_of
 
 
 class EMA:
-    """An fp32 average of the weights that train. It starts from their values now."""
+    """An exponential moving average, in fp32, of the weights that train. It starts from their values now.
+
+    Args:
+        model: A prepared model. Each rank averages only its own shards.
+        decay: The share of the average that each update keeps, from 0 to 1.
+
+    Example:
+        ema = sw.EMA(model, 0.999)
+        ema.update()  # after each opt.step()
+        with ema.applied():
+            evaluate(model)
+    """
 
     def __init__(self, model: nn.Module, decay: float) -> None:
         engine = engine_of(model) if isinstance(model, nn.Module) else None
@@ -43,7 +53,7 @@ class EMA:
         """Moves the average towards the weights, unless the last `opt.step()` was deferred or skipped."""
         self._require_own_weights("update()")
         self._require_same_model()
-        windows: list[Any] = state_of(self._engine).windows
+        windows = windows_of(self._engine)
         windows = [window for window in windows if not window.idle] or windows
         if windows and all(window.waiting for window in windows):
             return
@@ -63,7 +73,7 @@ class EMA:
             self._applied = False
             self._write(own)
 
-    def _write(self, values: dict[Any, torch.Tensor]) -> None:
+    def _write(self, values: dict[ParamInfo, torch.Tensor]) -> None:
         with self._engine.editing(), torch.no_grad():
             for info, value in values.items():
                 info.engine.local_shard(info).copy_(value)

@@ -1,6 +1,6 @@
 """One model's gradients: which have arrived, whether they are reduced, and what they are scaled by.
 
-Weights are named by their index in the engine. A weight's *grad scale* is its stored gradient over the sum of its
+Parameters are named by their index in the engine. A parameter's *grad scale* is its stored gradient over the sum of its
 micro-batches' true gradients: fp16's loss scale during a backward pass, and 1 / micro-batches once a step is due.
 """
 
@@ -12,6 +12,7 @@ from typing import Protocol, cast
 import torch
 
 from shardwright._compat.autograd import accumulator_of, pass_id
+from shardwright._compat.tensors import multiply_each_, uncoalesced_entries
 from shardwright.distributed.progress import BACKWARD, tracker
 from shardwright.engines.base import Engine, ParamInfo
 from shardwright.errors import ShardwrightError, listing
@@ -20,12 +21,16 @@ from shardwright.paths import display_path
 from shardwright.step import backward
 from shardwright.step.backward import BackwardPass
 from shardwright.step.cursors import observing
+from shardwright.step.scaler import Scaler
 
-PRECISION = "shardwright precision"  # in the metadata of the autograd nodes of a prepared model's weights and outputs
+# In the metadata of the autograd nodes of a prepared model's parameters and outputs: a weak reference to its state.
+STATE = "shardwright gradient state"
 
 
 class Listener(Protocol):
     """An optimizer's accumulation window."""
+
+    scaler: Scaler | None
 
     def is_superseded(self) -> bool: ...
 
@@ -50,10 +55,13 @@ class Listener(Protocol):
 
 
 class GradientState:
+    """Hears of each backward pass through hooks, and tells the engine when to reduce."""
+
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.nodes: dict[int, torch.autograd.graph.Node] = {}
         self.all_windows: list[Listener] = []  # held strongly, since ranks do not collect garbage at the same time
+        self.has_scaler = False  # one of the windows has
         self.in_no_sync = False
         # One process on a CPU has nothing to place or synchronize, until it has hooks.
         self.follows_forwards = not engine.capabilities.one_process or engine.mesh.device.type != "cpu"
@@ -71,7 +79,7 @@ class GradientState:
         self.unreduced = False  # the engine has put off reducing
 
         # Until they are cleared.
-        self.live: set[int] = set()  # were used for an earlier step
+        self.carried_over: set[int] = set()  # were used for an earlier step
         self.partial: set[int] = set()  # hold part of a pass that raised
         self.grad_scales: dict[int, float] = {}  # where it is not 1
 
@@ -88,6 +96,7 @@ class GradientState:
     def add_window(self, window: Listener) -> None:
         if window not in self.all_windows:
             self.all_windows = [*self.windows, window]
+        self.has_scaler = any(each.scaler for each in self.all_windows)
 
     # Hooks
 
@@ -109,7 +118,7 @@ class GradientState:
 
         self.follows_forwards = True
         node = self.nodes[index] = accumulator_of(leaf)
-        node.metadata[PRECISION] = self.engine.options.precision  # type: ignore[index]
+        node.metadata[STATE] = reference  # type: ignore[index]
         node.register_prehook(arrive)
         return node
 
@@ -168,8 +177,8 @@ class GradientState:
         for tensor in tensors_in(output):
             if tensor.grad_fn is not None:
                 tensor.grad_fn.register_prehook(reach)
-                if self.engine.options.precision == "fp16":
-                    tensor.grad_fn.metadata[PRECISION] = "fp16"  # type: ignore[index]
+                if self.has_scaler:
+                    tensor.grad_fn.metadata[STATE] = reference  # type: ignore[index]
 
     # The backward pass
 
@@ -210,7 +219,7 @@ class GradientState:
         self.passes, self.running, self.arrived = self.passes + 1, True, set()
         self.sync = not self.in_no_sync and (not windows or any(window.will_step for window in windows))
         tracker.enter(BACKWARD, self.sync or engine.capabilities.shards_gradients)
-        self.live, self.partial = self.still_held(self.live), self.still_held(self.partial)
+        self.carried_over, self.partial = self.still_held(self.carried_over), self.still_held(self.partial)
         engine.begin_backward(self.sync)
         self.rescale(engine.params, current.scaling.scale if current.scaling else 1.0)
 
@@ -232,7 +241,7 @@ class GradientState:
         if not self.running:  # as after `autograd.grad`, which adds to no `.grad`
             return
         try:
-            if finished.scaling and finished.scaling.weight is not None:
+            if finished.scaling and finished.scaling.loss_weight is not None:
                 self.weighted |= self.arrived
             if finished.scaling and finished.scaling.scale != 1:
                 self.rescale(self.without_window(), 1.0)
@@ -281,13 +290,15 @@ class GradientState:
             return
         by_factor: dict[float, list[ParamInfo]] = {}
         for info in infos:
+            if info in self.engine.handed_over:
+                continue
             if (before := self.grad_scales.pop(info.index, 1.0)) != grad_scale:
                 by_factor.setdefault(grad_scale / before, []).append(info)
             if grad_scale != 1:
                 self.grad_scales[info.index] = grad_scale
         for factor, members in by_factor.items():
             if gradients := self.engine.gradients(members):
-                torch._foreach_mul_(gradients, factor)
+                multiply_each_(gradients, factor)
 
     def finish(self, infos: list[ParamInfo]) -> None:
         """Makes these gradients the mean over ranks. It may be called again."""
@@ -309,10 +320,10 @@ class GradientState:
 
     def drop_unused(self, indexes: set[int], used: set[int]) -> None:
         """Of `indexes`, takes back the zeros of those that no rank `used`, so that the optimizer skips them."""
-        if unused := (self.filled & indexes) - used - self.live:
+        if unused := (self.filled & indexes) - used - self.carried_over:
             self.require_hooks(unused)
             self.engine.clear_gradients([self.engine.params[index] for index in unused])
-        self.live |= used
+        self.carried_over |= used
 
     def stepped(self, indexes: set[int]) -> None:
         for index in self.grad_scales.keys() & (indexes - self.filled):  # assigned by hand, as the next will be
@@ -332,7 +343,7 @@ class GradientState:
         self.partial -= indexes
         if set_to_none:
             self.filled -= indexes
-            self.live -= indexes
+            self.carried_over -= indexes
             self.unreduced = self.unreduced and bool(self.filled)
 
     def zero_grad(self, set_to_none: bool) -> bool:
@@ -359,8 +370,8 @@ def state_of(engine: Engine) -> GradientState:
 def _zeroed(gradient: torch.Tensor, where: bool | torch.Tensor) -> torch.Tensor:
     """Zeros in place of the gradient of a loss of weight 0. Multiplying by that weight would keep a NaN."""
     if gradient.is_sparse:
-        values = _zeroed(gradient._values(), where)
-        return torch.sparse_coo_tensor(gradient._indices(), values, gradient.shape, check_invariants=False)
+        indices, values = uncoalesced_entries(gradient)
+        return torch.sparse_coo_tensor(indices, _zeroed(values, where), gradient.shape, check_invariants=False)
     if isinstance(where, torch.Tensor):
         return gradient.masked_fill(where.to(gradient.device), 0)
     return torch.zeros_like(gradient)

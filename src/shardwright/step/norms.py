@@ -5,6 +5,7 @@ from collections.abc import Iterable
 import torch
 import torch.distributed as dist
 
+from shardwright._compat.tensors import multiply_each_, norm_of_each
 from shardwright.engines.base import ParamInfo
 
 
@@ -46,7 +47,7 @@ def local_norm(gradients: list[torch.Tensor], device: torch.device, order: float
     norms = [torch.zeros((), device=device, dtype=torch.float32)]
     for kind in dict.fromkeys((gradient.device, gradient.dtype) for gradient in gradients):
         alike = [gradient for gradient in gradients if (gradient.device, gradient.dtype) == kind]
-        each = torch._foreach_norm(alike, order, dtype=torch.promote_types(kind[1], torch.float32))
+        each = norm_of_each(alike, order, torch.promote_types(kind[1], torch.float32))
         norms.append(torch.linalg.vector_norm(torch.stack(each), order).to(device, torch.float32))
     return torch.linalg.vector_norm(torch.stack(norms), order)
 
@@ -56,4 +57,4 @@ def clip(infos: list[ParamInfo], norm: torch.Tensor, max_norm: float) -> None:
     factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
     gradients = [gradient for info in infos if (gradient := info.engine.gradient(info)) is not None]
     for device in dict.fromkeys(gradient.device for gradient in gradients):
-        torch._foreach_mul_([gradient for gradient in gradients if gradient.device == device], factor.to(device))
+        multiply_each_([gradient for gradient in gradients if gradient.device == device], factor.to(device))

@@ -1,4 +1,7 @@
-"""Runs the user's optimizer on what this rank owns, and keeps its state in that form."""
+"""Runs the user's optimizer on this rank's *optimizer shards*, and keeps its state in that form.
+
+An optimizer shard is what `optim_spec` gives this rank of a parameter: the parameter itself, or a view of its memory.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterator
@@ -29,7 +32,7 @@ def needs_swap(infos: list[ParamInfo]) -> bool:
 
 @contextmanager
 def swapped(optimizer: Optimizer) -> Iterator[None]:
-    """Outside a step, groups and state hold the model's parameters. For the step they hold the operands."""
+    """Outside a step, groups and state hold the model's parameters. For the step they hold the optimizer shards."""
     groups, state = optimizer.param_groups, optimizer.state
     params = [group["params"] for group in groups]
     pairs = [

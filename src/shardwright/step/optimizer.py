@@ -1,9 +1,9 @@
 """The prepared optimizer: the user's own object, whose class gains a step that means the same on every engine."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
+from shardwright._compat.optimizers import STEP_WAS_CALLED, mark_as_wrapped
 from shardwright.errors import ShardwrightError
 from shardwright.step import optim_shards
 from shardwright.step.stepper import Stepper
@@ -12,20 +12,24 @@ _LAYOUT = "shardwright_layout"
 
 
 class PreparedOptimizer:
+    """Mixed into the class of a prepared optimizer. It adds `will_step`, `stepped`, `steps` and `grad_norm`."""
+
     _unprepared: Any
     _stepper: Stepper
 
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
-        vars(self)["_opt_called"] = True
+        vars(self)[STEP_WAS_CALLED] = True
         return self._stepper.step(self._stepper.patch or super().step, closure, args, kwargs)  # type: ignore[misc]
 
-    # torch wraps a step that lacks these. Its hooks already wrap the inner step, and so run on real steps alone.
-    step.hooked = step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+    mark_as_wrapped(step)  # torch's hooks already wrap the inner step, and so run on real steps alone
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if self._stepper.zero_grad(set_to_none):
             inner = super().zero_grad  # type: ignore[misc]
-            inner() if set_to_none else inner(set_to_none=False)
+            if set_to_none:  # some optimizers take no such argument
+                inner()
+            else:
+                inner(set_to_none=False)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         super().add_param_group(param_group)  # type: ignore[misc]
@@ -56,14 +60,6 @@ class PreparedOptimizer:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return object.__new__, (self._unprepared,), self._unprepared.__getstate__(self)
-
-
-@functools.cache
-def prepared_class(mixin: type, kind: type) -> type:
-    names = {"_unprepared": kind, "__module__": kind.__module__, "__doc__": kind.__doc__}
-    make: Any = type(kind)
-    # An object's class can be changed only to one whose first base has its layout.
-    return make(kind.__name__, (make(kind.__name__, (kind,), dict(names)), mixin, kind), names)
 
 
 def stepper_of(optimizer: Any) -> Stepper | None:

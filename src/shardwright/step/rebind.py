@@ -16,9 +16,10 @@ from shardwright.options.schema import STEP_OPTIONS
 from shardwright.planning.suitability import require_suitable
 from shardwright.planning.survey import PREPARED
 from shardwright.step.changes import claim_outside_tensors, replicate
-from shardwright.step.optimizer import PreparedOptimizer, prepared_class, stepper_of
+from shardwright.step.optimizer import PreparedOptimizer, stepper_of
 from shardwright.step.stepper import Stepper
 from shardwright.step.window import Window
+from shardwright.subclassing import prepared_class
 
 
 def engines_of(optimizer: Optimizer) -> list[Engine]:

@@ -1,12 +1,12 @@
-"""The loss scale that fp16 needs."""
+"""The loss scale that fp16 needs. Each optimizer's window holds one, which the optimizers of one model share."""
 
-import weakref
+from collections.abc import Collection
 from dataclasses import dataclass
 
 
 @dataclass(eq=False)
 class Scaler:
-    """torch's schedule. It is shared, because one backward pass can feed several optimizers."""
+    """Follows `torch.amp.GradScaler`'s schedule. Unlike that, it leaves unscaling to the owner of gradient state."""
 
     scale: float = 65536.0
     growth_factor: float = 2.0
@@ -15,7 +15,7 @@ class Scaler:
     good_steps: int = 0
 
     def get_scale(self) -> float:
-        """As torch's, for scripts that log `accelerator.scaler`."""
+        """Returns the scale, as torch's does, for scripts that log `accelerator.scaler`."""
         return self.scale
 
     def update(self, used: float, overflowed: bool) -> None:
@@ -28,16 +28,11 @@ class Scaler:
             self.scale, self.good_steps = self.scale * self.growth_factor, 0
 
 
-_shared: "weakref.ref[Scaler] | None" = None
-
-
-def shared_scaler() -> Scaler:
-    """It lasts as long as an optimizer holds it."""
-    global _shared
-    scaler = current_scaler() or Scaler()
-    _shared = weakref.ref(scaler)
-    return scaler
-
-
-def current_scaler() -> Scaler | None:
-    return _shared() if _shared else None
+def common_scale(scalers: Collection[Scaler]) -> float:
+    """Returns the scale for a loss that feeds all these optimizers. They all go on from the most cautious one's."""
+    if not scalers:
+        return 1.0
+    scale, good_steps = min((scaler.scale, scaler.good_steps) for scaler in scalers)
+    for scaler in scalers:
+        scaler.scale, scaler.good_steps = scale, good_steps
+    return scale

@@ -8,9 +8,10 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwright.distributed.collect import mean
-from shardwright.step.optimizer import prepared_class, stepper_of
+from shardwright.step.optimizer import stepper_of
 from shardwright.step.stepper import Stepper
 from shardwright.step.window import Window
+from shardwright.subclassing import prepared_class
 
 
 @dataclass

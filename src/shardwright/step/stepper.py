@@ -8,6 +8,12 @@ import torch
 from torch.optim import Optimizer
 
 from shardwright._compat.autograd import in_backward
+from shardwright._compat.optimizers import (
+    STEP_WAS_CALLED,
+    is_scheduler_wrapper,
+    is_stepped_by_scaler,
+    take_over_unscaling,
+)
 from shardwright.distributed.progress import STEP, tracker
 from shardwright.engines.base import Engine, param_info_of
 from shardwright.errors import ShardwrightError
@@ -25,15 +31,17 @@ class _Overflow(Exception):
 
 
 class Stepper:
+    """Takes one optimizer's steps: defers them, or finishes the gradients and runs its own `step` on its shards."""
+
     def __init__(self, optimizer: Optimizer, window: Window, bind: Callable[[Optimizer], None]) -> None:
         self.optimizer, self.window, self.bind = optimizer, window, bind
         self.outside: list[Engine] = []  # for the tensors that belong to no model
         self.rates: list[float] = []  # at the last call, of the groups that a scheduler knows
         self.eager_moves = 0  # deferred steps in a row after which they changed
         patch = vars(optimizer).pop("step", None)  # a scheduler's would go round our step; anyone else's is kept
-        self.patch = None if hasattr(patch, "_wrapped_by_lr_sched") else patch
+        self.patch = None if is_scheduler_wrapper(patch) else patch
         if window.size > 1:  # a GradScaler then shows itself to `step`, instead of unscaling a partial sum
-            vars(optimizer)["_step_supports_amp_scaling"] = True
+            take_over_unscaling(optimizer)
 
     def params(self) -> list[torch.Tensor]:
         return [param for group in self.optimizer.param_groups for param in group["params"]]
@@ -54,7 +62,7 @@ class Stepper:
         count = 0
         for group in self.optimizer.param_groups:
             count += len(group["params"])
-        unwatched = self.plain and window.size == 1 and not (window.kinds or window.is_due)
+        unwatched = self.plain and window.size == 1 and not (window.loss_kinds or window.is_due)
         if count != len(self.ids) or not (unwatched or list(map(id, self.params())) == self.ids):
             self.bind(self.optimizer)
         if window.idle:
@@ -112,10 +120,9 @@ class Stepper:
 
     def refuse_misuse(self) -> None:
         window = self.window
-        if not self.plain or window.size > 1 or "weighted" in window.kinds or backward.is_scaled():
+        if not self.plain or window.size > 1 or "weighted" in window.loss_kinds or backward.is_scaled():
             refuse_step_inside_backward()
-        scaled = "found_inf" in vars(self.optimizer)  # which a GradScaler sets where it leaves unscaling to `step`
-        if scaled and (window.size > 1 or window.options.max_grad_norm is not None):
+        if is_stepped_by_scaler(self.optimizer) and (window.size > 1 or window.options.max_grad_norm is not None):
             option = "accumulate=" if window.size > 1 else "max_grad_norm= and a fused optimizer"
             raise ShardwrightError(
                 f"the script's own GradScaler cannot be used with {option}: it would unscale at the wrong time.",
@@ -180,7 +187,7 @@ class Stepper:
         window = self.window
         window.resume(steps)
         self.optimizer.zero_grad()
-        vars(self.optimizer)["_opt_called"] = steps > 0
+        vars(self.optimizer)[STEP_WAS_CALLED] = steps > 0
         if window.scaler and loss_scale:
             window.scaler.scale, window.scaler.good_steps = loss_scale["scale"], loss_scale["good_steps"]
 

@@ -19,6 +19,7 @@ from shardwright.step.gradients import state_of
 from shardwright.step.loss import multiplied_outside
 from shardwright.step.rebind import check_optimizer
 from shardwright.step.stepper import after_step, refuse_step_inside_backward, stepping
+from shardwright.step.thaw import refuse_frozen
 from shardwright.step.window import Window
 
 _WINDOW = "_shardwright_window"
@@ -33,6 +34,7 @@ def guard_other_optimizers() -> None:
 def _before_any_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if stepping:  # the prepared optimizer itself, or one that it wraps, as a lookahead does
         return None
+    refuse_frozen(optimizer)
     params = [param for group in optimizer.param_groups for param in group["params"]]
     infos = [info for param in params if (info := _checked(optimizer, param))]
     if all(info.engine.capabilities.one_process for info in infos):

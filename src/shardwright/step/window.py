@@ -19,20 +19,18 @@ from shardwright.step.backward import BackwardPass
 from shardwright.step.edits import EditDetector
 from shardwright.step.epoch_end import EpochEnd
 from shardwright.step.gradients import state_of
-from shardwright.step.scaler import shared_scaler
+from shardwright.step.scaler import Scaler
 from shardwright.step.usage import Usage
 
 _DISCARDS = 3
 
 
 class Window:
+    """Counts one optimizer's micro-steps, and makes its gradients those of the whole batch before a real step."""
+
     def __init__(self, options: Options, mesh: Mesh, loaders: Sequence[object] = ()) -> None:
         self.options, self.mesh, self.size = options, mesh, options.accumulate
-        self.scaler = shared_scaler() if options.precision == "fp16" else None
-        if self.scaler:  # an earlier model's, which one rank may have collected as garbage and another not
-            self.scaler.scale, self.scaler.good_steps = mesh.control.broadcast(
-                (self.scaler.scale, self.scaler.good_steps)
-            )
+        self.scaler = Scaler() if options.precision == "fp16" else None
         self.epoch_end, self.edits = EpochEnd(loaders), EditDetector()
         self.params: list[ParamInfo] = []
         self.members: dict[Engine, Usage] = {}
@@ -53,7 +51,7 @@ class Window:
     def reset(self) -> None:
         self.micro_step = 0  # deferred steps so far
         self.unstepped: BackwardPass | None = None  # a pass that has come since the last call of `step()`
-        self.kinds: set[str] = set()  # of backward pass: "plain", "scaled" or "weighted"
+        self.loss_kinds: set[str] = set()  # of backward pass: "plain", "scaled" or "weighted"
         self.loss_weight: float | torch.Tensor = 0.0  # this rank's sum
         self.total_weight: float | None = None  # all ranks', once it has been exchanged
         self.loss_scale = 1.0
@@ -73,9 +71,16 @@ class Window:
                 state_of(engine).watch()
         self.members = {engine: Usage(engine, members) for engine, members in by_engine.items()}
         if listen:
+            self.share_scaler()
             for other in self.overlapping():
                 other.idle = other.idle or (other.calls > 0 and not self.calls)
             self.wake()
+
+    def share_scaler(self) -> None:
+        """A model's later optimizers go on with the scale that its first has found."""
+        if self.scaler and not self.calls:
+            others = (other for engine in self.members for other in state_of(engine).all_windows)
+            self.scaler = next((other.scaler for other in others if other.scaler), self.scaler)
 
     def overlapping(self) -> list["Window"]:
         """The windows of other optimizers that hold some of the same weights."""
@@ -129,10 +134,10 @@ class Window:
             return
         self.latest, scaling = finished, finished.scaling
         states = [(state, usage) for engine, usage in self.members.items() if (state := state_of(engine)).running]
-        loss_weight = scaling.weight if scaling else None
+        loss_weight = scaling.loss_weight if scaling else None
         if any(len(state.windows) == 1 or not state.arrived.isdisjoint(usage.indexes) for state, usage in states):
             self.unstepped = finished
-            self.kinds.add("plain" if scaling is None else "scaled" if loss_weight is None else "weighted")
+            self.loss_kinds.add("plain" if scaling is None else "scaled" if loss_weight is None else "weighted")
             if loss_weight is not None:
                 self.loss_weight = self.loss_weight + loss_weight
         if loss_weight is not None:
@@ -171,7 +176,7 @@ class Window:
                     "no real step. For gradients that are not meant for the step, such as an input's, use "
                     "torch.autograd.grad() in place of backward() and zero_grad()."
                 )
-        if self.kinds or self.micro_step or self.unstepped:
+        if self.loss_kinds or self.micro_step or self.unstepped:
             self.reset()
         return True
 
@@ -183,7 +188,7 @@ class Window:
     def average(self, weighted: bool = False) -> None:
         """Unscales the gradients, and divides them by the window's length or weight."""
         divisor = 1.0 if self.is_due else self.micro_step + 1.0
-        if weighted or "weighted" in self.kinds:
+        if weighted or "weighted" in self.loss_kinds:
             if self.total_weight is None:
                 total = torch.tensor(float(self.loss_weight), dtype=torch.float64, device="cpu")
                 if self.mesh.loss.size > 1:
@@ -203,19 +208,19 @@ class Window:
     def finish_gradients(self) -> None:
         """Makes the gradients those of the step: reduced, unscaled and averaged. It may be called again."""
         backward.recover()
-        if self.scaler and "plain" in self.kinds:
+        if self.scaler and "plain" in self.loss_kinds:
             raise ShardwrightError(
                 "precision='fp16' needs a scaled loss, but loss.backward() was called directly.",
                 "Call sw.backward(loss) instead, with no GradScaler.",
             )
-        if "weighted" in self.kinds and len(self.kinds) > 1:
+        if "weighted" in self.loss_kinds and len(self.loss_kinds) > 1:
             raise ShardwrightError(
                 "some of this step's backward passes had a weight and some had none.",
                 "Pass weight= to every sw.backward() of the step, or to none.",
             )
         for engine, usage in self.members.items():
             state_of(engine).finish(usage.params)
-        if self.kinds or self.micro_step:
+        if self.loss_kinds or self.micro_step:
             self.average()
 
     @property
@@ -297,3 +302,8 @@ class Window:
         """Goes on from a checkpoint, without what the window had gathered."""
         self.steps, self.stepped, self.waiting = steps, False, False
         self.reset()
+
+
+def windows_of(engine: Engine) -> list[Window]:
+    """Returns the windows of the optimizers that are in use on the engine's parameters."""
+    return cast(list[Window], state_of(engine).windows)

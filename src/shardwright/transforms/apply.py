@@ -4,18 +4,27 @@ from torch.optim import Optimizer
 
 from shardwright.loading.place import Staged, place
 from shardwright.planning.plan import Plan
+from shardwright.transforms.batch_norm import synchronize_batch_norm
+from shardwright.transforms.compiling import compile_blocks
 from shardwright.transforms.dtypes import separate_dtypes
-from shardwright.transforms.features import apply_features
-from shardwright.transforms.hidden import register
+from shardwright.transforms.hidden import register_hidden
 from shardwright.transforms.optimizer_state import adjust_optimizers
+from shardwright.transforms.recompute import checkpoint_blocks
 from shardwright.transforms.wrappers import remove_device_dispatch
 
 
 def apply_plan(plan: Plan, staged: list[Staged], optimizers: list[Optimizer]) -> None:
-    adjust_optimizers(optimizers, plan.models)
+    """Runs the transforms in order. None of them changes a key of the state dict."""
+    options, mesh = plan.options, plan.mesh
+    adjust_optimizers(optimizers, plan.models)  # first, while the parameters still have their old dtypes
     for model, values in zip(plan.models, staged, strict=True):
-        register(model)
+        register_hidden(model)
         remove_device_dispatch(model)
         place(model, values)
-        separate_dtypes(model, plan.mesh.device)
-        apply_features(model, plan.options, plan.mesh)
+        separate_dtypes(model, mesh.device)
+        if options.sync_batchnorm and mesh.loss.size > 1:
+            synchronize_batch_norm(model, mesh.device)
+        if options.activation_checkpointing:
+            checkpoint_blocks(model)
+        if options.compile:  # after checkpointing, so that the compiler sees what is recomputed
+            compile_blocks(model)

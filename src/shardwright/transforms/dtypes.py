@@ -5,40 +5,20 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwright._compat.layers import RunningNorm
 from shardwright.nested import map_tensors
 from shardwright.paths import ancestors
 from shardwright.planning.blocks import is_callable
 from shardwright.planning.dtypes import HALVES
 from shardwright.planning.plan import ModelPlan
+from shardwright.transforms.override import Override
 
-_NORMS = (nn.LayerNorm, nn.GroupNorm, nn.modules.batchnorm._NormBase)
-
-
-class Override:
-    """Stands in for one method of one module. Unlike a closure, it follows the module through copies and pickles."""
-
-    def __init__(self, module: nn.Module, name: str) -> None:
-        self.module, self.name, self.earlier = module, name, vars(module).get(name)
-        vars(module)[name] = self
-
-    @property
-    def __wrapped__(self) -> Any:
-        return self.earlier or getattr(type(self.module), self.name).__get__(self.module)
-
-    @property
-    def __func__(self) -> Any:
-        return getattr(type(self.module), self.name)
-
-    @property
-    def __name__(self) -> str:
-        return self.name
-
-    @property
-    def __self__(self) -> nn.Module:
-        return self.module
+_NORMS = (nn.LayerNorm, nn.GroupNorm, RunningNorm)
 
 
 class _OwnDtypeForward(Override):
+    """Runs a module in its own dtype, with autocast off, and casts its outputs to the dtype `around` it."""
+
     def __init__(self, module: nn.Module, dtype: torch.dtype, around: torch.dtype, device_type: str) -> None:
         super().__init__(module, "forward")
         self.dtype, self.around, self.device_type = dtype, around, device_type
@@ -64,7 +44,7 @@ def separate_dtypes(model: ModelPlan, device: torch.device) -> None:
     compute, modules = model.compute, model.survey.by_fqn
     if not compute.kept and not compute.autocast:
         return
-    kept, islands = set(compute.kept), set()
+    kept, wrapped = set(compute.kept), set()
     for info in model.tensors:
         if info.kind != "parameter" or not info.dtype.is_floating_point:
             continue
@@ -73,8 +53,8 @@ def separate_dtypes(model: ModelPlan, device: torch.device) -> None:
         if not kept.isdisjoint(keys) and callers:
             top = next(key for key in keys if key in kept)
             key = next((key for key in callers if len(key) >= len(top)), callers[-1])
-            if key not in islands and not isinstance(vars(modules[key]).get("forward"), _OwnDtypeForward):
-                islands.add(key)
+            if key not in wrapped and not isinstance(vars(modules[key]).get("forward"), _OwnDtypeForward):
+                wrapped.add(key)
                 _OwnDtypeForward(modules[key], info.dtype, compute.dtype, device.type)
         elif compute.autocast and device.type == "cpu" and info.dtype in HALVES:
             for owner, name in info.owners:

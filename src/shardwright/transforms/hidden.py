@@ -5,6 +5,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwright._compat.modules import (
+    child_table,
+    parameter_table,
+)
 from shardwright.paths import ancestors, fqn_of
 from shardwright.planning.plan import ModelPlan
 from shardwright.planning.survey import HIDDEN_CHILD
@@ -19,25 +23,29 @@ class Hidden(nn.Module):
         super().__init__()
         self.key = key  # its own, from the root
         self.keys: dict[str, str] = {}  # each member's name here → its key in the model
-        self.shown: set[str] = set()  # the members that train
+        self.trained: set[str] = set()  # the members that train
         self.follow: set[str] = set()  # those that follow `model.train()`
 
     def add(self, key: str, member: nn.Module | torch.Tensor) -> str:
         name = key.replace(".", "_")
         while name in self.keys or hasattr(self, name):
             name += "_"
-        table: Any = self._modules if isinstance(member, nn.Module) else self._parameters
+        table: Any = child_table(self) if isinstance(member, nn.Module) else parameter_table(self)
         table[name], self.keys[name] = member, key
         return name
 
+    def show(self, fqn: str) -> None:
+        """Puts the member that has this tensor into the state dict."""
+        self.trained |= {name for name, key in self.keys.items() if key in ancestors(fqn)}
+
     def follow_replacements(self, root: nn.Module) -> None:
         """Holds the module that each key leads to now, if the script has put another in the list or the dict."""
-        for name in self._modules:
+        for name in child_table(self):
             info: object = root
             for part in self.keys[name].split("."):
                 info = _member(info, part)
             if isinstance(info, nn.Module):
-                self._modules[name] = info
+                child_table(self)[name] = info
 
     def forward(self, value: Any) -> Any:
         """Changes nothing, for a model that calls each of its children in turn."""
@@ -55,7 +63,7 @@ class Hidden(nn.Module):
             return destination
         for inner, value in super().state_dict(keep_vars=keep_vars).items():
             name, dot, rest = inner.partition(".")
-            if name in self.shown:
+            if name in self.trained:
                 destination[prefix.removesuffix(self.key + ".") + self.keys[name] + dot + rest] = value
         return destination
 
@@ -78,33 +86,36 @@ def _member(owner: object, name: str) -> object:
     return getattr(owner, name, None)
 
 
-def register(model: ModelPlan) -> None:
+def register_hidden(model: ModelPlan) -> None:
     survey = model.survey
     for info in model.frozen:
         info.tensor.requires_grad_(False)
-    weights = [info for info in survey.tensors if info.kind == "parameter" and not info.owners]
-    if not survey.hidden and not weights:
+    params = [info for info in survey.tensors if info.kind == "parameter" and not info.owners]
+    if not survey.hidden and not params:
         return
     holder = _holder(survey.root)
     training = {key for t in model.tensors if t.trains and t.hidden for key in ancestors(t.fqn)}
     adopted = {key for info in model.adopted for key in ancestors(info.fqn)}
     for path, module in survey.hidden.items():
         key = fqn_of(path)
-        name = next((n for n, member in holder._modules.items() if member is module), None) or holder.add(key, module)
-        holder.follow |= {name} if key in adopted else set()
-    for info in weights:
-        name = next((n for n, member in holder._parameters.items() if member is info.tensor), "")
+        name = next((n for n, member in child_table(holder).items() if member is module), None) or holder.add(
+            key, module
+        )
+        if key in adopted:
+            holder.follow.add(name)
+    for info in params:
+        name = next((n for n, member in parameter_table(holder).items() if member is info.tensor), "")
         info.owners.append((holder, name or holder.add(info.fqn, info.tensor)))
-    holder.shown = {name for name, key in holder.keys.items() if key in training}
+    holder.trained = {name for name, key in holder.keys.items() if key in training}
 
 
 def _holder(root: nn.Module) -> Hidden:
     # A new child would change a container's length and its last item, so one of its members takes it.
     hosts = (item for item in root.named_modules() if not isinstance(item[1], _CONTAINERS))
     key, host = next(hosts, ("", root))
-    holder = host._modules.get(HIDDEN_CHILD)
+    holder = child_table(host).get(HIDDEN_CHILD)
     if not isinstance(holder, Hidden):
-        holder = host._modules[HIDDEN_CHILD] = Hidden(f"{key}.{HIDDEN_CHILD}".lstrip("."))
+        holder = child_table(host)[HIDDEN_CHILD] = Hidden(f"{key}.{HIDDEN_CHILD}".lstrip("."))
         root.register_load_state_dict_pre_hook(holder.before_load)
         root.register_load_state_dict_post_hook(holder.after_load)
     return holder

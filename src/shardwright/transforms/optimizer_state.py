@@ -1,5 +1,6 @@
 """Keeps the tensors in an optimizer's state, however nested, with their parameter."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from shardwright.planning.plan import ModelPlan
 
 
 def follow(state: dict[str, Any], device: torch.device, dtype: torch.dtype, group: dict[str, Any]) -> dict[str, Any]:
-    """One parameter's state on its device. Floating tensors of more than one value take its dtype, as in torch."""
+    """Returns one parameter's state on its device. 16-bit tensors in it take the parameter's dtype."""
 
     def move(tensor: torch.Tensor) -> torch.Tensor:
         if is_dtensor(tensor):
@@ -43,20 +44,24 @@ def follow_parameters(optimizer: Optimizer) -> None:
 
 
 def adjust_optimizers(optimizers: list[Optimizer], models: list[ModelPlan]) -> None:
-    """Before the weights change: casts the state as they will be, and settles which weights each optimizer holds."""
+    """Before the parameters change: casts the state as they will be, and decides which each optimizer holds."""
+    groups = [group for optimizer in optimizers for group in optimizer.param_groups]
     for model in models:
         members = {id(info.tensor): info for info in model.tensors}
-        owners = []
+        for group in groups:
+            _drop_params(group, model.survey.untied)
         for optimizer in optimizers:
-            for group in optimizer.param_groups:
-                kept = [index for index, param in enumerate(group["params"]) if id(param) not in model.survey.untied]
-                for name in ("params", "param_names") if len(kept) < len(group["params"]) else ():
-                    if name in group:
-                        group[name][:] = [group[name][index] for index in kept]
-                owners += [group] * any(id(param) in members for param in group["params"])
             for param, state in optimizer.state.items():
                 if id(param) in members and members[id(param)].dtype != param.dtype:
                     optimizer.state[param] = recast(state, param.dtype, members[id(param)].dtype)
-        for group in (owners or [group for optimizer in optimizers for group in optimizer.param_groups])[:1]:
+        if groups:
+            group = next((each for each in groups if any(id(param) in members for param in each["params"])), groups[0])
             group["params"] += [info.tensor for info in model.adopted]
             group.get("param_names", []).extend(info.fqn for info in model.adopted)
+
+
+def _drop_params(group: dict[str, Any], ids: Collection[int]) -> None:
+    kept = [index for index, param in enumerate(group["params"]) if id(param) not in ids]
+    if len(kept) < len(group["params"]):
+        for name in group.keys() & {"params", "param_names"}:
+            group[name][:] = [group[name][index] for index in kept]

@@ -8,23 +8,28 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwright._compat.modules import (
+    buffer_table,
+    non_persistent_names,
+)
+from shardwright._compat.pretrained import replace_checkpoint_function
+from shardwright._compat.tensors import version_of
 from shardwright.nested import tensors_in
 from shardwright.planning.plan import ModelPlan
-from shardwright.transforms.dtypes import Override
+from shardwright.transforms.override import Override
 
 _SCALARS = (bool, int, float)
 
 
-def checkpoint_blocks(model: ModelPlan, blocks: list[nn.Module]) -> None:
+def checkpoint_blocks(model: ModelPlan) -> None:
     for module in model.survey.modules.values():
         # A transformers block must also stop filling its cache, or the recomputation would fill it twice.
         if getattr(type(module), "supports_gradient_checkpointing", False) and not _checkpoints_itself(module):
             enable = getattr(module, "activation_checkpointing_enable", None) or module.gradient_checkpointing_enable
             enable({"use_reentrant": False})  # type: ignore[operator]
             for inner in module.modules():
-                if "_gradient_checkpointing_func" in vars(inner):
-                    vars(inner)["_gradient_checkpointing_func"] = partial(_recomputed, inner)
-    for block in blocks:
+                replace_checkpoint_function(inner, partial(_recomputed, inner))
+    for block in model.block_modules:
         if not _checkpoints_itself(block) and not isinstance(vars(block).get("forward"), _Checkpointed):
             _Checkpointed(block, "forward")
 
@@ -66,31 +71,31 @@ class _Rewind:
     """
 
     def __init__(self, block: nn.Module) -> None:
-        self.before = {module: (_copies(module._buffers), _scalars(module)) for module in block.modules()}
+        self.before = {module: (_copies(buffer_table(module)), _scalars(module)) for module in block.modules()}
         self.caches = {
-            (module, name): (value, value._version)
+            (module, name): (value, version_of(value))
             for module in self.before
-            for name in module._non_persistent_buffers_set
-            if (value := module._buffers.get(name)) is not None and not value.is_inference()
+            for name in non_persistent_names(module)
+            if (value := buffer_table(module).get(name)) is not None and not value.is_inference()
         }
         self.after: dict[nn.Module, tuple[dict[str, torch.Tensor | None], dict[str, Any]]] = {}
 
     def drop_caches(self) -> None:
         """Lets go of the copies of non-persistent buffers that the forward has left alone, which can be large."""
         for (module, name), (value, version) in self.caches.items():
-            if module._buffers.get(name) is value and value._version == version:
+            if buffer_table(module).get(name) is value and version_of(value) == version:
                 del self.before[module][0][name]
         self.caches = {}
 
     def __enter__(self) -> None:
-        self.after = {module: (dict(module._buffers), _scalars(module)) for module in self.before}
+        self.after = {module: (dict(buffer_table(module)), _scalars(module)) for module in self.before}
         for module, (buffers, scalars) in self.before.items():
-            module._buffers.update(_copies(buffers))  # a second backward pass rewinds again
+            buffer_table(module).update(_copies(buffers))  # a second backward pass rewinds again
             vars(module).update(scalars)
 
     def __exit__(self, *_: object) -> None:
         for module, (buffers, scalars) in self.after.items():
-            module._buffers.update(buffers)
+            buffer_table(module).update(buffers)
             vars(module).update(scalars)
 
 

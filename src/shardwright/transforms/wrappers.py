@@ -6,6 +6,14 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from shardwright._compat.layers import COMPILED_CHILD
+from shardwright._compat.modules import (
+    child_table,
+)
+from shardwright._compat.pretrained import (
+    is_dispatched,
+    is_offloaded,
+)
 from shardwright.distributed.world import world_alone
 from shardwright.errors import ShardwrightError
 from shardwright.nested import to_device
@@ -17,7 +25,17 @@ _ENGINES = ("FullyShardedDataParallel", "FSDPModule", "DeepSpeedEngine", "Sharde
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The user's own module, without a wrapper of ours or of torch's."""
+    """Returns the user's own module, without a wrapper of ours or of torch's.
+
+    Args:
+        model: A model, prepared or not. It may be wrapped by DDP, DataParallel or `torch.compile`.
+
+    Returns:
+        The module inside. It still runs on its engine.
+
+    Example:
+        config = sw.unwrap(model).config
+    """
     while True:
         if isinstance(model, (DistributedDataParallel, nn.DataParallel)):
             model = model.module
@@ -28,11 +46,11 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 
 def _compiled(model: nn.Module) -> nn.Module | None:
-    return model._modules.get("_orig_mod") if type(model).__name__ == "OptimizedModule" else None
+    return child_table(model).get(COMPILED_CHILD) if type(model).__name__ == "OptimizedModule" else None
 
 
-def bare(model: nn.Module) -> nn.Module:
-    """The model to prepare. `DataParallel` is taken off, and other wrappers are refused."""
+def model_to_prepare(model: nn.Module) -> nn.Module:
+    """Takes off `DataParallel`, and refuses other wrappers."""
     if PREPARED in vars(unwrap(model)):
         return unwrap(model)
     while isinstance(model, nn.DataParallel):
@@ -53,7 +71,7 @@ def bare(model: nn.Module) -> nn.Module:
             raise ShardwrightError(
                 f"{display_path(path)} was already prepared by itself.", "Prepare either the whole model or its parts."
             )
-        if getattr(vars(module).get("_hf_hook"), "offload", False):
+        if is_offloaded(module):
             raise ShardwrightError(
                 f"the device map offloads {display_path(path)} to the CPU or the disk, where it cannot train.",
                 "Load the model without device_map, and use offload= if it does not fit.",
@@ -68,14 +86,14 @@ def remove_device_dispatch(model: ModelPlan) -> None:
             module.device_ids = []  # it then calls its module and no more, and the keys stay as they are
         if not model.keeps_device_map:
             vars(module).pop("hf_device_map", None)
-            if "_hf_hook" in vars(module):
+            if is_dispatched(module):
                 from accelerate.hooks import remove_hook_from_module
 
                 remove_hook_from_module(module)
     if model.keeps_device_map:
         owners = {id(owner): owner for info in model.tensors for owner, _ in info.owners}
         for owner in owners.values():
-            if "_hf_hook" not in vars(owner) and not any(inner is not owner for inner in owner.modules()):
+            if not is_dispatched(owner) and not any(inner is not owner for inner in owner.modules()):
                 owner.register_forward_pre_hook(_follow_weights, with_kwargs=True)
 
 
@@ -84,7 +102,17 @@ def _follow_weights(module: nn.Module, args: Any, kwargs: Any) -> Any:
 
 
 def device_of(model: nn.Module) -> torch.device:
-    """Where a model's inputs belong."""
+    """Returns the device on which a model's inputs belong.
+
+    Args:
+        model: A model, prepared or not.
+
+    Returns:
+        The device that it computes on, also when its parameters are offloaded.
+
+    Example:
+        noise = torch.randn(8, 64, device=sw.device_of(model))
+    """
     if not isinstance(model, nn.Module):
         raise ShardwrightError(f"device_of() takes an nn.Module, not a {type(model).__name__}.")
     model = unwrap(model)

@@ -27,7 +27,7 @@ from shardwright.pipeline import prepare_with
 from shardwright.step import clipping
 from shardwright.step.loss import run_backward
 from shardwright.step.optimizer import stepper_of
-from shardwright.step.scaler import shared_scaler
+from shardwright.step.scaler import Scaler
 from shardwright.step.scheduler import prepare_scheduler
 from shardwright.transforms.wrappers import unwrap
 
@@ -77,7 +77,7 @@ class Accelerator(accelerate.Accelerator):
         state.publish(self.state, options, options.engine, self._world, *self._plugins)
         self.native_amp = options.precision in _AUTOCAST
         if options.precision == "fp16":
-            self.scaler = shared_scaler()
+            self.scaler = Scaler()
             if handler := self.scaler_handler:
                 names = ("growth_factor", "backoff_factor", "growth_interval")
                 vars(self.scaler).update({name: getattr(handler, name) for name in names}, scale=handler.init_scale)
@@ -140,8 +140,10 @@ class Accelerator(accelerate.Accelerator):
         if not models and not optimizers:
             return ()
         results = prepare_with([*models, *optimizers, None], settings, self._defaults)
-        for optimizer in optimizers:
-            optimizer._stepper.window.is_due = lambda: self.sync_gradients or self._forced  # type: ignore[attr-defined]
+        for stepper in filter(None, map(stepper_of, optimizers)):
+            stepper.window.is_due = lambda: self.sync_gradients or self._forced
+            if stepper.window.scaler and self.scaler:
+                stepper.window.scaler = self.scaler
         if models and settings is self._settings and (engine := engine_of(results[0])):
             state.publish(self.state, self._options, engine.capabilities.engine, self._world, *self._plugins)
         return results

@@ -1,52 +1,23 @@
-"""Synchronized batch norm, activation checkpointing and compilation. None of them changes a key."""
+"""`sync_batchnorm=True`."""
 
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from shardwright._compat.layers import AnyDimBatchNorm, BatchNorm
 from shardwright.distributed.mesh import Mesh
 from shardwright.distributed.world import current_world
-from shardwright.options import Options
 from shardwright.planning.plan import ModelPlan
-from shardwright.transforms.dtypes import Override
-from shardwright.transforms.recompute import checkpoint_blocks
 
 
-def apply_features(model: ModelPlan, options: Options, mesh: Mesh) -> None:
-    modules = model.survey.by_fqn
-    blocks = [modules[key] for key in model.blocks]
-    if options.sync_batchnorm and mesh.loss.size > 1:
-        for module in modules.values():
-            if isinstance(module, _BatchNorm) and type(module).forward in (
-                _BatchNorm.forward,
-                nn.SyncBatchNorm.forward,
-            ):
-                vars(module).setdefault("process_group", None)
-                module.__class__ = nn.SyncBatchNorm if mesh.device.type in ("cuda", "xpu") else SyncBatchNorm
-    if options.activation_checkpointing:
-        checkpoint_blocks(model, blocks)
-    if options.compile:  # after checkpointing, so that the compiler sees what is recomputed
-        for module in blocks or [model.survey.root]:
-            _Compiled(module)
-
-
-class _Compiled(Override):
-    """Compiles `forward` alone, so that the engine's hooks around it stay outside the graph."""
-
-    def __init__(self, module: nn.Module) -> None:
-        super().__init__(module, "forward")
-        self.compiled: Any = None
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if self.compiled is None:
-            self.compiled = torch.compile(self.__wrapped__)
-        return self.compiled(*args, **kwargs)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "compiled": None}
+def synchronize_batch_norm(model: ModelPlan, device: torch.device) -> None:
+    """Changes the class of each batch norm that has torch's own forward."""
+    for module in model.survey.modules.values():
+        if isinstance(module, BatchNorm) and type(module).forward in (BatchNorm.forward, nn.SyncBatchNorm.forward):
+            vars(module).setdefault("process_group", None)
+            module.__class__ = nn.SyncBatchNorm if device.type in ("cuda", "xpu") else SyncBatchNorm
 
 
 class _SumOverRanks(torch.autograd.Function):
@@ -61,11 +32,8 @@ class _SumOverRanks(torch.autograd.Function):
         return _SumOverRanks.apply(gradient)
 
 
-class SyncBatchNorm(_BatchNorm):
+class SyncBatchNorm(AnyDimBatchNorm):
     """torch's, in plain operators, for the devices where it has no kernels."""
-
-    def _check_input_dim(self, input: torch.Tensor) -> None:
-        nn.SyncBatchNorm._check_input_dim(self, input)  # type: ignore[arg-type]
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if not self.training:

@@ -1,0 +1,62 @@
+"""Chooses shard specs, for the memory plan and for the placement alike."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+
+from shardwright.distributed.mesh import Mesh
+from shardwright.distributed.sharding import EVEN_ENOUGH, ShardSpec
+from shardwright.planning.capabilities import Capabilities
+from shardwright.planning.tensor_info import TensorInfo
+
+
+@dataclass(frozen=True, kw_only=True)
+class TensorClass:
+    """Tensors that are sharded alike and cost the same. A model has few such classes, however many layers."""
+
+    shape: torch.Size
+    itemsize: int
+    trains: bool
+    state: float  # bytes of optimizer state for each byte of the tensor
+    shardable: bool
+    elementwise: bool  # its optimizer is; the others' operators on DTensors are right for sharded rows alone
+
+
+def can_replace_with_shard(info: TensorInfo) -> bool:
+    """A parameter that a list also points at must stay the object it is, so every rank keeps it whole."""
+    if not (info.dtype.is_floating_point or info.dtype.is_complex) and torch.__version__ < "2.13":
+        return False  # there FSDP makes each shard require gradients at first, which integers cannot
+    return info.kind == "parameter" and not info.aliased and len(info.shape) > 0 and info.shape.numel() > 0
+
+
+def class_of(info: TensorInfo) -> TensorClass:
+    requirements = info.requirements
+    return TensorClass(
+        shape=info.shape,
+        itemsize=info.dtype.itemsize,
+        trains=info.trains,
+        state=requirements.state if requirements else 0,
+        shardable=can_replace_with_shard(info),
+        elementwise=requirements.elementwise if requirements else True,
+    )
+
+
+def count_classes(infos: Iterable[TensorInfo]) -> Counter[TensorClass]:
+    return Counter(map(class_of, infos))
+
+
+def choose_specs(classes: Counter[TensorClass], capabilities: Capabilities, mesh: Mesh) -> dict[TensorClass, ShardSpec]:
+    """Returns the spec of each class that can be sharded.
+
+    Cutting an inner dimension costs a copy after each all-gather. So it is done only where the leading ones would give
+    some rank more than its even share of the whole model.
+    """
+    sharding = capabilities.param_sharding
+    specs = {each: sharding.leading(each.shape, mesh) for each in classes if each.shardable}
+    largest = sum(spec.padded_numel * each.itemsize * classes[each] for each, spec in specs.items())
+    full = sum(each.shape.numel() * each.itemsize * classes[each] for each in specs)
+    if largest * mesh.shard.size > EVEN_ENOUGH * full:
+        specs |= {each: sharding.even(each.shape, mesh) for each in specs if each.elementwise}
+    return specs
