@@ -24,6 +24,8 @@ _OF_THE_CALL = ("timeout", "shard_data", "config")
 
 
 class Arguments:
+    """The objects of one call. `results` holds what is returned for each, by its id."""
+
     def __init__(self, objects: Sequence[Any], call: str) -> None:
         self.objects = objects
         self.models: list[nn.Module] = []
@@ -61,7 +63,7 @@ class Arguments:
             return [survey(self.models[0], options.hidden)]
         # A path need only be in one of the models.
         plain = [survey(model, {}) for model in self.models]
-        homes = {p: [s for s in plain if any(map(matcher(p), s.keys))] or plain for p in options.hidden}
+        homes = {p: [s for s in plain if any(map(matcher(p), s.fqns))] or plain for p in options.hidden}
         hidden = [{p: what for p, what in options.hidden.items() if each in homes[p]} for each in plain]
         return [survey(each.root, mine) if mine else each for each, mine in zip(plain, hidden, strict=True)]
 

@@ -6,7 +6,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import shardwright as sw
-from harness import adamw, on_ranks, sgd, train_alone
+from harness import adamw, on_ranks, refusal, sgd, train_alone
 
 
 class Mixture(nn.Module):
@@ -40,13 +40,16 @@ class WideExperts(Experts):
     width = 768  # so that a rank's piece of each expert is over a mebibyte
 
 
-def adafactor(model):
-    return torch.optim.Adafactor(model.parameters())
+class Normalized(torch.optim.Optimizer):
+    """Needs each gradient's norm, so it is not elementwise."""
 
+    def __init__(self, model):
+        super().__init__(model.parameters(), {})
 
-def muon(model):
-    model.blocks[0].experts.requires_grad_(False), model.blocks[1].experts.requires_grad_(False)
-    return torch.optim.Muon([param for param in model.parameters() if param.requires_grad])
+    @torch.no_grad()
+    def step(self, closure=None):
+        for param in self.param_groups[0]["params"]:
+            param.sub_(0.1 * param.grad / param.grad.norm())
 
 
 @on_ranks(
@@ -66,9 +69,32 @@ def test_so_it_is_on_four_ranks(job, shard_size):
     assert all(param.to_local().numel() * shard_size == param.numel() for param in model.parameters())
 
 
-@on_ranks(2, ["fsdp"], ["cpu"], optimizer=[adafactor, muon])
-def test_optimizers_that_need_whole_matrices_keep_rows(job, optimizer):
-    job.assert_trains_as_alone(Experts, optimizer, tolerance=1e-5 if optimizer is adafactor else 1e-4)
+@on_ranks(2, ["fsdp"], ["cpu"])
+def test_an_optimizer_that_needs_whole_matrices_keeps_rows_or_is_tried_on_columns(job):
+    model, _ = job.assert_trains_as_alone(Experts, Normalized)
+    assert all(param.placements[0].is_shard(0) for param in model.parameters())
+    model = job.prepare(job.build(Experts))
+    job.run(model, job.prepare(Normalized(model)))
+    job.assert_weights(model, train_alone(Experts, job.size, Normalized))
+
+
+@on_ranks(2, ["fsdp"], ["cpu"])
+def test_one_that_fails_on_columns_is_told_to_come_with_its_model(job):
+    class RowsOnly(Normalized):
+        def step(self, closure=None):
+            assert not any(p.is_shard(1) for p in getattr(self.param_groups[0]["params"][0], "placements", ()))
+            super().step()
+
+    model = job.prepare(job.build(Experts))
+    with refusal("sharded columns", "together with its model"):
+        job.prepare(RowsOnly(model))
+    job.assert_trains_as_alone(Experts, RowsOnly)
+
+
+@on_ranks(2, ["fsdp"], ["cpu"])
+def test_a_small_head_on_an_even_model_keeps_rows(job):
+    model = job.prepare(nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 1)))
+    assert model[1].weight.placements[0].is_shard(0)
 
 
 @on_ranks(2, ["fsdp"], ["cpu"])

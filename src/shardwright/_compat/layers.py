@@ -1,4 +1,4 @@
-"""What torch's layers and model wrappers keep to themselves."""
+"""What torch's layers, and the wrappers around them, keep to themselves."""
 
 import torch
 from torch import nn
@@ -27,8 +27,14 @@ def refresh_flat_weights(layer: nn.RNNBase) -> None:
     layer._init_flat_weights()
 
 
-def is_flattened_by_fsdp1(tensor: torch.Tensor) -> bool:
-    return hasattr(tensor, "_fsdp_flattened")
+def is_flat_shard(tensor: torch.Tensor) -> bool:
+    """Whether FSDP1 or DeepSpeed's `zero.Init` has taken the parameter over."""
+    return hasattr(tensor, "_fsdp_flattened") or hasattr(tensor, "ds_id")
+
+
+def is_deepspeed_counter(attribute: str) -> bool:
+    """Whether ZeRO-3's hooks keep a count under this name on a module, for its backward pass."""
+    return attribute.startswith(("ds_", "applied_pre_backward"))
 
 
 def check() -> None:

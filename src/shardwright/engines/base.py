@@ -96,7 +96,7 @@ class Engine:
         """Refuses what only the running engine can tell, before anything has changed. All ranks call it."""
 
     def wrap(self, model: ModelPlan, staged: Staged) -> None:
-        """Takes over the placed model. `staged` holds this rank's part of each split weight."""
+        """Takes over the placed model. `staged` holds this rank's shard of each sharded parameter."""
         self.enlist(model)
 
     def enlist(self, model: ModelPlan) -> None:
@@ -120,18 +120,18 @@ class Engine:
     # Forward and backward
 
     def call(self, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        """Runs one outermost call of the model or of one of its methods."""
+        """Runs a call that the script has made to the model or to one of its methods."""
         return method(*args, **kwargs)
 
     def abandon_forward(self) -> None:
-        """After a call that raised."""
+        """Cleans up after a call that raised."""
 
     def leaves(self) -> Iterable[tuple[ParamInfo, torch.Tensor]]:
-        """The tensors to which autograd gives the weights' gradients."""
+        """Returns the tensors to which autograd gives the gradients, each with its parameter."""
         return ((info, info.tensor) for info in self.params)
 
     def begin_backward(self, sync: bool) -> None:
-        """Before the first gradient of a backward pass. Without `sync`, reducing may be put off."""
+        """Gets ready for the first gradient of a backward pass. Without `sync`, reducing may be put off."""
 
     def takes_sparse(self, info: ParamInfo) -> bool:
         """Whether the weight's gradient may be sparse."""
@@ -142,17 +142,17 @@ class Engine:
         return gradient
 
     def end_backward(self, sync: bool, arrived: set[int]) -> None:
-        """After its last. A weight that got no gradient here counts as zeros."""
+        """Reduces what is left after the last gradient. A parameter that got none on this rank counts as zeros."""
 
     def after_backward(self) -> None:
-        """After the autograd callbacks that `end_backward` queued."""
+        """Finishes the reduction, once the autograd callbacks that `end_backward` queued have run."""
 
     def count_sent(self, arrived: set[int]) -> int:
-        """How far a backward pass that raised had got with its collectives; 0 if it had started none."""
+        """Returns how far a backward pass that raised had got with its collectives; 0 if it had started none."""
         return 0
 
     def abandon_backward(self, arrived: set[int]) -> None:
-        """After a backward pass that raised. Weights that it reached must be left with some `.grad`."""
+        """Cleans up after a backward pass that raised. Each parameter that it reached keeps some `.grad`."""
 
     # The step
 
@@ -163,17 +163,18 @@ class Engine:
         """Reduces or refuses gradients that the script has assigned to `.grad`."""
 
     def note_views(self) -> None:
+        """Remembers where in the engine's flat buffers the parameters lie."""
         self.views = {info: info.tensor.detach() for info in self.trained}
 
     def restore_views(self) -> None:
-        """Assigning to `.data` takes a weight out of the buffer that the engine steps and sends."""
+        """Puts back the parameters that an assignment to `.data` has taken out of those buffers."""
         for info, view in self.views.items():
             if info.tensor.data_ptr() != view.data_ptr():
                 view.data.copy_(info.tensor.detach())
                 info.tensor.data = view
 
     def gradient(self, info: ParamInfo) -> torch.Tensor | None:
-        """What this rank holds of the gradient, as a plain tensor."""
+        """Returns the local shard of `info.grad_spec` as a plain tensor, or None if this rank has none."""
         gradient = info.tensor.grad
         if gradient is None or gradient.is_sparse:  # writing to a sparse tensor's alias would not reach the tensor
             return gradient
@@ -190,12 +191,12 @@ class Engine:
                 gradient.zero_()
 
     def wait_for_uploads(self) -> None:
-        """Offloaded shards are sent without blocking, so the host must wait before it writes to them."""
+        """Waits for offloaded shards that are on their way to the device, before the host writes to them."""
         if self.options.offload == "all" and self.mesh.device.type != "cpu":
             torch.accelerator.synchronize(self.mesh.device)
 
     def stepping(self) -> AbstractContextManager[None]:
-        """Around an optimizer's step on the optimizer shards. Afterwards the model computes with the new weights."""
+        """Surrounds an optimizer's step. Afterwards the model computes with the new values."""
         return nullcontext()
 
     # State, by weight
@@ -205,7 +206,7 @@ class Engine:
         return local_tensor(info.tensor)
 
     def editing(self) -> AbstractContextManager[None]:
-        """Around writes to `local_shard`."""
+        """Surrounds writes to `local_shard`."""
         return nullcontext()
 
     def as_state(self, info: ParamInfo, elements: torch.Tensor) -> torch.Tensor:
@@ -214,7 +215,7 @@ class Engine:
         return elements.view(local_tensor(info.optim_shard).shape)
 
     def as_shared_state(self, info: ParamInfo, whole: torch.Tensor) -> torch.Tensor:
-        """Optimizer state of another shape than its weight's, in the form that the step can use."""
+        """Returns optimizer state of another shape than its parameter's in the form that the step can use."""
         return whole
 
 

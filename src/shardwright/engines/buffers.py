@@ -34,6 +34,8 @@ class _Constant:
 
 
 class Buffers:
+    """Keeps one model's buffers alike on the ranks that share a loss."""
+
     def __init__(self, contents: Contents, mesh: Mesh) -> None:
         self.contents, self.mesh = contents, mesh
         self.constant: dict[Key, _Constant] = {}
@@ -57,7 +59,7 @@ class Buffers:
         self.constant[key] = _Constant(WriteWatch(value), checksum, restless)
 
     def follow_main(self, audited: bool) -> None:
-        """All ranks call it after each real step, with the same `audited`."""
+        """Gives every rank rank 0's changing buffers. All call it after each real step, with the same `audited`."""
         if self.mesh.loss.size == 1:
             return
         self.steps += 1

@@ -1,4 +1,8 @@
-"""Holds ranks to one order, where each visit starts a collective that does not say what it is for."""
+"""Checks that all ranks start an engine's collectives in one order.
+
+An all-gather or a reduce-scatter does not say which parameters it is for, so ranks that skip different modules would
+silently mix up their tensors.
+"""
 
 from collections.abc import Callable
 
@@ -12,9 +16,10 @@ _HINT = (
 
 
 class CollectiveOrder:
-    """The ranks meet at each turn that they take for the first time, so a steady step exchanges nothing.
+    """A *turn* is a step from one visited place to the next. The ranks hold a barrier at each new one.
 
-    A rank that takes a known turn instead does not come to the barrier. Its count of turns shows that to the others.
+    So a steady step exchanges nothing. A rank that takes a known turn instead does not come to the barrier, which its
+    count of turns shows to the others.
     """
 
     def __init__(self, control: ControlChannel) -> None:

@@ -19,7 +19,7 @@ def survey_prepared(root: nn.Module) -> list[TensorInfo]:
         if isinstance(holder, Hidden):
             holder.follow_replacements(root)
             table = {**child_table(holder), **dict(parameter_table(holder).items())}
-            members |= {holder.keys[name]: member for name, member in table.items() if member is not None}
+            members |= {holder.fqns[name]: member for name, member in table.items() if member is not None}
     return survey_registered(root, members)
 
 

@@ -57,12 +57,12 @@ def _transformers_advice(model: ModelPlan) -> str:
 def _values(model: ModelPlan, wanted: list[TensorInfo], seed: int) -> Iterator[tuple[TensorInfo, torch.Tensor | None]]:
     blocks, modules = set(model.blocks), model.survey.by_fqn
 
-    def block_of(key: str) -> str:
-        return next((above for above in ancestors(key) if above in blocks), "")
+    def block_of(fqn: str) -> str:
+        return next((above for above in ancestors(fqn) if above in blocks), "")
 
     members: dict[str, list[str]] = {}
-    for key in reversed(modules):  # a parent's initializer overrides its children's
-        members.setdefault(block_of(key), []).append(key)
+    for fqn in reversed(modules):  # a parent's initializer overrides its children's
+        members.setdefault(block_of(fqn), []).append(fqn)
     by_block: dict[str, list[TensorInfo]] = {}
     for info in wanted:
         by_block.setdefault(block_of(info.fqn), []).append(info)
@@ -76,11 +76,11 @@ def _values(model: ModelPlan, wanted: list[TensorInfo], seed: int) -> Iterator[t
         for block, tensors in by_block.items():
             for info in tensors:
                 _stand_in(info, "cpu")
-            above = {key for info in tensors for key in ancestors(info.fqn)}
-            outer = [key for key in ancestors(block)[1:] if key in modules]
+            above = {fqn for info in tensors for fqn in ancestors(info.fqn)}
+            outer = [fqn for fqn in ancestors(block)[1:] if fqn in modules]
             with Streams(digest((seed, block))).drawing(), torch.no_grad(), torch.device("cpu"):
-                for key in (*(key for key in members[block] if key in above), *outer):
-                    _run_initializers(key, modules)
+                for fqn in (*(fqn for fqn in members[block] if fqn in above), *outer):
+                    _run_initializers(fqn, modules)
             for info in tensors:
                 owners = info.owners
                 yield info, getattr(*owners[0]).detach() if owners else None
@@ -106,14 +106,14 @@ def _is_blank(value: torch.Tensor) -> bool:
     return bool(value.isnan().any() if value.is_floating_point() else (raw_bytes(value) == 0xFF).all())
 
 
-def _run_initializers(key: str, modules: dict[str, nn.Module]) -> None:
-    module: Any = modules[key]
+def _run_initializers(fqn: str, modules: dict[str, nn.Module]) -> None:
+    module: Any = modules[fqn]
     kind = type(module)
     for name in (*INITIALIZERS, "init_weights"):
         # transformers' `init_weights` covers the whole model, and ties it too.
         if _takes(kind, name, 0) and not (name == "init_weights" and hasattr(kind, INIT_WEIGHTS)):
             getattr(module, name)()
-    owners = (modules[above] for above in ancestors(key) if above in modules)
+    owners = (modules[above] for above in ancestors(fqn) if above in modules)
     owner: Any = next((owner for owner in owners if _takes(type(owner), INIT_WEIGHTS, 1)), None)
     if owner is not None:
         getattr(owner, INIT_WEIGHTS)(module)

@@ -31,19 +31,19 @@ Staged = dict[TensorInfo, torch.Tensor]
 
 
 def stage(model: ModelPlan, plan: Plan, settings: Settings | None = None) -> Staged:
-    """Values come from the weights file, else from rank 0's model, else from the model's initializers.
+    """Returns this rank's value of each tensor: from the weights file, else rank 0's model, else an initializer.
 
     `settings` replace those that would be chosen for the transfer, for a benchmark's sweep.
     """
     control, source = plan.mesh.control, plan.options.weights
     with control.propagating_errors("prepare()"):
         stored = match_keys(model, open_weights(source), source) if source else {}
-        live = [info for info in model.tensors if info not in stored]
+        unstored = [info for info in model.tensors if info not in stored]
         check = fingerprint if control.size > 1 else lambda info: int(not info.is_meta)
-        prints = [check(info.tensor) for info in live]
+        prints = [check(info.tensor) for info in unstored]
     first, differs = compare(prints, control)
-    blank = [info for info, theirs in zip(live, first, strict=True) if not theirs]
-    sent = [info for info, theirs, other in zip(live, first, differs, strict=True) if theirs and other]
+    blank = [info for info, theirs in zip(unstored, first, strict=True) if not theirs]
+    sent = [info for info, theirs, other in zip(unstored, first, differs, strict=True) if theirs and other]
     seed = control.broadcast(digest(torch.get_rng_state().tolist())) if blank else 0
 
     stager = _Stager(model, plan.mesh, settings or transfer_settings(model, plan))
@@ -70,6 +70,8 @@ def transfer_settings(model: ModelPlan, plan: Plan) -> Settings:
 
 
 class _Stager:
+    """Fills `staged` for one model."""
+
     def __init__(self, model: ModelPlan, mesh: Mesh, settings: Settings) -> None:
         self.model, self.mesh = model, mesh
         self.transfer = Transfer(mesh.device, settings)
@@ -87,11 +89,11 @@ class _Stager:
                 elif info in sent and not self.mesh.is_main:
                     self.staged[info] = self._empty(info, old)
                 elif not (self.model.keeps_device_map and self._stays(info)):
-                    self.take(info, old.detach(), ours=True)
+                    self.take(info, old.detach(), reusable=True)
                 advance(info.nbytes)
 
     def _stays(self, info: TensorInfo) -> bool:
-        """Under a device map, a weight stays on its device, and only strays are moved."""
+        """Whether the tensor needs no copy. Under a device map only strays are moved."""
         old = info.tensor
         mapped = not info.hidden and any(is_dispatched(owner) for owner, _ in info.owners)
         if not old.is_cpu or mapped:
@@ -119,21 +121,21 @@ class _Stager:
         return shard
 
     def _take_stored(self, info: TensorInfo, stored: Stored) -> None:
-        self.take(info, stored.read(), ours=False, temporary=stored.computed, position=stored.position)
+        self.take(info, stored.read(), reusable=False, temporary=stored.computed, position=stored.position)
 
     def take_initialized(self, info: TensorInfo, value: torch.Tensor) -> None:
-        self.take(info, value, ours=True, temporary=True)
+        self.take(info, value, reusable=True, temporary=True)
 
     def take(
         self,
         info: TensorInfo,
         value: torch.Tensor,
-        ours: bool,
+        reusable: bool,
         temporary: bool = False,
         position: Position | None = None,
     ) -> None:
         """Stages this rank's part of the value. A temporary one is let go before the next is made."""
-        if ours and not info.spec.is_sharded and (value.device, value.dtype) == (info.device, info.dtype):
+        if reusable and not info.spec.is_sharded and (value.device, value.dtype) == (info.device, info.dtype):
             self.staged[info] = value
             return
         target = self.staged[info] = self._empty(info, value)
@@ -169,21 +171,21 @@ class _Stager:
             if dense is not target and not mesh.is_main:
                 target.copy_(dense)
             return
-        mine = target if target.is_cpu else torch.empty_like(target, device="cpu")
+        received = target if target.is_cpu else torch.empty_like(target, device="cpu")
         spec, parts = info.spec, None
         if mesh.is_main:
-            full, shards = info.tensor.detach(), mine.new_zeros(spec.shards.size, len(mine))
+            full, shards = info.tensor.detach(), received.new_zeros(spec.shards.size, len(received))
             for index, padded in enumerate(shards):
                 shard = spec.select(full, index)
                 padded[: shard.numel()].view(shard.shape).copy_(shard)
             parts = [raw_bytes(padded) for _ in range(spec.replicas.size) for padded in shards]
-        dist.scatter(raw_bytes(mine), parts, 0, mesh.control.group)
-        if mine is not target and not mesh.is_main:
-            target.copy_(mine)
+        dist.scatter(raw_bytes(received), parts, 0, mesh.control.group)
+        if received is not target and not mesh.is_main:
+            target.copy_(received)
 
 
 def place(model: ModelPlan, staged: Staged) -> None:
-    """Swaps in the whole tensors. Each stays the object it was, so every alias and optimizer sees the new value."""
+    """Swaps in the unsharded tensors. Each stays the object it was, so every alias and optimizer sees the new value."""
     for info in model.tensors:
         old = info.tensor
         if info.format.moves_itself:

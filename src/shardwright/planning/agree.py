@@ -21,6 +21,7 @@ _KINDS = {
 
 
 def agree(plan: Plan, arguments: Sequence[str], optimizers: Sequence[Any], control: ControlChannel) -> None:
+    """Raises on every rank, naming the first difference, unless all made the same plan."""
     if control.size == 1:
         return
     difference = control.first_difference("prepare()", _facts(plan, arguments, optimizers))

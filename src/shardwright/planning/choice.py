@@ -19,7 +19,7 @@ from shardwright.planning.tensor_info import TensorInfo
 
 
 class Chooser:
-    """`engines` are in order of preference, and each one's default stage comes before its others."""
+    """Weighs each engine for these models. `engines` are in order of preference, and each one's default stage first."""
 
     def __init__(
         self, models: list[ModelPlan], options: Options, world: World, engines: Sequence[Capabilities]

@@ -29,12 +29,13 @@ class Compute:
     autocast: bool = False
     inputs: frozenset[torch.dtype] = frozenset()  # inputs of these dtypes are cast to `dtype`
     upcast: bool = False  # 16-bit outputs come back as fp32
-    kept: tuple[str, ...] = ()  # keys of the modules that compute in their own dtype
+    kept: tuple[str, ...] = ()  # FQNs of the modules that compute in their own dtype
 
 
 def plan_dtypes(
     survey: Survey, trains: set[TensorInfo], options: Options
 ) -> tuple[dict[TensorInfo, torch.dtype], Compute]:
+    """Returns the dtype to store each tensor in, and how the model computes."""
     castable = [info for info in survey.tensors if info.tensor.dtype in _CASTABLE and info.format.castable]
     sizes: Counter[torch.dtype] = Counter()
     for info in castable:
@@ -68,7 +69,7 @@ def plan_dtypes(
     mixed = options.precision in ("bf16", "fp16")
     uneven = len(stored) > 1 or (options.precision == "bf16-true" and any(dtypes[info] != target for info in castable))
     autocast = target in HALVES and (mixed or uneven)
-    kept = [key for key, told in overrides.items() if told == "keep" or (not autocast and told != target)]
+    kept = [fqn for fqn, told in overrides.items() if told == "keep" or (not autocast and told != target)]
     inputs = set(_CASTABLE) if options.precision == "bf16-true" else recast - stored
     return dtypes, Compute(
         dtype=target, autocast=autocast, inputs=frozenset(inputs - {target}), upcast=mixed, kept=tuple(sorted(kept))
@@ -87,10 +88,10 @@ def param_dtype(now: torch.dtype, trains: bool, precision: str, target: torch.dt
 def _overrides(survey: Survey, options: Options) -> dict[str, torch.dtype | str]:
     overrides: dict[str, torch.dtype | str] = {}
     for pattern, dtype in options.dtypes.items():
-        keys = select(pattern, survey.keys)
-        if not keys:
-            raise no_match("dtypes", pattern, survey.keys)
-        overrides.update(dict.fromkeys(keys, dtype))
+        fqns = select(pattern, survey.fqns)
+        if not fqns:
+            raise no_match("dtypes", pattern, survey.fqns)
+        overrides.update(dict.fromkeys(fqns, dtype))
     return overrides
 
 

@@ -22,6 +22,8 @@ _SHAPE, _CUT = (96, 80), 3001
 
 @dataclass(frozen=True)
 class OptimizerRequirements:
+    """What one parameter group of an optimizer asks of the tensors that it steps. The defaults are AdamW's."""
+
     name: str = "AdamW (assumed)"
     elementwise: bool = True  # any run of elements can be stepped by itself
     separable: bool = True  # any tensor can be stepped by itself
@@ -32,6 +34,7 @@ class OptimizerRequirements:
 
 
 def requirements_of(optimizer: Optimizer, group: dict[str, Any], device: torch.device) -> OptimizerRequirements:
+    """Tries a twin of the optimizer with the settings of one group, on the CPU or else on the device."""
     name = type(optimizer).__name__
     if any(isinstance(value, Optimizer) for value in vars(optimizer).values()):
         return OptimizerRequirements(name, False, False, failure="it wraps another optimizer")

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 from torch.optim import Optimizer
 
-from shardwright._compat.layers import is_flattened_by_fsdp1
+from shardwright._compat.layers import is_flat_shard
 from shardwright.distributed.world import World
 from shardwright.errors import ShardwrightError, listing
 from shardwright.log import dtype_text
@@ -35,8 +35,9 @@ def make_plan(
     engines: Sequence[Capabilities],
     must_fit: bool = True,
 ) -> Plan:
+    """Decides dtypes, blocks, the engine and every tensor's shard spec. It fills in the surveys' records."""
     requirements = _requirements_by_tensor(optimizers, world.device)
-    models = [_plan_model(survey, requirements, _share(options, survey, surveys), world) for survey in surveys]
+    models = [_plan_model(survey, requirements, _options_for(options, survey, surveys), world) for survey in surveys]
     chooser = Chooser(models, options, world, engines)
     plan = chooser.plan()
     if must_fit and optimizers:
@@ -49,26 +50,26 @@ def make_plan(
     return plan
 
 
-def _share(options: Options, survey: Survey, surveys: list[Survey]) -> Options:
+def _options_for(options: Options, survey: Survey, surveys: list[Survey]) -> Options:
     """The options without the paths that belong to other models of the call."""
     if len(surveys) == 1:
         return options
 
-    def mine(wanted: str | type) -> bool:
+    def applies(wanted: str | type) -> bool:
         return _mentions(survey, wanted) or not any(_mentions(other, wanted) for other in surveys)
 
     return replace(
         options,
-        dtypes={pattern: value for pattern, value in options.dtypes.items() if mine(pattern)},
-        hidden={pattern: value for pattern, value in options.hidden.items() if mine(pattern)},
-        blocks=None if options.blocks is None else tuple(filter(mine, options.blocks)) or None,
+        dtypes={pattern: value for pattern, value in options.dtypes.items() if applies(pattern)},
+        hidden={pattern: value for pattern, value in options.hidden.items() if applies(pattern)},
+        blocks=None if options.blocks is None else tuple(filter(applies, options.blocks)) or None,
     )
 
 
 def _mentions(survey: Survey, wanted: str | type) -> bool:
     if isinstance(wanted, type):
         return any(isinstance(module, wanted) for module in survey.modules.values())
-    return bool(select(wanted, survey.keys | {type(module).__name__ for module in survey.modules.values()}))
+    return bool(select(wanted, survey.fqns | {type(module).__name__ for module in survey.modules.values()}))
 
 
 def _requirements_by_tensor(
@@ -139,10 +140,10 @@ def _plan_model(
 
 
 def _attribute(info: TensorInfo, survey: Survey) -> str:
-    """The key of the attribute through which a hidden weight is reached."""
-    keys = ancestors(info.fqn)[::-1]
+    """The FQN of the attribute through which a hidden weight is reached."""
+    fqns = ancestors(info.fqn)[::-1]
     hidden = set(map(id, survey.hidden.values()))
-    return next(key for key in keys if key not in survey.by_fqn or id(survey.by_fqn[key]) in hidden)
+    return next(fqn for fqn in fqns if fqn not in survey.by_fqn or id(survey.by_fqn[fqn]) in hidden)
 
 
 def _asked_to_train(survey: Survey, options: Options) -> set[str]:
@@ -151,13 +152,13 @@ def _asked_to_train(survey: Survey, options: Options) -> set[str]:
     for pattern in patterns:
         if not select(pattern, hidden):
             raise no_match("hidden", pattern, hidden, "no hidden weight")
-    return {key for pattern in patterns for key in select(pattern, hidden)}
+    return {fqn for pattern in patterns for fqn in select(pattern, hidden)}
 
 
 def _refuse_unusable(survey: Survey) -> None:
     for info in survey.tensors:
         tensor, where = info.tensor, display_path(info.path)
-        if is_dtensor(tensor) or is_flattened_by_fsdp1(tensor) or hasattr(tensor, "ds_id"):
+        if is_dtensor(tensor) or is_flat_shard(tensor):
             raise ShardwrightError(
                 f"{where} is already sharded.", "Pass the model before any fully_shard, FSDP or zero.Init call."
             )

@@ -47,7 +47,7 @@ def report(plan: Plan) -> str:
     if plan.options.engine != "auto" or plan.ranks == 1:
         lines.append(f"  {'engine':<12}{plan.reason}")
     for model in plan.models:
-        kinds = [type(model.survey.by_fqn[key]).__name__ for key in model.blocks]
+        kinds = [type(model.survey.by_fqn[fqn]).__name__ for fqn in model.blocks]
         lines += [f"  {'blocks':<12}{kinds.count(kind)} × {kind}" for kind in dict.fromkeys(kinds)]
         lines += [f"  {'warning':<12}{warning}" for warning in model.warnings]
     lines.append(
@@ -75,7 +75,7 @@ def as_dict(plan: Plan) -> dict[str, Any]:
         "parameters": sum(info.shape.numel() for info in params),
         "trained_parameters": sum(info.shape.numel() for info in params if info.trains),
         "optimizers": _optimizers(plan),
-        "blocks": [key for model in plan.models for key in model.blocks],
+        "blocks": [fqn for model in plan.models for fqn in model.blocks],
         **_changes(plan),
         "memory": _memory(plan.memory),
         "fits": plan.fits,
@@ -95,7 +95,7 @@ def _optimizers(plan: Plan) -> list[str]:
 def _changes(plan: Plan) -> dict[str, list[dict[str, str]]]:
     changes: dict[str, list[dict[str, str]]] = {"registered": [], "cast": [], "moved": []}
     for model in plan.models:
-        training = {key for t in model.tensors if t.trains and t.hidden for key in ancestors(t.fqn)}
+        training = {fqn for t in model.tensors if t.trains and t.hidden for fqn in ancestors(t.fqn)}
         parts = {path: type(module).__name__ for path, module in model.survey.hidden.items()}
         parts |= {f.path: "Parameter" for f in model.survey.tensors if f.kind == "parameter" and not f.owners}
         for path, kind in parts.items():
@@ -104,7 +104,7 @@ def _changes(plan: Plan) -> dict[str, list[dict[str, str]]]:
         casts = {t.fqn: _arrow(t.tensor.dtype, t.dtype) for t in model.tensors if t.dtype.is_floating_point}
         moves = {t.fqn: _arrow(t.tensor.device, t.device) for t in model.tensors}
         buffers = {t.fqn for t in model.tensors if t.kind != "parameter"}
-        changes["cast"] += _grouped(model, {key: what for key, what in casts.items() if what or key not in buffers})
+        changes["cast"] += _grouped(model, {fqn: what for fqn, what in casts.items() if what or fqn not in buffers})
         changes["moved"] += [] if model.keeps_device_map else _grouped(model, moves)
     return changes
 
@@ -118,13 +118,13 @@ def _grouped(model: ModelPlan, by_fqn: dict[str, str]) -> list[dict[str, str]]:
     if not any(by_fqn.values()):
         return []
     below: dict[str, set[str]] = {}
-    for key, what in by_fqn.items():
-        for above in ancestors(key):
+    for fqn, what in by_fqn.items():
+        for above in ancestors(fqn):
             below.setdefault(above, set()).add(what)
     paths = {fqn_of(path): path for path in (*model.survey.modules, *(f.path for f in model.survey.tensors))}
     tops = {
-        next(k for k in ancestors(key)[::-1] if len(below[k]) == 1 and k in paths): what
-        for key, what in by_fqn.items()
+        next(k for k in ancestors(fqn)[::-1] if len(below[k]) == 1 and k in paths): what
+        for fqn, what in by_fqn.items()
         if what
     }
-    return [{"path": display_path(paths[key]), "what": what} for key, what in tops.items()]
+    return [{"path": display_path(paths[fqn]), "what": what} for fqn, what in tops.items()]

@@ -42,19 +42,20 @@ class Survey:
         return {fqn_of(path): module for path, module in self.modules.items()}
 
     @cached_property
-    def keys(self) -> set[str]:
+    def fqns(self) -> set[str]:
         """Everything that an option's pattern can name."""
-        keys: set[str] = set()
+        fqns: set[str] = set()
         for path in (*self.modules, *(path for info in self.tensors for path in info.paths)):
-            key = fqn_of(path)
-            while key not in keys:
-                keys.add(key)
-                key = key.rpartition(".")[0]
-        return keys
+            fqn = fqn_of(path)
+            while fqn not in fqns:
+                fqns.add(fqn)
+                fqn = fqn.rpartition(".")[0]
+        return fqns
 
 
 @without_collections()
 def survey(root: nn.Module, hidden: Mapping[str, str]) -> Survey:
+    """Lists what the model holds. `hidden` is the option of that name, whose ignored paths are left out."""
     return _Surveyor(root, [pattern for pattern, what in hidden.items() if what == "ignore"]).run()
 
 
@@ -62,11 +63,11 @@ def survey_registered(root: nn.Module, hidden: Mapping[str, nn.Module | torch.Te
     """The registered tensors, and those of the given hidden members. It searches for nothing else."""
     surveyor = _Surveyor(root, [])
     surveyor.add_module("", root, False, ())
-    for key, member in hidden.items():
+    for fqn, member in hidden.items():
         if isinstance(member, nn.Module):
-            surveyor.add_module(key, member, True, ())
+            surveyor.add_module(fqn, member, True, ())
         else:
-            info: TensorInfo = TensorInfo(tensor=member, kind="parameter", hidden=True, paths=[key], fqns=[key])
+            info: TensorInfo = TensorInfo(tensor=member, kind="parameter", hidden=True, paths=[fqn], fqns=[fqn])
             surveyor.infos.setdefault(id(member), info)
     return list(surveyor.infos.values())
 
@@ -78,7 +79,7 @@ def _lost_ties(root: nn.Module) -> dict[int, torch.Tensor]:
         ties = vars(module).get("all_tied_weights_keys")
         if ties and isinstance(ties, dict):
             weights = dict(module.named_parameters(remove_duplicate=False))
-            for copy, source in ((weights.get(target), weights.get(key)) for target, key in ties.items()):
+            for copy, source in ((weights.get(target), weights.get(fqn)) for target, fqn in ties.items()):
                 if copy is not None and source is not None and copy is not source and copy.is_meta:
                     lost[id(copy)] = source
     return lost
@@ -119,7 +120,7 @@ class _Surveyor:
         self.result.tensors = list(self.infos.values())
         for pattern in self.ignored.keys() - self.matched:
             hidden = [*self.result.hidden, *(info.path for info in self.result.tensors if info.hidden)]
-            raise no_match("hidden", pattern, {key for p in hidden for key in ancestors(fqn_of(p))}, "nothing hidden")
+            raise no_match("hidden", pattern, {fqn for p in hidden for fqn in ancestors(fqn_of(p))}, "nothing hidden")
         return self.result
 
     def is_ignored(self, path: str, _value: Any = None) -> bool:

@@ -31,7 +31,7 @@ _FOREIGN_PACKAGES = frozenset({"shardwright", "accelerate", "deepspeed", "fairsc
 
 @contextlib.contextmanager
 def without_collections() -> Iterator[None]:
-    """Listing a large model makes many objects, and each round of the garbage collector would scan the whole model."""
+    """Pauses the garbage collector, each round of which would scan a large model while it is being listed."""
     enabled = gc.isenabled()
     gc.disable()
     try:
@@ -44,7 +44,7 @@ def without_collections() -> Iterator[None]:
 def walk(
     value: Any, path: str, seen: set[int], skip: Callable[[str, Any], bool] = lambda *_: False
 ) -> Iterator[tuple[str, Held]]:
-    """Each module and tensor in the value, with its path. Modules are not entered, nor is anything twice."""
+    """Yields each module and tensor in the value, with its path. Modules are not entered, nor is anything twice."""
     stack = [(path, value)]
     while stack:
         path, value = stack.pop()
@@ -118,7 +118,7 @@ def _captured(function: types.FunctionType) -> Iterator[tuple[str, Any]]:
 
 
 def _attributes(value: Any) -> Iterator[tuple[str, Any]]:
-    """Read from the instance itself, so that no property or `__getattr__` of the user's runs."""
+    """Yields the instance's attributes, without running a property or `__getattr__` of the user's."""
     with contextlib.suppress(AttributeError):
         yield from ((str(name), item) for name, item in object.__getattribute__(value, "__dict__").items())
     for kind in type(value).__mro__:

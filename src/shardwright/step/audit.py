@@ -46,12 +46,12 @@ _last_rendezvous: dict[int, Rendezvous] = {}  # by the place in the script
 
 
 def is_due(step: int) -> bool:
-    """On steps 1, 2, 4, 8 and so on, and then on every 1,024th."""
+    """Whether a step is audited: 1, 2, 4, 8 and so on, and then every 1,024th."""
     return step > 0 and (step % _PERIOD == 0 or step & (step - 1) == 0)
 
 
 def enrol(optimizer: Optimizer, window: Window) -> None:
-    """From now on, an audit of the optimizer's models includes it."""
+    """Has later audits of the optimizer's models include it."""
     for engine in window.members:
         known = _optimizers.setdefault(engine, [])
         if not any(other() is optimizer for other, _ in known):

@@ -43,6 +43,8 @@ class Member(Protocol):
 
 @dataclass(eq=False)
 class BackwardPass:
+    """One call of `backward()`, with the inner ones that reentrant checkpointing makes."""
+
     scaling: LossScaling | None  # None for a plain `loss.backward()`
     callback: "weakref.ref[Callable[[], None]]"  # autograd drops it when the pass raises
     members: list[Member] = field(default_factory=list)

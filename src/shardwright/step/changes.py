@@ -35,6 +35,7 @@ _BEFORE = "Make that change before prepare()."
 
 
 def start_engine(kind: type[Engine], model: ModelPlan, plan: Plan, staged: Staged) -> Engine:
+    """Builds an engine with its gradient state, and has it wrap the model."""
     with torch.inference_mode(False), torch.enable_grad():
         engine = kind(model, plan)
         engine.gradient_state = GradientState(engine)
@@ -46,7 +47,7 @@ def start_engine(kind: type[Engine], model: ModelPlan, plan: Plan, staged: Stage
 
 
 def replicate(tensors: dict[str, torch.Tensor], options: Options, mesh: Mesh) -> Engine:
-    """An engine that keeps these tensors whole, starting from rank 0's values. All ranks call it."""
+    """Returns an engine that keeps these tensors unsharded, starting from rank 0's values. All ranks call it."""
     if any(map(is_dtensor, tensors.values())):
         raise ShardwrightError(
             "a parameter was made from a sharded weight after prepare(), as weight_norm and other parametrizations do.",
@@ -71,7 +72,7 @@ def refresh_records(engine: Engine) -> None:
 
 
 def adopt_new_parameters(engine: Engine) -> None:
-    """Before a model is stored, which is never refused for a change. All ranks call it."""
+    """Takes up added parameters where it can, and refuses nothing, since a save must not fail. All ranks call it."""
     changes = changes_of(engine)
     new = changes.refresh()
     if engine.capabilities.follows_changes and all(each.tensor.grad is None for each in new):
@@ -79,7 +80,7 @@ def adopt_new_parameters(engine: Engine) -> None:
 
 
 def require_state_to_fit(engine: Engine) -> None:
-    """Before optimizer state is stored. State that is split among ranks has no meaning for a resized weight."""
+    """Raises if a parameter was resized whose optimizer state is sharded, which can then not be stored."""
     changes = changes_of(engine)
     if engine.capabilities.shards_optimizer:
         resized = [info for info, layout in changes.unsharded.items() if info.tensor.shape != layout[0]]
@@ -112,7 +113,7 @@ class Changes:
         engine.contents.refresh()
 
     def follow(self) -> None:
-        """Before a forward pass that may train, and before a step. All ranks call it."""
+        """Adopts or refuses each change. All ranks call it, before a forward pass that may train and before a step."""
         engine = self.engine
         reshaped = [info for info, layout in self.unsharded.items() if _layout(info.tensor) != layout]
         if reshaped and not engine.capabilities.one_process:
@@ -126,7 +127,7 @@ class Changes:
             engine.contents.refresh()
 
     def is_on_own_device(self) -> bool:
-        """In one process the script may have moved the model, or spread it by a device map. It then places the rest."""
+        """Whether the model is on the rank's device. In one process the script may have moved or spread it."""
         engine = self.engine
         return not engine.capabilities.one_process or all(w.tensor.device == engine.mesh.device for w in engine.params)
 
@@ -137,7 +138,7 @@ class Changes:
                     setattr(module, name, buffer.to(self.engine.mesh.device))
 
     def refresh(self) -> list[TensorInfo]:
-        """Returns the parameters that no engine runs yet."""
+        """Updates the records from the model, and returns the parameters that no engine runs yet."""
         engine, found = self.engine, survey_prepared(self.engine.module)
         for info, layout in self.unsharded.items():
             if _layout(info.tensor) != layout:
@@ -164,6 +165,7 @@ class Changes:
         return [each for each in found if each.kind == "parameter" and param_info_of(each.tensor) is None]
 
     def adopt(self, new: list[TensorInfo]) -> None:
+        """Gives new parameters an engine of their own."""
         engine, mesh = self.engine, self.engine.mesh
         if not self.is_on_own_device():
             return

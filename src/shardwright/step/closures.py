@@ -11,7 +11,7 @@ from shardwright.step.window import Window
 
 
 class Closure:
-    """However often the optimizer calls it, the gradients are then those of a step, and the loss that of all ranks."""
+    """Wraps the script's closure, so that each call leaves the gradients of a step and returns the ranks' mean loss."""
 
     def __init__(self, closure: Callable[[], Any], window: Window, finish_gradients: Callable[[], None]) -> None:
         self.closure, self.window, self.finish_gradients = closure, window, finish_gradients

@@ -50,7 +50,12 @@ class EMA:
 
     @torch.no_grad()
     def update(self) -> None:
-        """Moves the average towards the weights, unless the last `opt.step()` was deferred or skipped."""
+        """Moves the average towards the weights, unless the last `opt.step()` was deferred or skipped.
+
+        Example:
+            opt.step()
+            ema.update()
+        """
         self._require_own_weights("update()")
         self._require_same_model()
         windows = windows_of(self._engine)
@@ -62,7 +67,12 @@ class EMA:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Inside the block the model has the averaged weights. With sharded weights, all ranks enter it."""
+        """Gives the model the averaged weights for the length of a block. With sharded weights, all ranks enter it.
+
+        Example:
+            with ema.applied():
+                sw.export(model, "averaged")
+        """
         self._require_own_weights("applied()")
         own = {info: info.engine.local_shard(info).clone() for info in self._averages}
         self._write(self._averages)

@@ -85,7 +85,7 @@ class GradientState:
 
     @property
     def windows(self) -> list[Listener]:
-        """Those whose optimizers are in use."""
+        """The windows whose optimizers are in use."""
         return [window for window in self.all_windows if not window.is_superseded()]
 
     def without_window(self) -> list[ParamInfo]:
@@ -107,6 +107,7 @@ class GradientState:
                 self.attach(info, leaf)
 
     def attach(self, info: ParamInfo, leaf: torch.Tensor) -> torch.autograd.graph.Node:
+        """Hooks the node that adds to the leaf's `.grad`, and returns it."""
         reference, index = weakref.ref(self), info.index
 
         def arrive(gradients: tuple[torch.Tensor | None]) -> tuple[torch.Tensor | None] | None:
@@ -128,7 +129,7 @@ class GradientState:
             self.attach(info, info.tensor)
 
     def require_hooks(self, indexes: Iterable[int]) -> None:
-        """For weights that seem to have got no gradient. A cast or a move, even if undone, takes our hooks off."""
+        """Raises if a parameter seems to have no gradient only because a cast or a move has taken our hook off."""
         leaves = dict(self.engine.leaves())
         for info in (self.engine.params[index] for index in indexes):
             known = self.nodes.get(info.index)
@@ -143,6 +144,7 @@ class GradientState:
     # The forward pass
 
     def before_forward(self, inputs: object) -> None:
+        """Recovers from a failed pass, follows changes to the model, and shows the inputs to the windows."""
         if backward.running is not None:
             backward.recover()
             if backward.running is not None:  # a recomputation
@@ -213,6 +215,7 @@ class GradientState:
         return self.engine.on_gradient(self.engine.params[index], gradient, repeated)
 
     def begin(self, current: BackwardPass) -> None:
+        """Decides at a pass's first gradient whether it reduces, and brings earlier gradients back to its scale."""
         for window in self.all_windows:
             window.backward_began(current)
         engine, windows = self.engine, self.windows
@@ -224,7 +227,7 @@ class GradientState:
         self.rescale(engine.params, current.scaling.scale if current.scaling else 1.0)
 
     def still_held(self, indexes: set[int]) -> set[int]:
-        """Those whose `.grad` the script has not set to None by hand."""
+        """Returns the parameters whose `.grad` the script has not set to None by hand."""
         return {index for index in indexes if self.engine.params[index].tensor.grad is not None}
 
     def reduce(self) -> None:
@@ -319,13 +322,14 @@ class GradientState:
         engine.reduce_assigned(infos, after_backward)
 
     def drop_unused(self, indexes: set[int], used: set[int]) -> None:
-        """Of `indexes`, takes back the zeros of those that no rank `used`, so that the optimizer skips them."""
+        """Takes back the zeros of those `indexes` that no rank `used`, so that the optimizer skips them."""
         if unused := (self.filled & indexes) - used - self.carried_over:
             self.require_hooks(unused)
             self.engine.clear_gradients([self.engine.params[index] for index in unused])
         self.carried_over |= used
 
     def stepped(self, indexes: set[int]) -> None:
+        """Forgets what a real step has used up."""
         for index in self.grad_scales.keys() & (indexes - self.filled):  # assigned by hand, as the next will be
             del self.grad_scales[index]
         self.used -= indexes
@@ -333,7 +337,7 @@ class GradientState:
         self.weighted -= indexes
 
     def cleared(self, indexes: set[int], set_to_none: bool) -> None:
-        """After the gradients were zeroed or dropped."""
+        """Forgets gradients that were zeroed or dropped."""
         for window in self.all_windows:
             window.forget_if_superseded()
         for index in self.grad_scales.keys() & indexes:

@@ -12,7 +12,7 @@ from shardwright.engines.base import ParamInfo
 def global_norm(
     infos: Iterable[ParamInfo], device: torch.device, order: float = 2.0, overflow: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """On the device, without waiting for it. Costs one all-reduce of one number if gradients are split.
+    """Returns the gradients' norm on the device, without waiting for it. Sharded ones cost one small all-reduce.
 
     `overflow` is added to this rank's share, so that an inf which one rank saw earlier reaches all.
     """
@@ -36,7 +36,7 @@ def global_norm(
 
 
 def overflow(infos: list[ParamInfo], device: torch.device) -> torch.Tensor:
-    """0 if what this rank holds of the gradients is finite, and inf otherwise."""
+    """Returns 0 if what this rank holds of the gradients is finite, and inf otherwise."""
     gradients = [gradient for info in infos if (gradient := info.engine.gradient(info)) is not None]
     return (local_norm(gradients, device) * 0).nan_to_num(nan=torch.inf)
 
@@ -53,7 +53,7 @@ def local_norm(gradients: list[torch.Tensor], device: torch.device, order: float
 
 
 def clip(infos: list[ParamInfo], norm: torch.Tensor, max_norm: float) -> None:
-    """With torch's formula, so that the numbers are those of `torch.nn.utils.clip_grad_norm_`."""
+    """Scales the gradients by torch's formula, so that the numbers are those of `torch.nn.utils.clip_grad_norm_`."""
     factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
     gradients = [gradient for info in infos if (gradient := info.engine.gradient(info)) is not None]
     for device in dict.fromkeys(gradient.device for gradient in gradients):

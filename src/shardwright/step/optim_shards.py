@@ -32,7 +32,7 @@ def needs_swap(infos: list[ParamInfo]) -> bool:
 
 @contextmanager
 def swapped(optimizer: Optimizer) -> Iterator[None]:
-    """Outside a step, groups and state hold the model's parameters. For the step they hold the optimizer shards."""
+    """Has the optimizer's groups and state hold the optimizer shards, in place of the model's parameters."""
     groups, state = optimizer.param_groups, optimizer.state
     params = [group["params"] for group in groups]
     pairs = [
@@ -73,7 +73,7 @@ def _tensor_to_step(param: torch.Tensor) -> torch.Tensor | None:
 
 
 def conform(optimizer: Optimizer) -> None:
-    """Cuts state that is whole down to this rank's part, and moves all of it to where the step runs."""
+    """Cuts full-sized state down to this rank's shard, and moves all state to where the step runs."""
     for group in optimizer.param_groups:
         for param in group["params"]:
             info = param_info_of(param)

@@ -63,4 +63,5 @@ class PreparedOptimizer:
 
 
 def stepper_of(optimizer: Any) -> Stepper | None:
+    """Returns what takes the steps of a prepared optimizer, or None for any other."""
     return vars(optimizer).get("_stepper")

@@ -28,7 +28,7 @@ def engines_of(optimizer: Optimizer) -> list[Engine]:
 
 
 def models_of(optimizer: Optimizer) -> list[Engine]:
-    """Also those to which the optimizer's parameters were added after they were prepared."""
+    """Returns the engines of the optimizer's models, also where its parameters were added after `prepare`."""
     held = {id(param) for group in optimizer.param_groups for param in group["params"]}
     engines = [engine for engine in engines_of(optimizer) if engine.adopter is None]
     others = [engine for engine in list(all_engines) if PREPARED in vars(engine.module) and engine not in engines]
@@ -45,7 +45,7 @@ def check_optimizer(optimizer: Optimizer) -> None:
 
 
 def rebind(optimizer: Optimizer, options: Options, given: set[str], mesh: Mesh, loaders: list[Any]) -> None:
-    """An option that this call does not give is inherited from the optimizer's model."""
+    """Makes it a prepared optimizer. An option that this call does not give is inherited from its model."""
     if stepper_of(optimizer) is None:
         models = [engine.options for engine in models_of(optimizer)] or [options]
         inherited = next((other for other in models if other.precision == "fp16"), models[0])
@@ -77,7 +77,7 @@ def _bind(optimizer: Optimizer) -> None:
 
 
 def _share_state(optimizer: Optimizer, mesh: Mesh) -> None:
-    """State from earlier steps is rank 0's, as the weights are."""
+    """Gives every rank rank 0's state from earlier steps, as it gets rank 0's parameters."""
     if mesh.job.size == 1:
         return
     params = [param for group in optimizer.param_groups for param in group["params"]]

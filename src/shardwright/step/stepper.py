@@ -58,6 +58,7 @@ class Stepper:
         optim_shards.conform(self.optimizer)
 
     def step(self, inner: Callable[..., Any], closure: Callable[[], Any] | None, args: Any, kwargs: Any) -> Any:
+        """Runs one call of `step()`. `inner` is the optimizer's own. A window of one in one process takes a shortcut."""
         window = self.window
         count = 0
         for group in self.optimizer.param_groups:
@@ -90,6 +91,7 @@ class Stepper:
         return result
 
     def micro_step(self, inner: Callable[..., Any], closure: Callable[[], Any] | None, args: Any, kwargs: Any) -> Any:
+        """Defers the step, or takes it and closes the window."""
         window = self.window
         for engine in window.members:
             engine.changes.follow()
@@ -132,7 +134,7 @@ class Stepper:
     def real_step(
         self, inner: Callable[..., Any], closure: Callable[[], Any] | None, args: Any, kwargs: Any
     ) -> tuple[bool, Any]:
-        """Whether the weights were updated, and what `step` returns."""
+        """Returns whether the parameters were updated, and what `step` returns."""
         window = self.window
         if (closure is None or window.unstepped is not None) and not window.ready_for_step():
             return False, None
@@ -159,7 +161,7 @@ class Stepper:
                 return False, wrapped.own_loss
 
     def expose_optim_shards(self, stack: ExitStack) -> None:
-        """Until the stack closes, the optimizer holds what this rank owns. Then the model gets the new weights."""
+        """Has the optimizer hold its shards until the stack closes. Then the model gets the new values."""
         for engine in self.window.members:
             engine.restore_views()
             stack.enter_context(engine.stepping())
@@ -193,7 +195,7 @@ class Stepper:
 
     @property
     def layout(self) -> str | None:
-        """Whose part `state_dict()` holds, if it is not the whole."""
+        """Says whose shard the optimizer's `state_dict()` holds; None if it holds everything."""
         labels = {engine.capabilities.label for engine in self.window.members if engine.capabilities.shards_optimizer}
         mesh = self.window.mesh
         return f"rank {mesh.job.rank} of {mesh.job.size} under {' and '.join(sorted(labels))}" if labels else None

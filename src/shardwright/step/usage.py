@@ -9,7 +9,7 @@ from shardwright.step.gradients import state_of
 class Usage:
     """One optimizer's weights in one model.
 
-    The ranks compare notes at the first step. Later each checks by itself that nothing has changed, so a
+    The ranks compare which got a gradient at the first step. Later each checks by itself that nothing has changed, so a
     steady step exchanges nothing. With `find_unused` they compare at every step.
     """
 

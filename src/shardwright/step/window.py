@@ -109,6 +109,7 @@ class Window:
 
     @property
     def will_step(self) -> bool:
+        """Whether the next call of `step()` is real."""
         if self.is_due:
             return self.is_due()
         return self.micro_step + 1 >= self.size or self.epoch_end.is_here()
@@ -125,11 +126,12 @@ class Window:
             self.edits.check(self.params)
 
     def notice_idling(self) -> None:
-        """Another optimizer has stepped on a pass that reached this one too, and this one has not been called."""
+        """Marks the window idle if only another optimizer has stepped on a pass that reached both."""
         if self.unstepped is not None and self.unstepped.stepped:
             self.idle = True
 
     def backward_ended(self, finished: BackwardPass) -> None:
+        """Counts a finished pass, and averages the gradients at once if a real step is due."""
         if finished is self.latest:  # it reached several of the optimizer's models
             return
         self.latest, scaling = finished, finished.scaling

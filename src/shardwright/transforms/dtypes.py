@@ -41,6 +41,7 @@ class _MatchInput:
 
 
 def separate_dtypes(model: ModelPlan, device: torch.device) -> None:
+    """Wraps the modules that compute in a dtype of their own."""
     compute, modules = model.compute, model.survey.by_fqn
     if not compute.kept and not compute.autocast:
         return
@@ -48,14 +49,14 @@ def separate_dtypes(model: ModelPlan, device: torch.device) -> None:
     for info in model.tensors:
         if info.kind != "parameter" or not info.dtype.is_floating_point:
             continue
-        keys = ancestors(info.fqn)[::-1]
-        callers = [key for key in keys if key in modules and is_callable(modules[key])]
-        if not kept.isdisjoint(keys) and callers:
-            top = next(key for key in keys if key in kept)
-            key = next((key for key in callers if len(key) >= len(top)), callers[-1])
-            if key not in wrapped and not isinstance(vars(modules[key]).get("forward"), _OwnDtypeForward):
-                wrapped.add(key)
-                _OwnDtypeForward(modules[key], info.dtype, compute.dtype, device.type)
+        fqns = ancestors(info.fqn)[::-1]
+        callers = [fqn for fqn in fqns if fqn in modules and is_callable(modules[fqn])]
+        if not kept.isdisjoint(fqns) and callers:
+            top = next(fqn for fqn in fqns if fqn in kept)
+            fqn = next((fqn for fqn in callers if len(fqn) >= len(top)), callers[-1])
+            if fqn not in wrapped and not isinstance(vars(modules[fqn]).get("forward"), _OwnDtypeForward):
+                wrapped.add(fqn)
+                _OwnDtypeForward(modules[fqn], info.dtype, compute.dtype, device.type)
         elif compute.autocast and device.type == "cpu" and info.dtype in HALVES:
             for owner, name in info.owners:
                 if name == "weight" and isinstance(owner, _NORMS):

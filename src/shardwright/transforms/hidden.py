@@ -19,33 +19,33 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict, nn.ParameterList, nn
 class Hidden(nn.Module):
     """Holds what was hidden. In a state dict, what trains appears under its own key and the rest not at all."""
 
-    def __init__(self, key: str) -> None:
+    def __init__(self, fqn: str) -> None:
         super().__init__()
-        self.key = key  # its own, from the root
-        self.keys: dict[str, str] = {}  # each member's name here → its key in the model
+        self.fqn = fqn  # its own, from the root
+        self.fqns: dict[str, str] = {}  # each member's name here → its key in the model
         self.trained: set[str] = set()  # the members that train
         self.follow: set[str] = set()  # those that follow `model.train()`
 
-    def add(self, key: str, member: nn.Module | torch.Tensor) -> str:
-        name = key.replace(".", "_")
-        while name in self.keys or hasattr(self, name):
+    def add(self, fqn: str, member: nn.Module | torch.Tensor) -> str:
+        name = fqn.replace(".", "_")
+        while name in self.fqns or hasattr(self, name):
             name += "_"
         table: Any = child_table(self) if isinstance(member, nn.Module) else parameter_table(self)
-        table[name], self.keys[name] = member, key
+        table[name], self.fqns[name] = member, fqn
         return name
 
     def show(self, fqn: str) -> None:
         """Puts the member that has this tensor into the state dict."""
-        self.trained |= {name for name, key in self.keys.items() if key in ancestors(fqn)}
+        self.trained |= {name for name, fqn in self.fqns.items() if fqn in ancestors(fqn)}
 
     def follow_replacements(self, root: nn.Module) -> None:
         """Holds the module that each key leads to now, if the script has put another in the list or the dict."""
         for name in child_table(self):
-            info: object = root
-            for part in self.keys[name].split("."):
-                info = _member(info, part)
-            if isinstance(info, nn.Module):
-                child_table(self)[name] = info
+            member: object = root
+            for part in self.fqns[name].split("."):
+                member = _member(member, part)
+            if isinstance(member, nn.Module):
+                child_table(self)[name] = member
 
     def forward(self, value: Any) -> Any:
         """Changes nothing, for a model that calls each of its children in turn."""
@@ -59,34 +59,35 @@ class Hidden(nn.Module):
 
     def state_dict(self, *, destination: Any = None, prefix: str = "", keep_vars: bool = False) -> Any:
         destination = {} if destination is None else destination
-        if not prefix.endswith(self.key + "."):
+        if not prefix.endswith(self.fqn + "."):
             return destination
         for inner, value in super().state_dict(keep_vars=keep_vars).items():
             name, dot, rest = inner.partition(".")
             if name in self.trained:
-                destination[prefix.removesuffix(self.key + ".") + self.keys[name] + dot + rest] = value
+                destination[prefix.removesuffix(self.fqn + ".") + self.fqns[name] + dot + rest] = value
         return destination
 
     def before_load(self, _root: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-        names = {prefix + key: name for name, key in self.keys.items()}
-        for key in list(state):
-            if member := next((above for above in ancestors(key) if above in names), None):
-                state[f"{prefix}{self.key}.{names[member]}{key[len(member) :]}"] = state.pop(key)
+        names = {prefix + fqn: name for name, fqn in self.fqns.items()}
+        for fqn in list(state):
+            if member := next((above for above in ancestors(fqn) if above in names), None):
+                state[f"{prefix}{self.fqn}.{names[member]}{fqn[len(member) :]}"] = state.pop(fqn)
 
     def after_load(self, _root: nn.Module, report: Any) -> None:
         """A state dict from before `prepare` lacks every hidden weight, and must still load strictly."""
-        report.missing_keys[:] = [key for key in report.missing_keys if f".{self.key}." not in f".{key}"]
+        report.missing_keys[:] = [fqn for fqn in report.missing_keys if f".{self.fqn}." not in f".{fqn}"]
 
 
 def _member(owner: object, name: str) -> object:
     if isinstance(owner, (list, tuple)) and name.isdecimal():
         return owner[int(name)] if int(name) < len(owner) else None
     if isinstance(owner, dict):
-        return next((value for key, value in owner.items() if str(key) == name), None)
+        return next((value for fqn, value in owner.items() if str(fqn) == name), None)
     return getattr(owner, name, None)
 
 
 def register_hidden(model: ModelPlan) -> None:
+    """Freezes what the plan freezes, and puts every hidden module and parameter under one child of the model."""
     survey = model.survey
     for info in model.frozen:
         info.tensor.requires_grad_(False)
@@ -94,28 +95,28 @@ def register_hidden(model: ModelPlan) -> None:
     if not survey.hidden and not params:
         return
     holder = _holder(survey.root)
-    training = {key for t in model.tensors if t.trains and t.hidden for key in ancestors(t.fqn)}
-    adopted = {key for info in model.adopted for key in ancestors(info.fqn)}
+    training = {fqn for t in model.tensors if t.trains and t.hidden for fqn in ancestors(t.fqn)}
+    adopted = {fqn for info in model.adopted for fqn in ancestors(info.fqn)}
     for path, module in survey.hidden.items():
-        key = fqn_of(path)
+        fqn = fqn_of(path)
         name = next((n for n, member in child_table(holder).items() if member is module), None) or holder.add(
-            key, module
+            fqn, module
         )
-        if key in adopted:
+        if fqn in adopted:
             holder.follow.add(name)
     for info in params:
         name = next((n for n, member in parameter_table(holder).items() if member is info.tensor), "")
         info.owners.append((holder, name or holder.add(info.fqn, info.tensor)))
-    holder.trained = {name for name, key in holder.keys.items() if key in training}
+    holder.trained = {name for name, fqn in holder.fqns.items() if fqn in training}
 
 
 def _holder(root: nn.Module) -> Hidden:
     # A new child would change a container's length and its last item, so one of its members takes it.
     hosts = (item for item in root.named_modules() if not isinstance(item[1], _CONTAINERS))
-    key, host = next(hosts, ("", root))
+    fqn, host = next(hosts, ("", root))
     holder = child_table(host).get(HIDDEN_CHILD)
     if not isinstance(holder, Hidden):
-        holder = child_table(host)[HIDDEN_CHILD] = Hidden(f"{key}.{HIDDEN_CHILD}".lstrip("."))
+        holder = child_table(host)[HIDDEN_CHILD] = Hidden(f"{fqn}.{HIDDEN_CHILD}".lstrip("."))
         root.register_load_state_dict_pre_hook(holder.before_load)
         root.register_load_state_dict_post_hook(holder.after_load)
     return holder

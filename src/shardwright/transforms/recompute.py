@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwright._compat.layers import is_deepspeed_counter
 from shardwright._compat.modules import (
     buffer_table,
     non_persistent_names,
@@ -22,6 +23,7 @@ _SCALARS = (bool, int, float)
 
 
 def checkpoint_blocks(model: ModelPlan) -> None:
+    """Has each block free its activations and compute them again in the backward pass."""
     for module in model.survey.modules.values():
         # A transformers block must also stop filling its cache, or the recomputation would fill it twice.
         if getattr(type(module), "supports_gradient_checkpointing", False) and not _checkpoints_itself(module):
@@ -104,9 +106,9 @@ def _copies(buffers: dict[str, torch.Tensor | None]) -> dict[str, torch.Tensor |
 
 
 def _scalars(module: nn.Module) -> dict[str, Any]:
-    """Without the counters that DeepSpeed's hooks keep on a module for its backward pass."""
+    """Returns the module's plain numbers, without the counters that an engine keeps on it for its backward pass."""
     return {
         name: value
         for name, value in vars(module).items()
-        if type(value) in _SCALARS and not name.startswith(("ds_", "applied_pre_backward"))
+        if type(value) in _SCALARS and not is_deepspeed_counter(name)
     }
