@@ -58,7 +58,7 @@ class Stepper:
         optim_shards.conform(self.optimizer)
 
     def step(self, inner: Callable[..., Any], closure: Callable[[], Any] | None, args: Any, kwargs: Any) -> Any:
-        """Runs one call of `step()`. `inner` is the optimizer's own. A window of one in one process takes a shortcut."""
+        """Runs one call of `step()`. `inner` is the optimizer's own step."""
         window = self.window
         count = 0
         for group in self.optimizer.param_groups:
