@@ -18,12 +18,14 @@ from shardwright.planning.plan import Plan
 from shardwright.planning.survey import PREPARED, Survey, survey
 from shardwright.step.optimizer import stepper_of
 from shardwright.step.scheduler import is_scheduler
-from shardwright.transforms.wrappers import bare
+from shardwright.transforms.wrappers import model_to_prepare
 
 _OF_THE_CALL = ("timeout", "shard_data", "config")
 
 
 class Arguments:
+    """The objects of one call. `results` holds what is returned for each, by its id."""
+
     def __init__(self, objects: Sequence[Any], call: str) -> None:
         self.objects = objects
         self.models: list[nn.Module] = []
@@ -41,7 +43,7 @@ class Arguments:
         if isinstance(thing, nn.Module) and engine_of(thing):
             self.earlier.append(thing)
         elif isinstance(thing, nn.Module):
-            self.results[id(thing)] = bare(thing)
+            self.results[id(thing)] = model_to_prepare(thing)
             if not any(model is self.results[id(thing)] for model in self.models):
                 self.models.append(self.results[id(thing)])
         elif isinstance(thing, Optimizer):
@@ -61,7 +63,7 @@ class Arguments:
             return [survey(self.models[0], options.hidden)]
         # A path need only be in one of the models.
         plain = [survey(model, {}) for model in self.models]
-        homes = {p: [s for s in plain if any(map(matcher(p), s.keys))] or plain for p in options.hidden}
+        homes = {p: [s for s in plain if any(map(matcher(p), s.fqns))] or plain for p in options.hidden}
         hidden = [{p: what for p, what in options.hidden.items() if each in homes[p]} for each in plain]
         return [survey(each.root, mine) if mine else each for each, mine in zip(plain, hidden, strict=True)]
 

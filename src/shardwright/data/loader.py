@@ -17,7 +17,7 @@ from shardwright.distributed.mesh import Mesh
 from shardwright.engines.base import Engine
 from shardwright.engines.boundary import engine_of
 from shardwright.step.iterations import note_prepared
-from shardwright.step.optimizer import prepared_class
+from shardwright.subclassing import prepared_class
 
 
 class PreparedLoader:

@@ -9,6 +9,10 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
+from shardwright._compat.modules import (
+    buffer_table,
+    non_persistent_names,
+)
 from shardwright.distributed.fingerprint import fingerprint
 from shardwright.distributed.mesh import Mesh
 from shardwright.distributed.rendezvous import Rendezvous
@@ -30,6 +34,8 @@ class _Constant:
 
 
 class Buffers:
+    """Keeps one model's buffers alike on the ranks that share a loss."""
+
     def __init__(self, contents: Contents, mesh: Mesh) -> None:
         self.contents, self.mesh = contents, mesh
         self.constant: dict[Key, _Constant] = {}
@@ -44,8 +50,8 @@ class Buffers:
     def current(self) -> dict[Key, torch.Tensor]:
         found = {}
         for path, module in self.contents.modules.items():
-            for name, value in module._buffers.items():
-                if value is not None and name not in module._non_persistent_buffers_set:
+            for name, value in buffer_table(module).items():
+                if value is not None and name not in non_persistent_names(module):
                     found[path, name] = value
         return found
 
@@ -53,7 +59,7 @@ class Buffers:
         self.constant[key] = _Constant(WriteWatch(value), checksum, restless)
 
     def follow_main(self, audited: bool) -> None:
-        """All ranks call it after each real step, with the same `audited`."""
+        """Gives every rank rank 0's changing buffers. All call it after each real step, with the same `audited`."""
         if self.mesh.loss.size == 1:
             return
         self.steps += 1
@@ -94,7 +100,7 @@ class Buffers:
         for key, layout in self.changing.items():
             if key not in current or _layout(current[key]) != layout:
                 value = torch.empty(layout[0], dtype=layout[1], device=self.mesh.device)
-                self.contents.modules[key[0]]._buffers[key[1]] = value
+                buffer_table(self.contents.modules[key[0]])[key[1]] = value
             if was := self.constant.pop(key, None):
                 was.writes.end()
         current = self.current()

@@ -10,6 +10,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.overrides import TorchFunctionMode
 
+from shardwright._compat.optimizers import step_without_hooks
 from shardwright.distributed.device import CPU
 from shardwright.nested import tensors_in
 from shardwright.planning.twin import has_handle, twin_of
@@ -21,6 +22,8 @@ _SHAPE, _CUT = (96, 80), 3001
 
 @dataclass(frozen=True)
 class OptimizerRequirements:
+    """What one parameter group of an optimizer asks of the tensors that it steps. The defaults are AdamW's."""
+
     name: str = "AdamW (assumed)"
     elementwise: bool = True  # any run of elements can be stepped by itself
     separable: bool = True  # any tensor can be stepped by itself
@@ -31,6 +34,7 @@ class OptimizerRequirements:
 
 
 def requirements_of(optimizer: Optimizer, group: dict[str, Any], device: torch.device) -> OptimizerRequirements:
+    """Tries a twin of the optimizer with the settings of one group, on the CPU or else on the device."""
     name = type(optimizer).__name__
     if any(isinstance(value, Optimizer) for value in vars(optimizer).values()):
         return OptimizerRequirements(name, False, False, failure="it wraps another optimizer")
@@ -131,9 +135,7 @@ def trial(
             settings["capturable"] = True
         if settings.get("lr") is not None:
             settings["lr"] = max(float(settings["lr"]), 0.01)  # a warm-up starts at 0
-        step: Any = type(twin).step
-        while getattr(step, "hooked", False) and hasattr(step, "__wrapped__"):  # no hook of the user's may run
-            step = step.__wrapped__
+        step = step_without_hooks(twin)
         for _ in range(3):
             for param, gradient in zip(params, split(next(samples)), strict=True):
                 param.grad = gradient.clone().to_sparse() if "Sparse" in type(twin).__name__ else gradient.clone()

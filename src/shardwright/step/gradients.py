@@ -1,6 +1,6 @@
 """One model's gradients: which have arrived, whether they are reduced, and what they are scaled by.
 
-Weights are named by their index in the engine. A weight's *grad scale* is its stored gradient over the sum of its
+Parameters are named by their index in the engine. A parameter's *grad scale* is its stored gradient over the sum of its
 micro-batches' true gradients: fp16's loss scale during a backward pass, and 1 / micro-batches once a step is due.
 """
 
@@ -12,6 +12,7 @@ from typing import Protocol, cast
 import torch
 
 from shardwright._compat.autograd import accumulator_of, pass_id
+from shardwright._compat.tensors import multiply_each_, uncoalesced_entries
 from shardwright.distributed.progress import BACKWARD, tracker
 from shardwright.engines.base import Engine, ParamInfo
 from shardwright.errors import ShardwrightError, listing
@@ -20,12 +21,16 @@ from shardwright.paths import display_path
 from shardwright.step import backward
 from shardwright.step.backward import BackwardPass
 from shardwright.step.iterations import resumed_records
+from shardwright.step.scaler import Scaler
 
-PRECISION = "shardwright precision"  # in the metadata of the autograd nodes of a prepared model's weights and outputs
+# In the metadata of the autograd nodes of a prepared model's parameters and outputs: a weak reference to its state.
+STATE = "shardwright gradient state"
 
 
 class Listener(Protocol):
     """An optimizer's accumulation window."""
+
+    scaler: Scaler | None
 
     def is_superseded(self) -> bool: ...
 
@@ -50,10 +55,13 @@ class Listener(Protocol):
 
 
 class GradientState:
+    """Hears of each backward pass through hooks, and tells the engine when to reduce."""
+
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
         self.nodes: dict[int, torch.autograd.graph.Node] = {}
         self.all_windows: list[Listener] = []  # held strongly, since ranks do not collect garbage at the same time
+        self.has_scaler = False  # one of the windows has
         self.in_no_sync = False
         # One process on a CPU has nothing to place or synchronize, until it has hooks.
         self.follows_forwards = not engine.capabilities.one_process or engine.mesh.device.type != "cpu"
@@ -71,13 +79,13 @@ class GradientState:
         self.unreduced = False  # the engine has put off reducing
 
         # Until they are cleared.
-        self.live: set[int] = set()  # were used for an earlier step
+        self.carried_over: set[int] = set()  # were used for an earlier step
         self.partial: set[int] = set()  # hold part of a pass that raised
         self.grad_scales: dict[int, float] = {}  # where it is not 1
 
     @property
     def windows(self) -> list[Listener]:
-        """Those whose optimizers are in use."""
+        """The windows whose optimizers are in use."""
         return [window for window in self.all_windows if not window.is_superseded()]
 
     def without_window(self) -> list[ParamInfo]:
@@ -88,6 +96,7 @@ class GradientState:
     def add_window(self, window: Listener) -> None:
         if window not in self.all_windows:
             self.all_windows = [*self.windows, window]
+        self.has_scaler = any(each.scaler for each in self.all_windows)
 
     # Hooks
 
@@ -98,6 +107,7 @@ class GradientState:
                 self.attach(info, leaf)
 
     def attach(self, info: ParamInfo, leaf: torch.Tensor) -> torch.autograd.graph.Node:
+        """Hooks the node that adds to the leaf's `.grad`, and returns it."""
         reference, index = weakref.ref(self), info.index
 
         def arrive(gradients: tuple[torch.Tensor | None]) -> tuple[torch.Tensor | None] | None:
@@ -109,7 +119,7 @@ class GradientState:
 
         self.follows_forwards = True
         node = self.nodes[index] = accumulator_of(leaf)
-        node.metadata[PRECISION] = self.engine.options.precision  # type: ignore[index]
+        node.metadata[STATE] = reference  # type: ignore[index]
         node.register_prehook(arrive)
         return node
 
@@ -119,7 +129,7 @@ class GradientState:
             self.attach(info, info.tensor)
 
     def require_hooks(self, indexes: Iterable[int]) -> None:
-        """For weights that seem to have got no gradient. A cast or a move, even if undone, takes our hooks off."""
+        """Raises if a parameter seems to have no gradient only because a cast or a move has taken our hook off."""
         leaves = dict(self.engine.leaves())
         for info in (self.engine.params[index] for index in indexes):
             known = self.nodes.get(info.index)
@@ -134,6 +144,7 @@ class GradientState:
     # The forward pass
 
     def before_forward(self, inputs: object) -> None:
+        """Recovers from a failed pass, follows changes to the model, and shows the inputs to the windows."""
         if backward.running is not None:
             backward.recover()
             if backward.running is not None:  # a recomputation
@@ -168,8 +179,8 @@ class GradientState:
         for tensor in tensors_in(output):
             if tensor.grad_fn is not None:
                 tensor.grad_fn.register_prehook(reach)
-                if self.engine.options.precision == "fp16":
-                    tensor.grad_fn.metadata[PRECISION] = "fp16"  # type: ignore[index]
+                if self.has_scaler:
+                    tensor.grad_fn.metadata[STATE] = reference  # type: ignore[index]
 
     # The backward pass
 
@@ -204,18 +215,19 @@ class GradientState:
         return self.engine.on_gradient(self.engine.params[index], gradient, repeated)
 
     def begin(self, current: BackwardPass) -> None:
+        """Decides at a pass's first gradient whether it reduces, and brings earlier gradients back to its scale."""
         for window in self.all_windows:
             window.backward_began(current)
         engine, windows = self.engine, self.windows
         self.passes, self.running, self.arrived = self.passes + 1, True, set()
         self.sync = not self.in_no_sync and (not windows or any(window.will_step for window in windows))
         tracker.enter(BACKWARD, self.sync or engine.capabilities.shards_gradients)
-        self.live, self.partial = self.still_held(self.live), self.still_held(self.partial)
+        self.carried_over, self.partial = self.still_held(self.carried_over), self.still_held(self.partial)
         engine.begin_backward(self.sync)
         self.rescale(engine.params, current.scaling.scale if current.scaling else 1.0)
 
     def still_held(self, indexes: set[int]) -> set[int]:
-        """Those whose `.grad` the script has not set to None by hand."""
+        """Returns the parameters whose `.grad` the script has not set to None by hand."""
         return {index for index in indexes if self.engine.params[index].tensor.grad is not None}
 
     def reduce(self) -> None:
@@ -232,7 +244,7 @@ class GradientState:
         if not self.running:  # as after `autograd.grad`, which adds to no `.grad`
             return
         try:
-            if finished.scaling and finished.scaling.weight is not None:
+            if finished.scaling and finished.scaling.loss_weight is not None:
                 self.weighted |= self.arrived
             if finished.scaling and finished.scaling.scale != 1:
                 self.rescale(self.without_window(), 1.0)
@@ -281,13 +293,15 @@ class GradientState:
             return
         by_factor: dict[float, list[ParamInfo]] = {}
         for info in infos:
+            if info in self.engine.handed_over:
+                continue
             if (before := self.grad_scales.pop(info.index, 1.0)) != grad_scale:
                 by_factor.setdefault(grad_scale / before, []).append(info)
             if grad_scale != 1:
                 self.grad_scales[info.index] = grad_scale
         for factor, members in by_factor.items():
             if gradients := self.engine.gradients(members):
-                torch._foreach_mul_(gradients, factor)
+                multiply_each_(gradients, factor)
 
     def finish(self, infos: list[ParamInfo]) -> None:
         """Makes these gradients the mean over ranks. It may be called again."""
@@ -308,13 +322,14 @@ class GradientState:
         engine.reduce_assigned(infos, after_backward)
 
     def drop_unused(self, indexes: set[int], used: set[int]) -> None:
-        """Of `indexes`, takes back the zeros of those that no rank `used`, so that the optimizer skips them."""
-        if unused := (self.filled & indexes) - used - self.live:
+        """Takes back the zeros of those `indexes` that no rank `used`, so that the optimizer skips them."""
+        if unused := (self.filled & indexes) - used - self.carried_over:
             self.require_hooks(unused)
             self.engine.clear_gradients([self.engine.params[index] for index in unused])
-        self.live |= used
+        self.carried_over |= used
 
     def stepped(self, indexes: set[int]) -> None:
+        """Forgets what a real step has used up."""
         for index in self.grad_scales.keys() & (indexes - self.filled):  # assigned by hand, as the next will be
             del self.grad_scales[index]
         self.used -= indexes
@@ -322,7 +337,7 @@ class GradientState:
         self.weighted -= indexes
 
     def cleared(self, indexes: set[int], set_to_none: bool) -> None:
-        """After the gradients were zeroed or dropped."""
+        """Forgets gradients that were zeroed or dropped."""
         for window in self.all_windows:
             window.forget_if_superseded()
         for index in self.grad_scales.keys() & indexes:
@@ -332,7 +347,7 @@ class GradientState:
         self.partial -= indexes
         if set_to_none:
             self.filled -= indexes
-            self.live -= indexes
+            self.carried_over -= indexes
             self.unreduced = self.unreduced and bool(self.filled)
 
     def zero_grad(self, set_to_none: bool) -> bool:
@@ -359,8 +374,8 @@ def state_of(engine: Engine) -> GradientState:
 def _zeroed(gradient: torch.Tensor, where: bool | torch.Tensor) -> torch.Tensor:
     """Zeros in place of the gradient of a loss of weight 0. Multiplying by that weight would keep a NaN."""
     if gradient.is_sparse:
-        values = _zeroed(gradient._values(), where)
-        return torch.sparse_coo_tensor(gradient._indices(), values, gradient.shape, check_invariants=False)
+        indices, values = uncoalesced_entries(gradient)
+        return torch.sparse_coo_tensor(indices, _zeroed(values, where), gradient.shape, check_invariants=False)
     if isinstance(where, torch.Tensor):
         return gradient.masked_fill(where.to(gradient.device), 0)
     return torch.zeros_like(gradient)
