@@ -33,7 +33,7 @@ def warn(message: str) -> None:
 
 
 def size_text(count: float) -> str:
-    """A byte count as people read it."""
+    """Returns a byte count as people read it."""
     for unit in ("B", "KiB", "MiB", "GiB"):
         if count < 1024:
             return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"

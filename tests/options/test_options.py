@@ -92,9 +92,16 @@ def changed(options):
     ],
     ids=["ours", "old accelerate", "new accelerate", "deepspeed", "batch sizes", "tabs"],
 )
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-16-le", "utf-32"])
 def test_each_kind_of_file_reads_the_same_in_any_encoding(read, text, expected, encoding):
     assert changed(read(text.replace("\n", "\r\n").encode(encoding))) == expected
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
+@pytest.mark.parametrize("end", ["", "\x1a"], ids=["plain", "ctrl-z"])
+def test_letters_outside_ascii_keep_their_meaning(read, encoding, end):
+    text = f"# 8 × A100, 5 €\nweights: /data/José/Größe–2\nprecision:\u00a0\u201cbf16\u201d\n{end}"
+    assert changed(read(text.encode(encoding))) == {"weights": "/data/José/Größe–2", "precision": "bf16"}
 
 
 def test_case_quotes_and_spellings_of_numbers_do_not_matter(read):
@@ -146,8 +153,10 @@ BOMB = "a: &a [x,x,x,x,x]\n" + "".join(
     ids=range(15),
 )
 def test_a_mistake_gets_the_file_the_line_and_the_fix(read, text, phrases):
-    with refusal(*phrases):
+    with pytest.raises(sw.ShardwrightError) as caught:
         read(text)
+    assert caught.type is sw.ShardwrightError and all(phrase in str(caught.value) for phrase in phrases)
+    assert str(caught.value).count(", line ") <= 1
 
 
 def test_a_wrong_option_gets_the_nearest_name(monkeypatch):

@@ -53,7 +53,7 @@ def read_accelerate(document: Mapping[str, Entry], reading: Reading) -> None:
     if is_on(given.get("use_cpu")) or kind == "multi_cpu":
         reading.options["device"] = "cpu"
     _precision(given, reading)
-    reading.step(given)
+    reading.read_step_options(given)
     dynamo = given["dynamo_config"].section if "dynamo_config" in given else {}
     reading.idle += [entry.name for key, entry in dynamo.items() if key != "dynamo_backend"]
     if (backend := dynamo.get("dynamo_backend", given.get("dynamo_backend"))) and not backend.off:
@@ -103,7 +103,7 @@ def read_fsdp(section: Mapping[str, Entry], reading: Reading) -> None:
 
 def _read_deepspeed_section(section: Mapping[str, Entry], reading: Reading) -> None:
     given = reading.sort(section, _DEEPSPEED_USED, _DEEPSPEED_IDLE)
-    reading.step(given)
+    reading.read_step_options(given)
     note_clipping(given, reading)
     offloads = (is_offloaded(given.get(f"offload_{what}_device")) for what in ("optimizer", "param"))
     set_stage(reading, given.get("zero_stage"), *offloads)
@@ -131,7 +131,7 @@ def read_parallelism(section: Mapping[str, Entry], reading: Reading) -> None:
 
 
 def from_environment(env: Mapping[str, str]) -> dict[str, Any]:
-    """The launcher sets every variable, asked for or not, so idle ones are not reported."""
+    """Returns the options that `accelerate launch` exports. It sets every variable, so idle ones are not reported."""
 
     def section(prefix: str, keys: list[str], **renamed: str) -> dict[str, Entry]:
         names = {key: renamed.get(key, prefix + key.upper()) for key in keys}

@@ -23,7 +23,7 @@ def _read_ours(document: Mapping[str, Entry], reading: Reading) -> None:
     for key, entry in document.items():
         if key == "config":
             raise entry.error("a config file cannot name another.", "Put the settings in one file.")
-        with entry.blamed():
+        with entry.naming_the_line():
             if entry.value is not None or key not in NAMES:
                 no_precision = key == "precision" and entry.off  # as accelerate spells it
                 reading.options[key] = "auto" if no_precision else checked(key, entry.plain)

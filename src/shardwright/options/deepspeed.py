@@ -69,7 +69,7 @@ _HALF_REFUSED = "fp16_master_weights_and_grads bf16_master_weights_and_grads bf1
 def read_deepspeed(document: Mapping[str, Entry], reading: Reading) -> None:
     given = reading.sort(document, (*_USED, *_DEFAULT_ONLY), _IDLE, _REFUSED)
     _require_defaults(given)
-    reading.step(given)
+    reading.read_step_options(given)
     note_clipping(given, reading)
     _batch_sizes(given, reading)
     _precision(given, reading)
@@ -168,13 +168,16 @@ def is_offloaded(device: Entry | None) -> bool:
 def set_stage(reading: Reading, stage: Entry | None, optimizer: bool, params: bool) -> None:
     if stage and stage.checked(values.number) == 0:
         reading.options["engine"] = "ddp"
-        reading.idle += ["offload"] * (optimizer or params)
+        if optimizer or params:
+            reading.idle.append("offload")
         return
     reading.options["engine"] = "deepspeed"
     if stage:
         reading.options["zero_stage"] = stage.checked(values.stage)
     if params and reading.options.get("zero_stage") == 3:
         reading.options["offload"] = "all"
-    else:
-        reading.options |= {"offload": "optimizer"} if optimizer else {}
-        reading.idle += ["offload_param"] * params
+        return
+    if optimizer:
+        reading.options["offload"] = "optimizer"
+    if params:
+        reading.idle.append("offload_param")

@@ -1,6 +1,7 @@
 """Reads a YAML or JSON file, however an editor saved it, into keys that know their line. Values stay text."""
 
 import codecs
+import json
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,22 +15,27 @@ from shardwright.errors import ShardwrightError, suggest
 from shardwright.options import values
 
 MAX_BYTES, MAX_ALIASES, MAX_DEPTH, MAX_VALUES = 256 * 1024, 32, 16, 10_000
-_MARKS = {codecs.BOM_UTF32_LE: "utf-32", codecs.BOM_UTF32_BE: "utf-32"}
-_MARKS |= {codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 _STRING_OR_COMMENT = re.compile(r'("(?:\\.|[^"\\\n])*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 _PLAIN_TAGS = re.compile(r"tag:yaml\.org,2002:(str|int|float|bool|null|map|seq|merge|timestamp|value)")
 _TYPOGRAPHY = str.maketrans({"\u00a0": " ", "\u201c": '"', "\u201d": '"', "\u200b": None, "\ufeff": None})
+_AS_CP1252 = "shardwright.cp1252"
 
 
-class Located(ShardwrightError):
-    """Says where in a file the mistake is."""
+def _as_cp1252(error: Any) -> tuple[str, int]:
+    """The `errors=` handler: a byte that is not valid in the file's encoding reads as in older Windows editors."""
+    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+
+
+codecs.register_error(_AS_CP1252, _as_cp1252)
 
 
 @dataclass
 class Entry:
+    """One key of a config file, with its value and the place to name in an error."""
+
     name: str  # as it was written
     value: Any  # text, None, a list, or a dict of entries by their lower-case names
-    where: str
+    where: str  # the file and the line
 
     @property
     def text(self) -> str:
@@ -58,18 +64,17 @@ class Entry:
         )
 
     def checked(self, check: values.Check) -> Any:
-        with self.blamed():
+        with self.naming_the_line():
             return check(self.name, self.plain)
 
-    def error(self, problem: str, *fix: str) -> Located:
-        return Located(f"{self.where}: {problem}", *fix)
+    def error(self, problem: str, *fix: str) -> ShardwrightError:
+        return ShardwrightError(f"{self.where}: {problem}", *fix)
 
     @contextmanager
-    def blamed(self) -> Iterator[None]:
+    def naming_the_line(self) -> Iterator[None]:
+        """Puts this key's file and line in front of a refusal that the block raises."""
         try:
             yield
-        except Located:
-            raise
         except ShardwrightError as error:
             raise self.error(str(error)) from None
 
@@ -81,7 +86,7 @@ def require_known(section: Mapping[str, Entry], known: Collection[str]) -> None:
 
 
 def entries_of(mapping: Mapping[str, Any], where: str) -> dict[str, Entry]:
-    """For settings that come as a dict."""
+    """Returns the entries of settings that come as a dict, and not from a file."""
     return {
         str(key).lower(): Entry(key, entries_of(value, where) if isinstance(value, Mapping) else value, where)
         for key, value in mapping.items()
@@ -99,12 +104,14 @@ def read_document(path: Path) -> dict[str, Entry]:
     except yaml.YAMLError as error:
         mark = getattr(error, "problem_mark", None)
         problem = " ".join(filter(None, (getattr(error, "context", ""), getattr(error, "problem", str(error)))))
-        raise Located(
+        raise ShardwrightError(
             f"{path}{f', line {mark.line + 1}' if mark else ''}: this is not valid YAML or JSON ({problem}).",
             "Check the quotes, the brackets and the indentation.",
         ) from None
     if root is None:
-        raise Located(f"the config file {path} holds no settings.", "Check that it was saved, or leave it out.")
+        raise ShardwrightError(
+            f"the config file {path} holds no settings.", "Check that it was saved, or leave it out."
+        )
     return Entry("the file", _converter(path)(root, 0), f"{path}, line 1").section
 
 
@@ -113,16 +120,14 @@ def _read_text(path: Path) -> str:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise Located(f"the config file {path} cannot be read ({error.strerror}).", "Check the path.") from None
+        raise ShardwrightError(
+            f"the config file {path} cannot be read ({error.strerror}).", "Check the path."
+        ) from None
     if len(data) > MAX_BYTES:
-        raise Located(f"{path} is larger than a config file may be ({MAX_BYTES // 1024} KiB).", "Check the path.")
-    encoding = next((name for mark, name in _MARKS.items() if data.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and 0 in data[:2]:
-        encoding = "utf-16-le" if data[0] else "utf-16-be"
-    try:
-        text = data.decode(encoding)
-    except UnicodeDecodeError:
-        text = data.decode("cp1252", errors="replace")
+        raise ShardwrightError(
+            f"{path} is larger than a config file may be ({MAX_BYTES // 1024} KiB).", "Check the path."
+        )
+    text = data.decode(json.detect_encoding(data), errors=_AS_CP1252)
     return re.sub(r"\r+\n?", "\n", text).translate(_TYPOGRAPHY).rstrip("\x1a\x00")
 
 
@@ -135,8 +140,8 @@ def _require_small(events: Iterator[yaml.Event], path: Path) -> None:
             raise _too_complex(path)
 
 
-def _too_complex(path: Path) -> Located:
-    return Located(
+def _too_complex(path: Path) -> ShardwrightError:
+    return ShardwrightError(
         f"{path} is over a config file's limit of {MAX_ALIASES} aliases, {MAX_DEPTH} levels or {MAX_VALUES} values.",
         "Write the settings out plainly.",
     )
@@ -151,7 +156,9 @@ def _converter(path: Path) -> Callable[[Any, int], Any]:
         if count > MAX_VALUES or depth > MAX_DEPTH:  # a few aliases can stand for billions of values
             raise _too_complex(path)
         if not _PLAIN_TAGS.fullmatch(node.tag):
-            raise Located(f"{path}, line {node.start_mark.line + 1}: the tag {node.tag} is not allowed.", "Remove it.")
+            raise ShardwrightError(
+                f"{path}, line {node.start_mark.line + 1}: the tag {node.tag} is not allowed.", "Remove it."
+            )
         if isinstance(node, yaml.ScalarNode):
             return None if node.tag.endswith(":null") else node.value
         if isinstance(node, yaml.SequenceNode):

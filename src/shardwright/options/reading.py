@@ -16,7 +16,7 @@ _reported: set[str] = set()
 
 @dataclass
 class Reading:
-    """Each key becomes an option, or is listed as idle, or is refused."""
+    """Collects what a config says. Each key becomes an option, is listed as idle (without effect), or is refused."""
 
     folder: Path = Path()  # of the file, for the files that it names
     options: dict[str, Any] = field(default_factory=dict)
@@ -26,7 +26,7 @@ class Reading:
     def sort(
         self, section: Mapping[str, Entry], used: Collection[str], idle: Collection[str], refused: Collection[str] = ()
     ) -> dict[str, Entry]:
-        """The `used` entries that have a value. A `refused` key passes only while it is switched off."""
+        """Returns the `used` entries that have a value. A `refused` key passes only while it is switched off."""
         require_known(section, {*used, *idle, *refused})
         for key, entry in section.items():
             if key in refused and not entry.off:
@@ -38,7 +38,7 @@ class Reading:
                 self.idle.append(entry.name)
         return {key: entry for key, entry in section.items() if key in used and not entry.unset}
 
-    def step(self, given: Mapping[str, Entry]) -> None:
+    def read_step_options(self, given: Mapping[str, Entry]) -> None:
         if entry := given.get("gradient_accumulation_steps"):
             self.options["accumulate"] = entry.checked(values.count)
         if (entry := given.get("gradient_clipping")) and entry.checked(values.number):

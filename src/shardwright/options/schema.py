@@ -21,7 +21,34 @@ def _table(check: values.Check) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """The keyword arguments of `prepare`. docs/options.md says what each does."""
+    """The keyword arguments of `prepare`, as one checked and frozen value. docs/options.md has the details.
+
+    Args:
+        engine: "auto", "single", "ddp", "fsdp", "deepspeed" or "fairscale".
+        zero_stage: 1 or 2 (the default), and for DeepSpeed also 3.
+        device: "auto", a device type such as "cuda", or a device.
+        precision: "auto", "fp32", the mixed "bf16" and "fp16", or "bf16-true" for 16-bit weights.
+        dtypes: A dtype, or "keep", for the tensors under each attribute path. `*` is a wildcard.
+        accumulate: The number of micro-batches whose gradients are averaged for one optimizer step.
+        max_grad_norm: The global norm to which gradients are clipped before each step.
+        hidden: "train" or "ignore", for each path to a module or tensor that is not registered on the model.
+        weights: A file, a folder or a hub name, from which a model on the meta device is filled.
+        blocks: The classes, class names or paths of the modules that are gathered, checkpointed or compiled as one.
+        shard_size: The number of ranks that split one copy of the model, for hybrid sharding. By default, all.
+        offload: What is kept in host memory: "optimizer" or "all".
+        activation_checkpointing: Whether each block's activations are recomputed in the backward pass.
+        compile: Whether each block goes through `torch.compile`.
+        sync_batchnorm: Whether batch statistics span all ranks.
+        find_unused: Whether some parameters are used only on some steps or ranks.
+        shard_data: False for a dataset that already gives each rank its own samples.
+        comm_hook: Compresses gradients, which changes the numbers: "fp16", "bf16" or "powersgd".
+        audit: False for ranks whose weights are meant to differ.
+        timeout: The seconds that ranks wait for each other. By default, 1800.
+        config: The path of a config file: ours, accelerate's or DeepSpeed's.
+
+    Example:
+        options = sw.Options(engine="fsdp", precision="bf16")  # a mistyped name or value raises
+    """
 
     engine: str = _option("auto", values.one_of("auto", "single", "ddp", "fsdp", "deepspeed", "fairscale"))
     zero_stage: int | None = _option(None, values.stage)

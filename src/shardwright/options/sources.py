@@ -13,7 +13,7 @@ _OF_AN_ENGINE = ("zero_stage", "offload", "shard_size", "comm_hook", "blocks", "
 
 
 def resolve(arguments: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Options:
-    """`defaults` stand in for what `accelerate launch` put in the environment."""
+    """Returns the options of one call. `defaults` stand in for what `accelerate launch` put in the environment."""
     said = {**_from_variables(), **{name: checked(name, value) for name, value in arguments.items()}}
     layers: list[Mapping[str, Any]] = [defaults or {}]
     if not defaults and any(name.startswith("ACCELERATE_") for name in os.environ):
