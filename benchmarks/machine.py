@@ -2,13 +2,14 @@
 
 import contextlib
 import datetime
-import os
 import platform
 import subprocess
 from importlib import metadata
 from pathlib import Path
 
 import torch
+
+from shardwright.distributed.device import usable_cores
 
 ROOT = Path(__file__).parents[1]
 
@@ -22,7 +23,7 @@ def describe() -> dict:
         **_devices(),
         **_nvidia_versions(),
         "cpu": processor(),
-        "cores": cores(),
+        "cores": usable_cores(),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         **{package: _version(package) for package in ("accelerate", "transformers", "safetensors")},
@@ -36,10 +37,6 @@ def processor():
         lines = Path("/proc/cpuinfo").read_text().splitlines()
         return next(line.partition(": ")[2] for line in lines if line.startswith("model name"))
     return platform.machine()
-
-
-def cores():
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
 
 
 def _devices():

@@ -6,7 +6,8 @@ from importlib import metadata
 
 import torch
 
-from benchmarks.machine import cores, processor
+from benchmarks.machine import processor
+from shardwright.distributed.device import usable_cores
 
 NAMES = ("hand-written", "accelerate", "Fabric", "shardwright")
 COLOURS = ("#8c8c8c", "#e69f00", "#9467bd", "#0072b2")
@@ -19,7 +20,7 @@ def machine():
             versions[package] = metadata.version(package)
     name = getattr(torch.get_device_module(), "get_device_name", lambda _: str(torch.accelerator.current_accelerator()))
     devices = [name(index) for index in range(torch.accelerator.device_count())]
-    return {"processor": processor(), "cores": cores(), "devices": devices, "versions": versions}
+    return {"processor": processor(), "cores": usable_cores(), "devices": devices, "versions": versions}
 
 
 def table(head, rows):

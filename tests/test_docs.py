@@ -57,8 +57,7 @@ def test_the_code_runs(code, tmp_path):
 def test_the_commands_exist(code):
     for program, command, *rest in (shlex.split(line, comments=True) for line in code.splitlines()):
         if program == "shardwright":
-            parser = cli.parser_for(command)
-            parser.parse_args(cli._split_at_script(parser, rest)[0])
+            cli.parse(command, rest)
         else:
             assert program == "pip" or f"\n{command}:" in (ROOT / "Makefile").read_text()
 

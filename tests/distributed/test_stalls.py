@@ -20,14 +20,14 @@ from harness.launched import TRAIN
 from harness.programs import finish, started
 from harness.ranks import free_port
 from shardwright.distributed.progress import BACKWARD
-from shardwright.distributed.stalls import Record, account_for, never_arrives
+from shardwright.distributed.stalls import RankStatus, explain_stall, never_arrives
 from zoo.plain import Net
 
 
 def logged():
     """Returns a list that collects the logger's warnings and errors from now on."""
     messages, handler = [], logging.Handler(logging.WARNING)
-    handler.emit = lambda record: messages.append(record.getMessage())
+    handler.emit = lambda status: messages.append(status.getMessage())
     logging.getLogger("shardwright").addHandler(handler)
     return messages
 
@@ -47,8 +47,8 @@ def in_step(job, timeout=None):
     return model, opt
 
 
-def line_of(rank, account):
-    return next(line for line in account.splitlines() if f"  rank {rank}: " in line)
+def line_of(rank, report):
+    return next(line for line in report.splitlines() if f"  rank {rank}: " in line)
 
 
 @on_ranks(3, devices=["cpu"], fresh=True, timeout=20)
@@ -60,9 +60,9 @@ def test_a_stall_is_logged_before_the_backends_error_leaves_a_plain_backward(job
         return
     with pytest.raises(RuntimeError):
         job.run(model, opt, [2])
-    (account,) = messages
-    assert "rank 1 held up the job" in account and "waiting in a backward pass" in account
-    assert STALL in line_of(1, account) and "2 backward passes and 2 optimizer steps" in line_of(1, account)
+    (report,) = messages
+    assert "rank 1 held up the job" in report and "waiting in a backward pass" in report
+    assert STALL in line_of(1, report) and "2 backward passes and 2 optimizer steps" in line_of(1, report)
 
 
 @pytest.mark.sampled(1)
@@ -242,19 +242,19 @@ def test_a_rank_may_work_on_alone_after_the_others_have_ended(rank):
     assert not any(word in said for word in ("held up", "c10d", "Error")), said
 
 
-# NCCL's collectives do not hold the host back, unlike those that run here, so its cases are given as records.
-AT_A_BARRIER = Record(barrier="barrier()", arrivals=1, blocked=True, idle=9, still=9)
+# NCCL's collectives do not hold the host back, unlike those that run here, so its cases are given as statuses.
+AT_A_BARRIER = RankStatus(barrier="barrier()", arrivals=1, blocked=True, idle=9, still=9)
 
 
 def test_a_rank_that_is_ahead_of_its_device_may_still_come_to_a_meeting():
-    ahead = Record(position=(0, 2, 0), idle=9, still=9)
+    ahead = RankStatus(position=(0, 2, 0), idle=9, still=9)
     assert not never_arrives(AT_A_BARRIER, ahead)
     assert not never_arrives(AT_A_BARRIER, replace(ahead, position=(0, 1, 0), phase=BACKWARD, still=0))
     assert never_arrives(AT_A_BARRIER, replace(ahead, position=(0, 1, 0), phase=BACKWARD))
 
 
 def test_of_many_ranks_that_ran_ahead_by_different_amounts_only_the_last_is_blamed():
-    records = {rank: Record(position=(0, 8 + 2 * (rank % 2), 0), line="train.py:9") for rank in range(1024)}
-    records[700] = Record(position=(0, 6, 0), line="data.py:3")
-    account = account_for(1, records)
-    assert account.ranks == [700] and len(account.lines) == 3 and "data.py:3" in account.lines[-1]
+    statuses = {rank: RankStatus(position=(0, 8 + 2 * (rank % 2), 0), source_line="train.py:9") for rank in range(1024)}
+    statuses[700] = RankStatus(position=(0, 6, 0), source_line="data.py:3")
+    report = explain_stall(1, statuses)
+    assert report.ranks == [700] and len(report.lines) == 3 and "data.py:3" in report.lines[-1]

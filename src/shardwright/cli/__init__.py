@@ -23,6 +23,14 @@ def parser_for(command: str) -> argparse.ArgumentParser:
     return parser
 
 
+def parse(command: str, words: list[str]) -> argparse.Namespace:
+    """Reads a subcommand's words. One that needs more than `parse_args` sets a function as the default `parse`."""
+    parser = parser_for(command)
+    if own := parser.get_default("parse"):
+        return own(parser, words)
+    return parser.parse_args(words)
+
+
 def main(arguments: Sequence[str] | None = None) -> int:
     command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
     if command in ("-h", "--help", "--version"):
@@ -33,29 +41,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if command not in COMMANDS:
             raise ShardwrightError(f"there is no command {command!r}.", suggest(command, COMMANDS))
-        parser = parser_for(command)
-        ours, theirs = _split_at_script(parser, rest)
-        chosen = parser.parse_args(ours, argparse.Namespace(script_arguments=theirs))
+        chosen = parse(command, rest)
         return importlib.import_module(f"{__name__}.{command}").run(chosen)
     except ShardwrightError as error:
         print(f"shardwright: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
-
-
-def _split_at_script(parser: argparse.ArgumentParser, words: list[str]) -> tuple[list[str], list[str]]:
-    """What follows the script is the script's. argparse would drop a `--` from it."""
-    if not parser.get_default("takes_script"):
-        return words, []
-    words, index = (parser.get_default("rewrite") or list)(words), 0
-    while index < len(words) and words[index].startswith("-"):
-        action = parser._option_string_actions.get(words[index])
-        index += 1 + (action is not None and action.nargs != 0)
-    ours, theirs = words[: index + 1], words[index + 1 :]
-    if parser.get_default("flags_after_script"):  # until a word that is not ours
-        while theirs and (action := parser._option_string_actions.get(theirs[0].partition("=")[0])):
-            count = 1 + (action.nargs != 0 and "=" not in theirs[0])
-            ours, theirs = ours + theirs[:count], theirs[count:]
-        theirs = theirs[theirs[:1] == ["--"] :]
-    return ours, theirs

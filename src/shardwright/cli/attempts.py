@@ -167,7 +167,8 @@ class Attempt:
                     self.keys.set("failed", "")
                 told = True
             self.failed = self.keys.check(["failed"])
-            for node in range(self.nnodes) if told else [0]:
+            awaited = range(self.nnodes) if told else [0]
+            for node in awaited:
                 if node not in self.reports and self.keys.check([f"report/{node}"]):
                     self.reports[node] = Report(**json.loads(self.keys.get(f"report/{node}")))
             if len(self.reports) < self.nnodes or not told:

@@ -13,6 +13,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from shardwright.cli.flags import add_script
 from shardwright.cli.sharing import Devices, find_sharing
 from shardwright.distributed.sharding import FlatShard
 from shardwright.engines import ENGINES
@@ -20,20 +21,34 @@ from shardwright.errors import ShardwrightError, suggest
 from shardwright.options import values
 
 _GRACE = 15  # seconds for the launcher to end its ranks after a timeout
-_NAMED = {
-    capabilities.engine: capabilities for capabilities in reversed(ENGINES) if not capabilities.one_process
-}  # each one's default stage
-_NAMED |= {f"{t.engine}:{t.stage}": t for t in ENGINES if t.stage}
-_NAMED |= {f"zero{t.stage}": t for t in ENGINES if t.optim_sharding is FlatShard}
+# An engine's bare name stands for its default stage, which comes first in ENGINES.
+_NAMED = {each.engine: each for each in reversed(ENGINES) if not each.one_process}
+_NAMED |= {f"{each.engine}:{each.stage}": each for each in ENGINES if each.stage}
+_NAMED |= {f"zero{each.stage}": each for each in ENGINES if each.optim_sharding is FlatShard}
+_FLAGS = {  # each takes one value: its default, and its help
+    "--engines": (None, "with commas, such as ddp,fsdp,deepspeed:3 (default: all that are installed)"),
+    "--nproc": ("2", "ranks (default: 2)"),
+    "--steps": ("3", "optimizer steps to compare (default: 3)"),
+    "--timeout": ("900", "seconds that one run may take (default: 900)"),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--engines", help="with commas, such as ddp,fsdp,deepspeed:3 (default: all that are installed)")
-    parser.add_argument("--nproc", default="2", help="ranks (default: 2)")
-    parser.add_argument("--steps", default="3", help="optimizer steps to compare (default: 3)")
-    parser.add_argument("--timeout", default="900", help="seconds that one run may take (default: 900)")
-    parser.add_argument("script", help="followed by its own arguments, after `--` if they look like these flags")
-    parser.set_defaults(takes_script=True, flags_after_script=True, rewrite=_join_engines)
+    for flag, (default, text) in _FLAGS.items():
+        parser.add_argument(flag, default=default, help=text)
+    add_script(parser, "followed by its own arguments, after `--` if they look like these flags")
+    parser.set_defaults(parse=_parse)
+
+
+def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    """Also takes our flags from right after the script, up to a `--` or another word that is not ours."""
+    chosen = parser.parse_args(_join_engines(words))
+    while (rest := chosen.script_arguments) and rest[0].partition("=")[0] in (*_FLAGS, "-h", "--help"):
+        count = 1 if "=" in rest[0] else 2
+        parser.parse_args([*rest[:count], "--", chosen.script, *rest[count:]], chosen)
+    if rest[:1] == ["--"]:
+        del rest[0]
+    return chosen
 
 
 def _join_engines(words: list[str]) -> list[str]:
@@ -82,7 +97,10 @@ def run(chosen: argparse.Namespace) -> int:
                 "inconclusive" if result["verdict"] == "differs" and oracle["doubts"] else result["verdict"]
             )
             print(f"{verdicts[-1]:<14}{result.get('detail', '')}".rstrip(), flush=True)
-    for note in (*oracle["doubts"], *oracle["notes"], *(oracle["hints"] if "differs" in verdicts else ())):
+    notes = [*oracle["doubts"], *oracle["notes"]]
+    if "differs" in verdicts:
+        notes += oracle["hints"]
+    for note in notes:
         print(f"note: {note}")
     return int(any(verdict != "equal" for verdict in verdicts))
 

@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from typing import Any
 
-from shardwright import __version__
+from shardwright import __version__, versions
 from shardwright.cli import probes
 from shardwright.errors import ShardwrightError
 from shardwright.log import size_text
@@ -83,6 +83,8 @@ def _examine() -> dict[str, Any]:
     questions |= {name: ("module", name) for name in (*_PLUGINS, "accelerate")}
     questions = {name: question for name, question in questions.items() if _is_installed(name)}
     questions |= {"devices": ("devices",), "launcher": ("launcher",)}
+    if untested := versions.untested({name: _version(name) for name in versions.NEWEST_TESTED}):
+        questions["compatibility"] = ("compatibility",)
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as pool:
         answers = dict(zip(questions, pool.map(lambda question: _ask(*question), questions.values()), strict=True))
     found, absent = answers["devices"], {"error": "not installed"}
@@ -104,6 +106,10 @@ def _examine() -> dict[str, Any]:
         ),
     }
     report["warnings"] = _warnings(answers)
+    if untested:
+        checked = answers["compatibility"]
+        failures = [checked["error"]] if "error" in checked else checked["failures"]
+        report["warnings"].append(versions.describe(untested, failures))
     return report
 
 

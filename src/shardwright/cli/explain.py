@@ -76,10 +76,12 @@ def _build(name: str) -> Any:
 def _from_config(name: str) -> nn.Module:
     import transformers
 
+    from shardwright._compat.from_config import build_from_config, is_pretrained_class
+
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     kind = getattr(transformers, (config.architectures or [""])[0], None)
-    if kind is not None and hasattr(kind, "_from_config"):
-        return kind._from_config(config)
+    if is_pretrained_class(kind):
+        return build_from_config(kind, config)
     causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     return (transformers.AutoModelForCausalLM if causal else transformers.AutoModel).from_config(config)
 
@@ -97,7 +99,7 @@ def _print_engines(plan: Plan) -> None:
             filled = min(max(round(share * _BAR), 1), _BAR)
             bar = Text(f"{'█' * filled}{'░' * (_BAR - filled)} {share:.0%}", "red" if share > 1 else "green")
             sizes = map(size_text, (memory.weights, memory.gradients, memory.optimizer, memory.total))
-            table.add_row("→" * (label == plan.capabilities.label), label, *sizes, bar)
+            table.add_row("→" if label == plan.capabilities.label else "", label, *sizes, bar)
     console = Console()
     console.width = max(console.width, 110)
     console.print(table)

@@ -1,10 +1,20 @@
-"""The options of `prepare` as command-line flags."""
+"""The arguments that subcommands share: the options of `prepare` as flags, and a script with its own arguments."""
 
 import argparse
 from typing import Any
 
 from shardwright.options import Options
 from shardwright.options.schema import NAMES, checked
+
+
+class _Script(argparse.Action):
+    def __call__(self, parser: Any, chosen: argparse.Namespace, words: Any, option_string: Any = None) -> None:
+        chosen.script, *chosen.script_arguments = words[1:] if words[0] == "--" else words
+
+
+def add_script(parser: argparse.ArgumentParser, help: str) -> None:
+    """Adds `script` and `script_arguments`. They are one argument, since argparse would drop a `--` between two."""
+    parser.add_argument("script", nargs=argparse.PARSER, action=_Script, help=help)
 
 
 def add_option_flags(parser: argparse.ArgumentParser) -> None:
@@ -16,7 +26,7 @@ def add_option_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def given_options(chosen: argparse.Namespace) -> dict[str, str]:
-    """As text, once it is known to be valid."""
+    """Returns the options that were given as flags, checked but still as text."""
     given = {name: str(value) for name in NAMES if (value := getattr(chosen, name, None)) is not None}
     for name, text in given.items():
         checked(name, text)

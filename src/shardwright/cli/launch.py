@@ -14,9 +14,10 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from shardwright.cli.agent import Agent
 from shardwright.cli.attempts import Attempt, Nodes
 from shardwright.cli.failures import Evidence, Report
-from shardwright.cli.flags import add_option_flags, given_options
-from shardwright.cli.nodes import Shape, cpu_count, shape_of
+from shardwright.cli.flags import add_option_flags, add_script, given_options
+from shardwright.cli.nodes import Shape, shape_of
 from shardwright.distributed.addresses import loopback_interface
+from shardwright.distributed.device import usable_cores
 from shardwright.distributed.launcher import STOP_SIGNALS, in_slurm_step
 from shardwright.errors import ShardwrightError
 from shardwright.options import values
@@ -34,8 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--max-restarts", default="0", help="times to start all ranks again after a failure")
     parser.add_argument("-m", "--module", action="store_true", help="run the script as `python -m` does")
     add_option_flags(parser)
-    parser.add_argument("script", help="followed by its own arguments, which are passed on untouched")
-    parser.set_defaults(takes_script=True)
+    add_script(parser, "followed by its own arguments, which are passed on untouched")
 
 
 def run(chosen: argparse.Namespace) -> int:
@@ -54,7 +54,7 @@ def run(chosen: argparse.Namespace) -> int:
     restarts = values.size("--max-restarts", chosen.max_restarts)
 
     os.environ.update({PREFIX + name.upper(): text for name, text in options.items()})
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(cpu_count() // shape.nproc, 1)))
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(usable_cores() // shape.nproc, 1)))
     if shape.nnodes == 1 and (name := loopback_interface()):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", name)

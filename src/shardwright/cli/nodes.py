@@ -1,7 +1,6 @@
 """Works out the shape of a job from flags, a config file, SLURM and the machine."""
 
 import argparse
-import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,7 +8,7 @@ from typing import Any
 import torch
 
 from shardwright.distributed.launcher import first_slurm_host, in_slurm_step, job_port, under_mpirun
-from shardwright.errors import ShardwrightError
+from shardwright.errors import ShardwrightError, plural
 from shardwright.options import values
 from shardwright.options.document import Entry
 
@@ -18,6 +17,8 @@ DEFAULT_PORT = 29500
 
 @dataclass(frozen=True)
 class Shape:
+    """How many nodes and ranks a job has, and where its nodes find each other."""
+
     nproc: int
     nnodes: int = 1
     node_rank: int | None = 0  # None: the nodes are numbered as they arrive
@@ -59,7 +60,7 @@ def _from_slurm(env: Mapping[str, str]) -> dict[str, Any]:
     tasks = values.count("SLURM_STEP_NUM_TASKS", env.get("SLURM_STEP_NUM_TASKS", nodes))
     if tasks > nodes:
         raise ShardwrightError(
-            f"srun started {tasks} launchers on {nodes} node{'s' * (nodes > 1)}, and each would start all ranks.",
+            f"srun started {tasks} launchers on {nodes} {plural('node', nodes)}, and each would start all ranks.",
             "Use `srun --ntasks-per-node=1 shardwright launch ...`, or `srun python script.py` with a task a device.",
         )
     host = env.get("MASTER_ADDR") or first_slurm_host(env)
@@ -78,7 +79,3 @@ def _split(endpoint: str) -> tuple[str, int]:
     if not host or not port.isdecimal() or int(port) > 65535:
         raise ShardwrightError(f"--rdzv-endpoint {endpoint!r} is not valid.", "Use HOST:PORT.")
     return host.strip("[]"), int(port)
-
-
-def cpu_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

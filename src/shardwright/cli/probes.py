@@ -23,7 +23,7 @@ def devices() -> dict[str, Any]:
         name = getattr(torch.get_device_module(device), "get_device_name", lambda _: "")(index)
         found.append(
             {
-                "device": str(device).removesuffix(":0" * (device.type == "cpu")),
+                "device": "cpu" if device.type == "cpu" else str(device),
                 "name": name,
                 "memory": capacity(device),
             }
@@ -50,8 +50,14 @@ def deepspeed() -> dict[str, Any]:
     return {"believes": importlib.import_module("deepspeed.accelerator").get_accelerator().device_name()}
 
 
+def compatibility() -> dict[str, Any]:
+    from shardwright.versions import check_all_installed
+
+    return {"failures": check_all_installed()}
+
+
 def step(*engines: str) -> dict[str, Any]:
-    """An all-reduce, and one step on each engine against the same step in plain PyTorch."""
+    """Runs an all-reduce, and one step on each engine against the same step in plain PyTorch."""
     import torch
 
     import shardwright as sw
@@ -81,7 +87,7 @@ def step(*engines: str) -> dict[str, Any]:
 
 
 def main(question: str, *arguments: str) -> None:
-    questions: list[Callable[..., Any]] = [devices, launcher, module, deepspeed, step]
+    questions: list[Callable[..., Any]] = [devices, launcher, module, deepspeed, compatibility, step]
     try:
         answer = next(ask for ask in questions if ask.__name__ == question)(*arguments)
     except Exception as error:

@@ -11,11 +11,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import torch
-from torch import nn
-from torch.nn import functional
 from torch.utils.data import DataLoader
 
 import shardwright
+from shardwright._compat.train_mode import turn_off_dropout, uses_batch_statistics
 from shardwright.cli import standin
 from shardwright.cli.sharing import Devices
 from shardwright.cli.standin import around
@@ -36,6 +35,11 @@ _TOLERANCE = {True: 0.005, False: 0.1}  # of the largest update, in fp32 and in 
 
 
 class Rehearsal:
+    """Runs the script under the settings in `folder`, and leaves the verdict there.
+
+    The run in one process is the *oracle*: it saves the parameters after each step, and later runs compare with them.
+    """
+
     def __init__(self, folder: Path) -> None:
         self.folder, self.job = folder, json.loads((folder / "job.json").read_text())
         self.is_oracle = self.job["engine"] is None
@@ -49,7 +53,7 @@ class Rehearsal:
     def run(self) -> NoReturn:
         if shared := self.job.get("shared"):
             Devices(**shared).share(world_rank())
-        _without_dropout()
+        turn_off_dropout()
         self.without_saving()
         around(importlib.import_module("shardwright.pipeline"), "resolve", self.with_engine)
         around(Stepper, "step", self.step)
@@ -166,7 +170,7 @@ class Rehearsal:
                 "unless it came out equal."
             )
         for engine in all_engines:
-            if any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in engine.module.modules()):
+            if any(uses_batch_statistics(m) for m in engine.module.modules()):
                 synchronized = engine.options.sync_batchnorm
                 self.remarks["doubts" if synchronized else "notes"].add(
                     "synchronized batch statistics span several micro-batches, so the comparison is meaningless."
@@ -194,23 +198,6 @@ def _first_difference(infos: list[Any], values: list[Any], moved: float, expecte
         if error > tolerance * moved + rounding or (value.isnan() & ~wanted.isnan()).any():
             return f"{display_path(info.path)} is off by {error:.1e}, where updates are {moved:.1e}"
     return ""
-
-
-def _without_dropout() -> None:
-    for name in ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout"):
-        setattr(functional, name, lambda input, *_, **__: input)
-
-    def attend(inner: Any, *args: Any, **kwargs: Any) -> Any:
-        return (
-            inner(*args[:4], 0.0, *args[5:], **kwargs) if len(args) > 4 else inner(*args, **kwargs | {"dropout_p": 0.0})
-        )
-
-    def recur(inner: Any, module: Any, *args: Any, **kwargs: Any) -> None:
-        inner(module, *args, **kwargs)
-        module.dropout = 0.0
-
-    around(functional, "scaled_dot_product_attention", attend)
-    around(nn.RNNBase, "__init__", recur)
 
 
 if __name__ == "__main__":

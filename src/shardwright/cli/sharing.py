@@ -14,12 +14,14 @@ import tempfile
 import time
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
+from shardwright._compat import gloo
 from shardwright.distributed.addresses import loopback_interface
 from shardwright.distributed.groups import backend_for
 from shardwright.errors import ShardwrightError
@@ -75,7 +77,7 @@ class Sharing:
     failures: tuple[str, ...] = ()  # of the backends that were tried before it
 
     def describe(self) -> str:
-        """The words that follow "the ranks share the device"."""
+        """Returns the words that follow "the ranks share the device"."""
         if self.devices.backend != "gloo":
             return f"over {self.devices.backend}, each posing as a host of its own (NCCL_HOSTID)"
         because = f", because {'; '.join(self.failures)}" if self.failures else ""
@@ -108,34 +110,17 @@ def use_loopback() -> None:
 
 def _guard_gloo(device_type: str) -> None:
     """Reroutes DTensor's all-gather to one that gloo can run on a device, and refuses the calls that would crash."""
-    operators = torch.ops._c10d_functional
-
-    def all_gather(tensor: torch.Tensor, size: int, group: str) -> torch.Tensor:
-        rows = torch.atleast_1d(tensor).contiguous()
-        whole = rows.new_empty(size * len(rows), *rows.shape[1:])
-        return operators.wait_tensor(operators.all_gather_into_tensor_out(rows, size, group, out=whole))
-
-    def all_gather_each(tensors: list[torch.Tensor], size: int, group: str) -> list[torch.Tensor]:
-        return [all_gather(tensor, size, group) for tensor in tensors]
-
-    torch.library.register_kernel("_c10d_functional::all_gather_into_tensor", device_type, all_gather)
-    torch.library.register_kernel("_c10d_functional::all_gather_into_tensor_coalesced", device_type, all_gather_each)
+    gloo.reroute_functional_all_gather(device_type)
     for name in LEFT_OUT_BY_GLOO:
-        _refuse_device_tensors(name)
+        gloo.call_before(name, partial(_refuse_device_tensors, name))
 
 
-def _refuse_device_tensors(name: str) -> None:
-    inner = getattr(dist.ProcessGroup, name)
-
-    def guarded(group: dist.ProcessGroup, *args: Any, **kwargs: Any) -> Any:
-        if not all(tensor.is_cpu for tensor in tensors_in([args, kwargs])):
-            raise ShardwrightError(
-                f"gloo cannot run {name} on device tensors, and these ranks share a device over gloo.",
-                "Use a device for each rank, or the CPU.",
-            )
-        return inner(group, *args, **kwargs)
-
-    setattr(dist.ProcessGroup, name, guarded)
+def _refuse_device_tensors(name: str, *args: Any, **kwargs: Any) -> None:
+    if not all(tensor.is_cpu for tensor in tensors_in([args, kwargs])):
+        raise ShardwrightError(
+            f"gloo cannot run {name} on device tensors, and these ranks share a device over gloo.",
+            "Use a device for each rank, or the CPU.",
+        )
 
 
 def _probe(devices: Devices, timeout: float) -> str:
@@ -175,14 +160,14 @@ def _run_collectives(devices: Devices, rank: int, folder: str) -> None:
     Path(folder, f"{rank}.started").touch()
     store = dist.FileStore(os.path.join(folder, "store"), 2)
     dist.init_process_group(backend_for(devices.type), store=store, rank=rank, world_size=2)
-    total, first, whole, mean = mine.clone(), mine.clone(), mine.new_empty(4), mine.new_empty(1)
+    total, first, full, mean = mine.clone(), mine.clone(), mine.new_empty(4), mine.new_empty(1)
     dist.all_reduce(total)
     dist.broadcast(first, 0)
-    dist.all_gather_into_tensor(whole, mine)
+    dist.all_gather_into_tensor(full, mine)
     dist.reduce_scatter_tensor(mean, mine, dist.ReduceOp.AVG)
     mesh = DeviceMesh.from_group(dist.group.WORLD, devices.type)  # type: ignore[arg-type]
     gathered = DTensor.from_local(mine, mesh, [Shard(0)]).full_tensor()
-    found = [tensor.tolist() for tensor in (total, first, whole, mean, gathered)]
+    found = [tensor.tolist() for tensor in (total, first, full, mean, gathered)]
     if found != [[3, 3], [1, 1], [1, 1, 2, 2], [1.5], [1, 1, 2, 2]]:
         raise RuntimeError(f"the collectives gave wrong numbers: {found}")
     store.set(f"done {rank}", "")

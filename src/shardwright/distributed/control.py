@@ -1,12 +1,12 @@
-"""Small exchanges between ranks, on the host, so that they never wait for a device.
+"""The control channel: small exchanges of Python values between ranks, on the host, that never wait for a device.
 
-Each begins with a barrier of fixed size. It shows that all ranks are at the same place, carries a
-failure from one rank to all, and names the ranks that do not come.
+A *barrier* here is one all-reduce of five integers. It shows that all ranks are at the same *place* (a label such as
+"save()", which errors quote), carries a failure from one rank to all, and names the ranks that do not come. Methods
+that take a place begin with one; `broadcast` and `all_max` must follow one.
 """
 
 import ctypes
 import hashlib
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,9 +16,10 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from shardwright._compat.compiler import compiler_is_imported
 from shardwright.distributed.monitor import Monitor
 from shardwright.distributed.progress import tracker
-from shardwright.distributed.stalls import Account, ranks_text
+from shardwright.distributed.stalls import StallReport, ranks_text
 from shardwright.errors import ShardwrightError
 
 T = TypeVar("T")
@@ -27,30 +28,35 @@ _EVERY_RANK = "Every rank must make this call. Look for an `if` on the rank, or 
 
 
 def digest(data: object) -> int:
-    """62 bits that stand for the data's text."""
+    """Returns a 62-bit hash of `repr(data)`, which is the same in every process."""
     return int.from_bytes(hashlib.blake2b(repr(data).encode(), digest_size=8).digest(), "little") >> 2
 
 
 @dataclass(eq=False)
 class ControlChannel:
+    """One rank's end of the channel, for use by one thread. In a job of one rank every method returns at once."""
+
     rank: int = 0
     size: int = 1
     group: Any = None  # gloo, and apart from the engines' group so that the two never interleave
     store: Any = None
     timeout: float = 0
-    barriers: int = 0
-    monitor: Monitor | None = None  # on the training thread's line alone
+    barriers: int = 0  # how many this rank has entered
+    monitor: Monitor | None = None  # only the training thread's channel has one
     deadlock: ShardwrightError | None = None  # an abandoned barrier still occupies the group, so no other can follow
 
     def barrier(
         self, place: str, value: int = 0, failure: BaseException | None = None, hint: str = ""
     ) -> tuple[int, int]:
-        """Waits for all ranks, and returns the least and the greatest of their values."""
+        """Waits for all ranks, and returns the least and the greatest of their values.
+
+        If any rank brings a `failure`, all raise. `hint` is the fix to name when a rank is absent or elsewhere.
+        """
         if self.size == 1:
             if failure:
                 raise failure
             return value, value
-        if "torch._dynamo" in sys.modules:  # a compiled forward may lead here; importing the compiler takes a second
+        if compiler_is_imported():  # a compiled forward may lead here; importing the compiler takes a second
             return torch.compiler.disable(self._barrier)(place, value, failure, hint)
         return self._barrier(place, value, failure, hint)
 
@@ -71,7 +77,7 @@ class ControlChannel:
             raise
         high_place, low_place, high, low, failed = message.tolist()
         if high_place != -low_place:
-            places = self._gather(place)
+            places = self._all_gather(place)
             other = next(rank for rank, theirs in enumerate(places) if theirs != places[0])
             raise failure or ShardwrightError(
                 f"rank 0 is at {places[0]}, but rank {other} is at {places[other]}.",
@@ -105,10 +111,10 @@ class ControlChannel:
             work = self._start(message)
             while not _completes(work):
                 if monitor.deadlock and monitor.deadlock[0] == tracker.arrivals:
-                    account = monitor.deadlock[1]
+                    report = monitor.deadlock[1]
                     monitor.freeze()
-                    headline = f"{ranks_text(account.ranks)} did not arrive at {place}, and never will."
-                    self.deadlock = account.attach(ShardwrightError(headline, *account.lines, hint or _EVERY_RANK))
+                    headline = f"{ranks_text(report.ranks)} did not arrive at {place}, and never will."
+                    self.deadlock = report.attach(ShardwrightError(headline, *report.lines, hint or _EVERY_RANK))
                     raise self.deadlock
             completed = True
         except ShardwrightError:
@@ -141,23 +147,25 @@ class ControlChannel:
         self.barrier(place, failure=failure)
 
     def gather(self, place: str, value: T) -> list[T]:
+        """Returns every rank's value, in rank order, on every rank: an all-gather of objects."""
         self.barrier(place)
-        return self._gather(value)
+        return self._all_gather(value)
 
-    def _gather(self, value: T) -> list[T]:
+    def _all_gather(self, value: T) -> list[T]:
         found = [value] * self.size
         if self.size > 1:
             dist.all_gather_object(found, value, self.group)
         return found
 
     def broadcast(self, value: T, source: int = 0) -> T:
+        """Returns the value of rank `source` on every rank."""
         box = [value]
         if self.size > 1:
             dist.broadcast_object_list(box, source, self.group, torch.device("cpu"))
         return box[0]
 
     def all_max(self, values: list[int]) -> list[int]:
-        """The greatest of the ranks' values at each index."""
+        """Returns the greatest of the ranks' values at each index."""
         if self.size == 1 or not values:
             return values
         message = torch.tensor(values, device="cpu")
@@ -165,7 +173,10 @@ class ControlChannel:
         return message.tolist()
 
     def first_difference(self, place: str, facts: dict[str, str]) -> tuple[int, str, str | None, str | None] | None:
-        """Compares by digest. On a mismatch: the first rank to differ, the fact, rank 0's value and that rank's."""
+        """Compares the ranks' facts, which costs one barrier if they are equal, and then returns None.
+
+        Otherwise it returns the first rank that differs from rank 0, the fact's name, rank 0's value and that rank's.
+        """
         mine = digest(facts)
         low, high = self.barrier(place, mine)
         if low == high:
@@ -196,11 +207,11 @@ def _left(place: str, error: Exception) -> ShardwrightError:
 
 
 def never_arrived(
-    ranks: list[int], place: str, timeout: float, hint: str = "", account: Account | None = None
+    ranks: list[int], place: str, timeout: float, hint: str = "", report: StallReport | None = None
 ) -> ShardwrightError:
     return ShardwrightError(
         f"{ranks_text(ranks)} did not arrive at {place} (timeout={timeout:g} s).",
-        *(account.lines if account else []),
+        *(report.lines if report else []),
         hint or _EVERY_RANK,
         "If the rank is only slow, raise `timeout`.",
     )

@@ -17,6 +17,8 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from shardwright._compat.process_groups import all_groups
+
 _GRACE = 3.0  # seconds to wait for the other ranks to reach their exit
 _EXIT_TIMEOUT = 60  # seconds that a rank may take to exit after an uncaught exception
 _TAG = 0x454E44  # keeps these messages apart from other sends on the control group
@@ -38,7 +40,7 @@ def _end_groups(owner: int) -> None:
     atexit.unregister(_end_groups)  # a failed background save runs the exit handlers itself
     if os.getpid() != owner or not dist.is_initialized():
         return
-    groups = list(dist.distributed_c10d._world.pg_map)
+    groups = all_groups()
     if dist.get_world_size() == 1:
         dist.destroy_process_group()
     elif getattr(sys, "last_value", None) is not None:

@@ -13,19 +13,23 @@ _WIDTH, _SLAB = 1021, 64
 
 
 def fingerprint(tensor: torch.Tensor) -> int:
-    """0 for a meta tensor."""
+    """Returns a checksum of the tensor's bytes, which is 0 only for a meta tensor."""
     if tensor.is_meta:
         return 0
     if tensor.layout != torch.strided:
         sparse = tensor.to_sparse_coo().coalesce()
         return digest((fingerprint(sparse.indices()), fingerprint(sparse.values())))
     data = raw_bytes(tensor.int_repr() if tensor.is_quantized else tensor)
-    whole = len(data) - len(data) % (8 * _WIDTH)
-    parts = [data[whole:]]
-    if whole:
-        table = (data[:whole].clone() if data.storage_offset() % 8 else data[:whole]).view(torch.int64).view(-1, _WIDTH)
-        parts += [sums.view(torch.uint8) for sums in _sums(table)]
-    summary = torch.cat(parts).cpu().numpy()
+    in_table = len(data) - len(data) % (8 * _WIDTH)
+    pieces = [data[in_table:]]
+    if in_table:
+        table = (
+            (data[:in_table].clone() if data.storage_offset() % 8 else data[:in_table])
+            .view(torch.int64)
+            .view(-1, _WIDTH)
+        )
+        pieces += [sums.view(torch.uint8) for sums in _sums(table)]
+    summary = torch.cat(pieces).cpu().numpy()
     return int.from_bytes(hashlib.blake2b(summary.data, digest_size=7).digest(), "little") + 1
 
 
@@ -43,7 +47,7 @@ def _sums(table: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def compare(prints: list[int], control: ControlChannel) -> tuple[list[int], list[bool]]:
-    """Rank 0's fingerprints, and for each whether some rank has another."""
+    """Returns rank 0's fingerprints, and for each whether some rank has another."""
     low, high = control.barrier("prepare()", digest(prints))
     if low == high:
         return prints, [False] * len(prints)

@@ -1,4 +1,4 @@
-"""Starts or adopts the process group. The private names of `torch.distributed` that we use are here."""
+"""Starts or adopts the process group."""
 
 import atexit
 import json
@@ -9,18 +9,19 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from shardwright.distributed import addresses, board, ending, interface
+from shardwright._compat.process_groups import timeout_of
+from shardwright.distributed import addresses, ending, interface, status_store
 from shardwright.distributed.control import ControlChannel
 from shardwright.distributed.launcher import Launch
 from shardwright.distributed.monitor import Monitor
-from shardwright.distributed.stalls import Record
+from shardwright.distributed.stalls import RankStatus
 from shardwright.distributed.store import connect, host_of, roll_call
 from shardwright.errors import ShardwrightError
+from shardwright.log import warn
 
 _timed: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()  # the groups that follow `timeout`
 
@@ -79,9 +80,14 @@ def _naming_the_interface() -> Iterator[None]:
         ) from error
 
 
+def _default_group() -> dist.ProcessGroup:
+    assert dist.group.WORLD is not None
+    return dist.group.WORLD
+
+
 def _unused_keys(purpose: str) -> dist.Store:
     """Returns the default group's store under a new prefix, which is the same on all ranks."""
-    store = dist.distributed_c10d._get_default_store()
+    store = _default_group().get_group_store()
     number = store.add(f"shardwright/{purpose}/{dist.get_rank()}", 1)
     return dist.PrefixStore(f"shardwright/{purpose}-{number}", store)
 
@@ -99,12 +105,12 @@ def connect_devices(group: dist.ProcessGroup, device: torch.device) -> None:
 
 
 def _let_workers_finish() -> None:
-    """A gloo thread frees a finished collective's tensors under the GIL, and aborts a Python that is shutting down."""
+    """Waits for gloo's threads, which free finished tensors under the GIL and abort a Python that is shutting down."""
     time.sleep(0.1)
 
 
 def backend_for(device_type: str) -> str:
-    """Offload and gathered metrics need the CPU in the group too."""
+    """Returns the backend string for a device type. Offload and gathered metrics need the CPU in the group too."""
     if device_type == "cpu":
         return "gloo"
     backend = dist.Backend.default_device_backend_map.get(device_type, "gloo")
@@ -112,18 +118,20 @@ def backend_for(device_type: str) -> str:
 
 
 def open_control_channel(timeout: float, monitored: bool = False) -> ControlChannel:
-    """A new, separate line of host exchanges among all ranks of the default group.
+    """Returns a new control channel among all ranks, on a gloo group of its own.
 
-    The training thread's line is `monitored`: it starts the thread that names a stalled rank.
+    The training thread's channel is `monitored`: it starts the thread that names a stalled rank.
     """
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return ControlChannel(timeout=timeout)
     rank, size = dist.get_rank(), dist.get_world_size()
     atexit.unregister(_let_workers_finish)
     atexit.register(_let_workers_finish)
-    store = _unused_keys("lines")
+    store = _unused_keys("channels")
     if monitored:
-        store.set(board.key_of(rank), board.encode(Record()))  # reading a key that is not there would block
+        store.set(
+            status_store.key_of(rank), status_store.encode(RankStatus())
+        )  # reading a key that is not there would block
     roll_call(store, rank, size, timeout)
     with _naming_the_interface():
         control = ControlChannel(
@@ -131,30 +139,28 @@ def open_control_channel(timeout: float, monitored: bool = False) -> ControlChan
         )
     if monitored:
         ending.use_control_group(control.group)
-        control.monitor = Monitor(store, rank, size, timeout, _timeout_of(dist.group.WORLD) or timeout)
+        control.monitor = Monitor(store, rank, size, timeout, timeout_of(_default_group()) or timeout)
     return control
 
 
 def backends() -> dict[str, str]:
-    """The default group's backend for each device type that it serves."""
+    """Returns the default group's backend for each device type that it serves."""
     return dict(pair.split(":") for pair in dist.get_backend_config().split(","))
-
-
-def _timeout_of(group: Any) -> float | None:
-    """The shortest timeout of the group's backends. A group that the script started has its own."""
-    options = [getattr(group._get_backend(torch.device(device)), "options", None) for device in group._device_types]
-    return min((each._timeout.total_seconds() for each in options if each is not None), default=None)
 
 
 def change_timeouts(timeout: float) -> None:
     """Gives a new timeout to the default group, and to every group that `set_timeout` was given."""
-    for group in {dist.group.WORLD, *_timed}:
+    for group in {_default_group(), *_timed}:
         set_timeout(group, timeout)
 
 
-def set_timeout(group: Any, timeout: float) -> None:
+def set_timeout(group: dist.ProcessGroup, timeout: float) -> None:
+    """Gives the group this timeout now, and later ones through `change_timeouts`. Warns if its backend cannot."""
     _timed.add(group)
-    for device in group._device_types:
-        backend = group._get_backend(torch.device(device))
-        if change := getattr(backend, "_set_default_timeout", None):
-            change(timedelta(seconds=timeout))
+    try:
+        group.set_timeout(timedelta(seconds=timeout))
+    except RuntimeError as error:  # from 2.14 on, torch warns by itself
+        warn(
+            f"timeout={timeout:g} could not be set on a process group, which keeps its earlier one ({error}). "
+            "Pass the timeout to torch.distributed.init_process_group()."
+        )

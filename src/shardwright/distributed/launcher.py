@@ -15,6 +15,8 @@ STOP_SIGNALS = [getattr(signal, name) for name in ("SIGTERM", "SIGUSR1") if hasa
 
 @dataclass(frozen=True)
 class Launch:
+    """This process's rank, and the address of the job's store, as the launcher gave them."""
+
     launcher: str = "python"
     rank: int = 0
     size: int = 1
@@ -25,6 +27,8 @@ class Launch:
 
 @dataclass(frozen=True)
 class _Dialect:
+    """The names of the environment variables that one launcher sets."""
+
     launcher: str
     rank: str
     size: str
@@ -51,8 +55,11 @@ def read_launch(env: Mapping[str, str] = os.environ) -> Launch:
         env.setdefault(_SLURM.size, env.get("SLURM_NTASKS", "1"))
     if env.get("LOCAL_RANK") == "-1":  # how transformers scripts spell "not distributed"
         del env["LOCAL_RANK"]
-    dialects = [_TORCH, _OPEN_MPI, *([_MPICH] if _MPICH.local_rank in env or not in_step else [])]
-    dialects += [_SLURM] if in_step else []
+    dialects = [_TORCH, _OPEN_MPI]
+    if _MPICH.local_rank in env or not in_step:
+        dialects.append(_MPICH)
+    if in_step:
+        dialects.append(_SLURM)
     spoken = [dialect for dialect in dialects if dialect.rank in env and dialect.size in env]
     if not spoken:
         _refuse_half_set(dialects, env)
@@ -70,7 +77,7 @@ def read_launch(env: Mapping[str, str] = os.environ) -> Launch:
 
 
 def in_slurm_step(env: Mapping[str, str]) -> bool:
-    """A batch script and a shell inherit the job's task count, but only `srun` starts that many of us."""
+    """Whether `srun` started this process. A batch script and a shell inherit the task count, but run only once."""
     step = env.get("SLURM_STEP_ID", env.get("SLURM_STEPID", ""))
     return "SLURM_PROCID" in env and step.isdigit() and int(step) < _SPECIAL_STEPS and "SLURM_PTY_PORT" not in env
 
@@ -151,11 +158,11 @@ def _port(dialect: _Dialect, env: Mapping[str, str]) -> int:
 
 
 def job_port(env: Mapping[str, str]) -> int:
-    """A port below the ephemeral range that all of one job's ranks arrive at, and other jobs likely do not."""
+    """Returns a port below the ephemeral range that all of one job's ranks compute, and other jobs likely do not."""
     return 15000 + zlib.crc32(" ".join(env.get(name, "") for name in _JOB_IDS).encode()) % 15000
 
 
 def first_slurm_host(env: Mapping[str, str]) -> str | None:
-    """The first name in a host list such as `gpu[007-012,020],big3` or `rack[1-2]-node[1-8]`."""
+    """Returns the first name in a host list such as `gpu[007-012,020],big3` or `rack[1-2]-node[1-8]`."""
     hosts = env.get("SLURM_STEP_NODELIST") or env.get("SLURM_JOB_NODELIST") or env.get("SLURM_NODELIST")
     return re.sub(r"\[(\w+)[^\]]*\]", r"\1", hosts).split(",")[0] if hosts else None

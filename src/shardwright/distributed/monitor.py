@@ -1,7 +1,7 @@
 """A thread on each rank that publishes where the rank is, and names the ranks that it waits for.
 
 A backend's timeout names nobody, and may leave through a plain `loss.backward()` or abort the process. So the thread
-logs its account shortly before that timeout. Where the error can be caught, `diagnose` gives the same account.
+logs its report shortly before that timeout. Where the error can be caught, `diagnose` gives the same report.
 """
 
 import atexit
@@ -18,9 +18,17 @@ from types import FrameType
 import torch.distributed as dist
 
 from shardwright.distributed import stacks
-from shardwright.distributed.board import Board
 from shardwright.distributed.progress import BACKWARD, PHASES, tracker
-from shardwright.distributed.stalls import ADVICE, Account, Record, account_for, is_ahead, never_arrives, waits_for
+from shardwright.distributed.stalls import (
+    ADVICE,
+    RankStatus,
+    StallReport,
+    explain_stall,
+    is_ahead,
+    never_arrives,
+    waits_for,
+)
+from shardwright.distributed.status_store import StatusStore
 from shardwright.errors import ShardwrightError
 from shardwright.log import logger
 
@@ -33,25 +41,27 @@ def _from_backend(error: BaseException | None) -> bool:
 
 
 def _nearly(timeout: float) -> float:
-    """Seconds of waiting after which to log, leaving time to ask the other ranks."""
+    """Returns the seconds of waiting after which to log, leaving time to ask the other ranks."""
     return timeout - min(0.3 * timeout, 60.0)
 
 
 class Monitor:
+    """Publishes this rank's status at each heartbeat, and reads the other ranks' while this one does not move."""
+
     def __init__(self, store: dist.Store, rank: int, size: int, timeout: float, backend_timeout: float) -> None:
         self.rank, self.pid = rank, os.getpid()
         self.timeout, self.backend_timeout = timeout, backend_timeout  # of barriers, and of all other collectives
-        self.board = Board(store, rank, size)
+        self.statuses = StatusStore(store, rank, size)
         self.watched = [(rank + offset) % size for offset in range(1, min(size, _WATCHED + 1))]
-        self.deadlock: tuple[int, Account] | None = None  # a barrier that cannot complete, by its number
+        self.deadlock: tuple[int, StallReport] | None = None  # a barrier that cannot complete, by its number
         self.reported: tuple[int, ...] | None = None  # `_completed()` when this rank last named another
         self.heartbeats = itertools.count(1)
         self.lock = threading.Lock()  # of the fields that `_sample` writes
         self.moves, self.instruction = -1, (0, 0)
         self.moved_at = self.stirred_at = time.monotonic()
         self.frame: FrameType | None = None
-        self.latest = Record()
-        self.failed: Record | None = None  # where this rank was when a collective failed
+        self.latest = RankStatus()
+        self.failed: RankStatus | None = None  # where this rank was when a collective failed
         self.closing, self.wake = False, threading.Event()
         tracker.reset(self.diagnose)
         self.thread = threading.Thread(target=self._run, name="shardwright monitor", daemon=True)
@@ -63,7 +73,7 @@ class Monitor:
     @property
     def interval(self) -> float:
         """Seconds between heartbeats. A store in a file keeps every one of them."""
-        longest = 10.0 if self.board.in_file else min(max(self.board.size / 256, 0.5), 2.0)
+        longest = 10.0 if self.statuses.in_file else min(max(self.statuses.size / 256, 0.5), 2.0)
         return max(min(longest, self.timeout / 20, self.backend_timeout / 20), 0.05)
 
     def set_timeout(self, timeout: float) -> None:
@@ -73,8 +83,8 @@ class Monitor:
     def _completed(self) -> tuple[int, ...]:
         return tracker.barriers, *tracker.communicated
 
-    def _sample(self) -> Record:
-        """Returns this rank's record as of now."""
+    def _sample(self) -> RankStatus:
+        """Returns this rank's status as of now."""
         with self.lock:
             now, moves, running = time.monotonic(), tracker.moves, tracker.running.copy()
             threads = [tracker.autograd_thread, tracker.thread] if BACKWARD in running else [tracker.thread]
@@ -93,10 +103,10 @@ class Monitor:
             # While the frame is held no other gets its id, so a loop of collectives cannot pass for one long wait.
             self.frame = stack[0] if stack and blocked and moves == self.moves else None
             self.moves, self.instruction = moves, instruction
-            self.latest = Record(
+            self.latest = RankStatus(
                 phase=next(reversed(running), None),
                 barrier=tracker.barrier,
-                line=stacks.script_line(stack),
+                source_line=stacks.script_line(stack),
                 finished=tuple(tracker.finished),
                 position=position,
                 turns=tracker.turns,
@@ -109,8 +119,8 @@ class Monitor:
             )
             return self.latest
 
-    def _publish(self, record: Record) -> None:
-        self.board.publish(replace(record, heartbeat=next(self.heartbeats), interval=self.interval))
+    def _publish(self, status: RankStatus) -> None:
+        self.statuses.publish(replace(status, heartbeat=next(self.heartbeats), interval=self.interval))
 
     def _run(self) -> None:
         while not self.closing:
@@ -119,7 +129,7 @@ class Monitor:
                 logger.info("shardwright: rank %d no longer waits.", self.rank, extra={"stall": ""})
             mine = self._sample()
             self._publish(self.failed or mine)
-            if self.board.job_has_restarted():
+            if self.statuses.job_has_restarted():
                 # With fixed node numbers torchrun tells no other node, and NCCL would wait for the whole timeout.
                 logger.error("shardwright: another node has restarted its ranks, so rank %d ends too.", self.rank)
                 os._exit(1)
@@ -128,45 +138,45 @@ class Monitor:
             self.wake.wait(self.interval)
             self.wake.clear()
 
-    def _look_around(self, mine: Record) -> None:
+    def _look_around(self, mine: RankStatus) -> None:
         """Checks on the watched ranks, for a rank that has not moved since the last heartbeat."""
         timeout = self.timeout if mine.barrier else self.backend_timeout
         if self.failed or not (mine.blocked or mine.idle >= _nearly(timeout)):
             return
-        others = self.board.read(self.watched).values()
+        others = self.statuses.read(self.watched).values()
         if any(never_arrives(mine, other) for other in others):
-            if (self.deadlock is None or self.deadlock[0] != mine.arrivals) and (account := self._account(mine)):
-                self.deadlock = mine.arrivals, account
+            if (self.deadlock is None or self.deadlock[0] != mine.arrivals) and (report := self._explain(mine)):
+                self.deadlock = mine.arrivals, report
         elif self.reported is None and any(self._is_overdue(mine, other, timeout) for other in others):
-            account = self._account(mine)
-            if account and tracker.moves == self.moves and not self.failed:
-                self._log(account, f"rank {self.rank} has waited {mine.idle:.0f} s (timeout={timeout:g} s).")
+            report = self._explain(mine)
+            if report and tracker.moves == self.moves and not self.failed:
+                self._log(report, f"rank {self.rank} has waited {mine.idle:.0f} s (timeout={timeout:g} s).")
 
-    def _is_overdue(self, mine: Record, other: Record, timeout: float) -> bool:
+    def _is_overdue(self, mine: RankStatus, other: RankStatus, timeout: float) -> bool:
         if mine.barrier:
             return waits_for(mine, other) and mine.idle >= _nearly(timeout)
         if is_ahead(mine, other):
             return mine.idle >= _nearly(timeout) or other.ended
         return waits_for(mine, other) and mine.still >= _nearly(timeout)
 
-    def _account(self, mine: Record) -> Account | None:
-        others = self.board.survey(lambda: self._publish(self.failed or self._sample()))
-        return account_for(self.rank, {**others, self.rank: mine})
+    def _explain(self, mine: RankStatus) -> StallReport | None:
+        others = self.statuses.read_fresh(lambda: self._publish(self.failed or self._sample()))
+        return explain_stall(self.rank, {**others, self.rank: mine})
 
-    def _log(self, account: Account, detail: str) -> None:
+    def _log(self, report: StallReport, detail: str) -> None:
         self.reported = self._completed()
-        logger.error("shardwright: %s\n  %s\n  %s", account, detail, ADVICE, extra={"stall": str(account)})
+        logger.error("shardwright: %s\n  %s\n  %s", report, detail, ADVICE, extra={"stall": str(report)})
 
-    def freeze(self, mine: Record | None = None) -> Record:
+    def freeze(self, mine: RankStatus | None = None) -> RankStatus:
         """Lets the other ranks go on seeing this one where it waited, so that they do not blame it for leaving."""
         mine = replace(mine or self._sample(), blocked=True, gave_up=True)
         self.failed, self.reported = mine, self._completed()
         self._publish(mine)
         return mine
 
-    def give_up(self, mine: Record | None = None) -> Account | None:
-        """Returns the account of a collective that has failed."""
-        return self._account(self.freeze(mine))
+    def give_up(self, mine: RankStatus | None = None) -> StallReport | None:
+        """Returns the report of a collective that has failed."""
+        return self._explain(self.freeze(mine))
 
     def diagnose(self, error: BaseException) -> ShardwrightError | None:
         """Returns an error that names the rank at fault, in place of one from the backend."""
@@ -175,8 +185,8 @@ class Monitor:
         mine = self._sample()
         if mine.phase is None:  # autograd has unwound by now
             mine = replace(mine, phase=BACKWARD)
-        account = self.give_up(mine)
-        return account.attach(ShardwrightError(str(account), ADVICE)) if account else None
+        report = self.give_up(mine)
+        return report.attach(ShardwrightError(str(report), ADVICE)) if report else None
 
     def close(self) -> None:
         """Publishes that this rank has ended. If it ends because another has, it says so first."""
@@ -189,17 +199,17 @@ class Monitor:
         self.closing = True
         self.wake.set()
         self.thread.join()
-        mine = replace(self._sample(), line=_line_of(error) or last.line, blocked=False)
+        mine = replace(self._sample(), source_line=_line_of(error) or last.source_line, blocked=False)
         if self.reported is None and (_from_backend(error) or (error is None and tracker.running.get(BACKWARD))):
             mine = replace(mine, phase=BACKWARD if BACKWARD in tracker.running else None)
-            account = self.give_up(mine)
+            report = self.give_up(mine)
             # Without the backend's error at hand, the pass may have raised for a cause of this rank's own.
-            others = self.board.read(account.ranks).values() if account else []
-            if account and (error or any(other.gone and is_ahead(mine, other) for other in others)):
-                self._log(account, f"A collective has failed on rank {self.rank}.")
+            others = self.statuses.read(report.ranks).values() if report else []
+            if report and (error or any(other.gone and is_ahead(mine, other) for other in others)):
+                self._log(report, f"A collective has failed on rank {self.rank}.")
         how = "reached the end of its script or called exit()" if error is None else f"raised {type(error).__name__}"
         self._publish(replace(self.failed or mine, gone=how, ended=True))
-        self.board.close()
+        self.statuses.close()
         self.frame = None
         tracker.reset(None)
 

@@ -1,4 +1,4 @@
-"""A barrier that ranks are free to stay away from."""
+"""An optional barrier: it tells whether all ranks reach a point of the script that some may skip."""
 
 import time
 
@@ -6,7 +6,11 @@ from shardwright.distributed.control import ControlChannel
 
 
 class Rendezvous:
-    """`name` must be new for each. Ranks at one point of a script have met equally often, which is made part of it."""
+    """Counts arrivals in the job's store. It runs no collective, so a rank that stays away makes no other hang.
+
+    Ranks count as at the same point if they give the same `name` and have passed equally many barriers. A name must
+    not be used twice between two barriers.
+    """
 
     def __init__(self, control: ControlChannel, name: str) -> None:
         self.control, self.key = control, f"optional/{control.barriers}/{name}"
@@ -23,5 +27,5 @@ class Rendezvous:
         return store.compare_set(verdict, "", "no") == b"yes"
 
     def all_have_come(self) -> bool:
-        """Whether they have by now, in time or not."""
+        """Whether every rank has called `all_arrive` by now, in time or not."""
         return self.control.store.add(f"{self.key}/count", 0) == self.control.size

@@ -15,7 +15,14 @@ from shardwright.errors import ShardwrightError
 
 
 def seed(n: int) -> None:
-    """Gives each rank its own reproducible random streams. Rank 0's are those of `torch.manual_seed(n)`."""
+    """Seeds Python, NumPy, torch and the devices, so that each rank has its own reproducible random streams.
+
+    Args:
+        n: A whole number from 0 to 2**63 - 1, the same on all ranks. Rank 0 draws as after `torch.manual_seed(n)`.
+
+    Example:
+        sw.seed(0)
+    """
     if isinstance(n, bool) or not isinstance(n, numbers.Integral) or not 0 <= int(n) < 2**63:
         raise ShardwrightError(f"seed({n!r}) is not valid.", "Use a whole number from 0 to 2**63 - 1.")
     rank = world_rank()
@@ -49,7 +56,7 @@ def restore(state: dict[str, Any], device: torch.device | None = None) -> None:
 
 
 class Streams:
-    """Host streams of their own, which stand in for the global ones while `drawing`."""
+    """A private state of the host's random generators, which replaces the global state inside `drawing()`."""
 
     def __init__(self, value: int) -> None:
         self.value = value
@@ -58,7 +65,10 @@ class Streams:
     @contextmanager
     def drawing(self) -> Iterator[None]:
         outer = capture()
-        restore(self.state) if self.state else seed_host(self.value)
+        if self.state:
+            restore(self.state)
+        else:
+            seed_host(self.value)
         try:
             yield
         finally:

@@ -1,13 +1,13 @@
-"""Works out from the ranks' records who waits for whom, and words it."""
+"""Works out from the ranks' statuses which rank waits for which, and writes the report of a stall."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from shardwright.distributed.progress import BACKWARD, FORWARD, PHASES, STEP
-from shardwright.errors import ShardwrightError, listing
+from shardwright.errors import ShardwrightError, listing, plural
 
-_SETTLED = 2.0  # seconds at one instruction, after which a rank's record is no passing state
-_MOST_GROUPS = 4  # of each side, in one account
+_STUCK = 2.0  # seconds at one instruction, after which a rank's status is no passing state
+_MOST_GROUPS = 4  # of each side, in one report
 _NAMES = {FORWARD: "a forward pass", BACKWARD: "a backward pass", STEP: "an optimizer step"}
 ADVICE = (
     "Every rank must run the same batches, backward passes and steps. Look for an `if` on the rank or on the data, "
@@ -16,12 +16,12 @@ ADVICE = (
 
 
 @dataclass(frozen=True)
-class Record:
+class RankStatus:
     """What one rank last published about itself. `progress.Tracker` explains the counts."""
 
     phase: int | None = None  # the innermost; None in the script between them
     barrier: str = ""
-    line: str = ""  # file:line in the script
+    source_line: str = ""  # file:line in the script
     finished: tuple[int, ...] = (0, 0, 0)
     position: tuple[int, ...] = (0, 0, 0)  # by phase: twice those that communicated, and 1 if such a one is open
     turns: int = 0
@@ -38,7 +38,7 @@ class Record:
 
 
 @dataclass(frozen=True)
-class Account:
+class StallReport:
     """Says which ranks hold up the job, and where the ranks on both sides are."""
 
     ranks: list[int]
@@ -55,10 +55,10 @@ class Account:
 
 
 def ranks_text(ranks: list[int]) -> str:
-    return f"rank{'s' * (len(ranks) > 1)} {listing(ranks)}"
+    return f"{plural('rank', len(ranks))} {listing(ranks)}"
 
 
-def is_ahead(one: Record, other: Record) -> bool:
+def is_ahead(one: RankStatus, other: RankStatus) -> bool:
     """Whether `one` has started collectives that `other` has not. Its device then waits, even if its host does not."""
     if one.barriers != other.barriers:
         return False
@@ -67,19 +67,19 @@ def is_ahead(one: Record, other: Record) -> bool:
     return any(ours > theirs for ours, theirs in zip(one.position, other.position, strict=True))
 
 
-def waits_for(one: Record, other: Record) -> bool:
+def waits_for(one: RankStatus, other: RankStatus) -> bool:
     if one.barrier:
         return other.arrivals < one.arrivals or bool(other.gone)
     return is_ahead(one, other) or (one.blocked and (not other.blocked or bool(other.barrier or other.gone)))
 
 
-def never_arrives(waiting: Record, other: Record) -> bool:
+def never_arrives(waiting: RankStatus, other: RankStatus) -> bool:
     """Whether it is certain that `other` will not come to the barrier that `waiting` is in."""
     if not waiting.barrier or other.arrivals >= waiting.arrivals:
         return False
     if other.ended:
         return True
-    if other.gone or other.still < _SETTLED or other.barriers != waiting.barriers:
+    if other.gone or other.still < _STUCK or other.barriers != waiting.barriers:
         return False
     if waiting.phase in (FORWARD, BACKWARD) and waiting.position[waiting.phase] % 2:
         went_past = other.position[waiting.phase] > waiting.position[waiting.phase]
@@ -90,12 +90,12 @@ def never_arrives(waiting: Record, other: Record) -> bool:
     return began_more and (other.blocked or other.phase is not None)
 
 
-def account_for(rank: int, records: dict[int, Record]) -> Account | None:
-    """Returns the account of what `rank` waits for, or None if the records show no such rank."""
-    groups: dict[Record, list[int]] = {}
-    for each, record in sorted(records.items()):
-        groups.setdefault(replace(record, idle=0, still=0, heartbeat=0, interval=0), []).append(each)
-    awaited = [state for state, ranks in groups.items() if rank not in ranks and waits_for(records[rank], state)]
+def explain_stall(rank: int, statuses: dict[int, RankStatus]) -> StallReport | None:
+    """Returns the report of what `rank` waits for, or None if the statuses show no such rank."""
+    groups: dict[RankStatus, list[int]] = {}
+    for each, status in sorted(statuses.items()):
+        groups.setdefault(replace(status, idle=0, still=0, heartbeat=0, interval=0), []).append(each)
+    awaited = [state for state, ranks in groups.items() if rank not in ranks and waits_for(statuses[rank], state)]
     if not awaited:
         return None
     causes = [state for state in awaited if not state.gave_up]
@@ -105,26 +105,26 @@ def account_for(rank: int, records: dict[int, Record]) -> Account | None:
     if at_fault:
         headline = f"{ranks_text(named)} held up the job."
     else:
-        rest = sorted(records.keys() - set(named))
+        rest = sorted(statuses.keys() - set(named))
         fewer, more = sorted([named, rest], key=lambda side: (len(side), 0 in side))
         headline = f"{ranks_text(fewer)} fell out of step with {ranks_text(more)}."
     others = [state for state in groups if state not in (at_fault or awaited)]
     shown = [*others[:_MOST_GROUPS], *(at_fault or awaited)[:_MOST_GROUPS]]
-    return Account(named, headline, [_describe(groups[state], records[groups[state][0]]) for state in shown])
+    return StallReport(named, headline, [_describe(groups[state], statuses[groups[state][0]]) for state in shown])
 
 
-def _describe(ranks: list[int], record: Record) -> str:
-    place = "in the script" if record.phase is None else f"in {_NAMES[record.phase]}"
-    if record.barrier:
-        place = f"at {record.barrier}"
-    if record.gone:
-        doing = f"{record.gone}; last seen {place}"
+def _describe(ranks: list[int], status: RankStatus) -> str:
+    place = "in the script" if status.phase is None else f"in {_NAMES[status.phase]}"
+    if status.barrier:
+        place = f"at {status.barrier}"
+    if status.gone:
+        doing = f"{status.gone}; last seen {place}"
     else:
-        doing = f"{'waiting ' if record.blocked else ''}{place} for {record.idle:.0f} s"
-    line = f" ({record.line})" if record.line else ""
-    return f"{ranks_text(ranks)}: {doing}{line}, after {_counts(record.finished)}."
+        doing = f"{'waiting ' if status.blocked else ''}{place} for {status.idle:.0f} s"
+    line = f" ({status.source_line})" if status.source_line else ""
+    return f"{ranks_text(ranks)}: {doing}{line}, after {_counts(status.finished)}."
 
 
 def _counts(finished: Iterable[int]) -> str:
     forward, backward, steps = finished
-    return f"{forward} forward and {backward} backward passes and {steps} optimizer step{'' if steps == 1 else 's'}"
+    return f"{forward} forward and {backward} backward passes and {steps} optimizer {plural('step', steps)}"

@@ -9,9 +9,9 @@ from datetime import timedelta
 
 import torch.distributed as dist
 
-from shardwright.distributed.board import RESTARTED, without_prefixes
 from shardwright.distributed.control import never_arrived
 from shardwright.distributed.launcher import Launch
+from shardwright.distributed.status_store import RESTARTED, without_prefixes
 from shardwright.errors import ShardwrightError
 from shardwright.log import logger
 

@@ -25,7 +25,14 @@ DEFAULT_TIMEOUT = 1800.0
 
 @dataclass(eq=False)
 class World:
-    """Where this process stands among the ranks."""
+    """This process's rank and device, as `world()` returns them.
+
+    Attributes:
+        rank: This process's number in the job, from 0.
+        size: The number of ranks in the job.
+        local_rank: This process's number on its node.
+        device: The device that this rank trains on.
+    """
 
     rank: int = 0
     size: int = 1
@@ -39,15 +46,28 @@ class World:
 
     @property
     def is_main(self) -> bool:
+        """Whether this is rank 0."""
         return self.rank == 0
 
     def barrier(self) -> None:
-        """Waits until every rank is here."""
+        """Waits until every rank has made this call. After `timeout` it raises, and names the ranks that have not.
+
+        Example:
+            sw.world().barrier()
+        """
         self.control.barrier("barrier()")
 
     @contextmanager
     def main_first(self) -> Iterator[None]:
-        """The main rank runs the block, then the others: for downloads and caches."""
+        """Lets the main rank run a block before the others do, for downloads and caches.
+
+        Returns:
+            A context that every rank enters. If the block raises on the main rank, all ranks raise.
+
+        Example:
+            with sw.world().main_first():
+                dataset = load_dataset(name)
+        """
         if self.is_main:
             with self.control.propagating_errors("main_first()"):
                 yield
@@ -56,7 +76,17 @@ class World:
             yield
 
     def should_stop(self) -> bool:
-        """Whether SIGTERM or SIGUSR1 has reached any rank. From the first call on, neither ends the process."""
+        """Asks whether the scheduler is about to end the job. Every rank calls it.
+
+        From the first call on, neither SIGTERM nor SIGUSR1 ends the process.
+
+        Returns:
+            On all ranks alike, whether one of those signals has reached any of them.
+
+        Example:
+            if sw.world().should_stop():
+                sw.save("run/last", model, opt, loader)
+        """
         _signals.listen()
         _signals.announced = bool(self.control.barrier("should_stop()", int(_signals.received))[1])
         return _signals.announced
@@ -77,6 +107,8 @@ class World:
 
 
 class _Signals:
+    """Notes the stop signals that this process gets, for `should_stop`."""
+
     received = False
     announced = False  # should_stop() has returned True
     listening = False
@@ -100,6 +132,8 @@ class _Signals:
 
 @dataclass
 class _Job:
+    """What this process learned when it joined the job, and its `World` for each device that was asked for."""
+
     control: ControlChannel
     local_rank: int
     ranks_on_node: int
@@ -115,7 +149,21 @@ _job: _Job | None = None
 
 
 def world(device: str | torch.device | None = None, timeout: float | None = None) -> World:
-    """This process's rank and device. Starts the process group if need be, or adopts the user's."""
+    """Returns this process's rank and device. It starts the process group if need be, or adopts the script's.
+
+    Args:
+        device: A device type or a device, which later calls of `prepare` then use too. By default, the device in use,
+            or else an accelerator that works, or else the CPU.
+        timeout: The seconds that ranks wait for each other from now on. It starts at 1800.
+
+    Returns:
+        An object with `rank`, `size`, `local_rank`, `device`, `is_main`, `barrier()`, `main_first()` and
+        `should_stop()`.
+
+    Example:
+        if sw.world().is_main:
+            print(f"training on {sw.world().size} ranks")
+    """
     if device is None:
         return _world(_job.latest if _job and _job.key == _key() else "auto", timeout)
     world = _world(str(device).lower(), timeout)
@@ -172,7 +220,7 @@ def _set_timeout(job: _Job, timeout: float) -> None:
 
 
 def world_alone(wanted: str, size: int | None = None) -> World:
-    """What `world` would be, worked out without a process group or any exchange."""
+    """Returns what `world` would, worked out without a process group or any exchange."""
     if _job and _job.key == _key():
         wanted = _job.pinned if wanted == "auto" else wanted
         launch = Launch(rank=_job.control.rank, size=_job.control.size, local_rank=_job.local_rank)
@@ -193,7 +241,7 @@ def world_alone(wanted: str, size: int | None = None) -> World:
 
 
 def world_rank() -> int:
-    """This process's rank, without starting anything."""
+    """Returns this process's rank, without starting anything."""
     return dist.get_rank() if dist.is_initialized() else read_launch().rank
 
 
@@ -202,7 +250,7 @@ def world_size() -> int:
 
 
 def _key() -> tuple[int, Any]:
-    """Changes when the process forks, or the user ends the group or starts another."""
+    """Returns a value that changes when the process forks, or the user ends the group or starts another."""
     return os.getpid(), dist.group.WORLD if dist.is_initialized() and dist.get_world_size() > 1 else None
 
 
@@ -220,7 +268,7 @@ def _join(wanted: str, timeout: float) -> _Job:
     def device_type(hosts: list[str]) -> str:
         try:
             return choose_device(wanted, local_rank(hosts)).device.type
-        except ShardwrightError:  # `_settle` raises it again, when the other ranks can hear
+        except ShardwrightError:  # `_choose_world` raises it again, when the other ranks can hear
             return ""
 
     if launch.size > 1 and not dist.is_initialized():
@@ -228,9 +276,8 @@ def _join(wanted: str, timeout: float) -> _Job:
     else:
         hosts = groups.adopt_group(launch, timeout)
     control = groups.open_control_channel(timeout, monitored=True)
-    control.barrier(
-        "the start of the job"
-    )  # a rank that exits must not break a connection that another is still making
+    # A rank that exits must not break a connection that another is still making.
+    control.barrier("the start of the job")
     return _Job(control, local_rank(hosts), hosts.count(hosts[launch.rank]), _key())
 
 

@@ -14,6 +14,7 @@ from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from shardwright._compat import accelerate_state
 from shardwright.checkpoint.state import state_dict
 from shardwright.distributed.world import world_on, world_size
 from shardwright.engines import DDP
@@ -30,6 +31,7 @@ from shardwright.step.optimizer import stepper_of
 from shardwright.step.scaler import shared_scaler
 from shardwright.step.scheduler import prepare_scheduler
 from shardwright.transforms.wrappers import unwrap
+from shardwright.versions import warn_if_untested
 
 state.hide_broken_plugin()
 _SIGNATURE = inspect.signature(accelerate.Accelerator.__init__)
@@ -46,12 +48,21 @@ class _Optimizer(AcceleratedOptimizer):
                 stepper.window.defer()
             return None
         loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
-        self._is_overflow = bool(stepper and not stepper.window.stepped)
+        accelerate_state.set_step_was_skipped(self, bool(stepper and not stepper.window.stepped))
         return loss
 
 
 class Accelerator(accelerate.Accelerator):
-    """Takes accelerate's arguments and keeps its conventions. Options of `prepare` may be added as keywords."""
+    """accelerate's `Accelerator`, whose models and optimizers go through `prepare`. It keeps accelerate's conventions.
+
+    Args:
+        *args: The arguments of `accelerate.Accelerator`.
+        **kwargs: Its keywords, and the fields of `Options`, such as `engine` and `hidden`.
+
+    Example:
+        accelerator = sw.Accelerator(mixed_precision="bf16", engine="fsdp")
+        model, opt, loader = accelerator.prepare(model, opt, loader)
+    """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         state.hide_broken_plugin()
@@ -64,6 +75,7 @@ class Accelerator(accelerate.Accelerator):
         self._settings, self._defaults = said | ours, engine | state.earlier_precision() | implied
         self._options = options = resolve(self._settings, self._defaults)
         self._world = world_on(options.device, options.timeout)
+        warn_if_untested(self._world.is_main)
         self._plugins = arguments.get("fsdp_plugin"), deepspeed_plugin(arguments)
         self._unbound: list[Optimizer] = []  # they came before their model
         self._forced = False
@@ -85,6 +97,18 @@ class Accelerator(accelerate.Accelerator):
     # Preparing
 
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
+        """Makes models, optimizers, loaders and schedulers ready for this job. Every rank calls it.
+
+        Args:
+            *args: The objects. Any of another kind is passed through.
+            device_placement: For each object, whether it goes to the device. Only a loader's entry has an effect.
+
+        Returns:
+            The prepared objects in the order given; a single one is not put in a tuple.
+
+        Example:
+            model, opt, loader = accelerator.prepare(model, opt, loader)
+        """
         placements = [None] * len(args) if device_placement is None else list(device_placement)
         if len(placements) != len(args):
             raise ValueError(f"`device_placement` needs one entry for each of the {len(args)} objects.")
@@ -99,19 +123,55 @@ class Accelerator(accelerate.Accelerator):
                 results[index] = self.prepare_scheduler(thing)
             else:
                 continue
-            results[index]._is_accelerate_prepared = True
+            accelerate_state.mark_prepared(results[index])
         return results[0] if len(results) == 1 else tuple(results)
 
     def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> Any:
+        """Prepares one model.
+
+        Args:
+            model: The module.
+            device_placement: Has no effect: the model is always placed.
+            evaluation_mode: Whether to keep a full copy on each rank, whatever the engine, and return it unwrapped.
+
+        Returns:
+            The prepared model.
+
+        Example:
+            teacher = accelerator.prepare_model(teacher, evaluation_mode=True)
+        """
         if not evaluation_mode:
             return self.prepare(model)
-        whole = {"engine": DDP.engine, "zero_stage": None, "offload": None, "shard_size": None}
-        return unwrap(self._run_pipeline([model], self._settings | whole)[id(model)])
+        unsharded = {"engine": DDP.engine, "zero_stage": None, "offload": None, "shard_size": None}
+        return unwrap(self._run_pipeline([model], self._settings | unsharded)[id(model)])
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: Any = None) -> Any:
+        """Prepares one optimizer, before or after its model.
+
+        Args:
+            optimizer: The optimizer.
+            device_placement: Has no effect: optimizer state follows its parameters.
+
+        Returns:
+            accelerate's wrapper around it.
+
+        Example:
+            opt = accelerator.prepare_optimizer(opt)
+        """
         return self.prepare(optimizer)
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
+        """Prepares one learning-rate scheduler.
+
+        Args:
+            scheduler: A scheduler of a prepared optimizer.
+
+        Returns:
+            accelerate's wrapper around it.
+
+        Example:
+            sched = accelerator.prepare_scheduler(sched)
+        """
         if isinstance(scheduler, ReduceLROnPlateau):  # so that it gets the mean of the ranks' metrics
             prepare_scheduler(scheduler)
         return super().prepare_scheduler(scheduler)
@@ -128,12 +188,13 @@ class Accelerator(accelerate.Accelerator):
         ready = [optimizer for optimizer in waiting if has_model(optimizer) or (models and optimizer in optimizers)]
         done = dict(zip(map(id, models), self._bind(models, ready, settings), strict=False))
         self._unbound = [optimizer for optimizer in waiting if optimizer not in ready]
-        self._models += [model for model in done.values() if all(model is not other for other in self._models)]
+        known, wrappers = accelerate_state.models_of(self), accelerate_state.optimizers_of(self)
+        known += [model for model in done.values() if all(model is not other for other in known)]
         for optimizer in optimizers:
-            done[id(optimizer)] = next((w for w in self._optimizers if w.optimizer is optimizer), None)
+            done[id(optimizer)] = next((w for w in wrappers if w.optimizer is optimizer), None)
             if done[id(optimizer)] is None:
                 done[id(optimizer)] = _Optimizer(optimizer, device_placement=False)
-                self._optimizers.append(done[id(optimizer)])
+                wrappers.append(done[id(optimizer)])
         return done
 
     def _bind(self, models: list[nn.Module], optimizers: list[Optimizer], settings: dict[str, Any]) -> Any:
@@ -149,6 +210,15 @@ class Accelerator(accelerate.Accelerator):
     # The step
 
     def backward(self, loss: torch.Tensor, **kwargs: Any) -> None:
+        """Runs the backward pass of the loss divided by `gradient_accumulation_steps`, and scaled under fp16.
+
+        Args:
+            loss: This micro-batch's loss.
+            **kwargs: The keywords of `Tensor.backward`.
+
+        Example:
+            accelerator.backward(loss)
+        """
         if self._unbound:  # no model of theirs was prepared, so their tensors are synchronized by themselves
             self._bind([], self._unbound, self._settings)
             self._unbound = []
@@ -156,19 +226,67 @@ class Accelerator(accelerate.Accelerator):
         run_backward(loss if steps == 1 else loss / steps, None, kwargs)
 
     def no_sync(self, model: Any) -> Any:
+        """Puts off the reduction of gradients, where the engine can.
+
+        Args:
+            model: A prepared model.
+
+        Returns:
+            A context for a forward and a backward pass.
+
+        Example:
+            with accelerator.no_sync(model):
+                accelerator.backward(model(batch).loss)
+        """
         return getattr(model, "no_sync", nullcontext)()
 
     @staticmethod
     def trigger_sync_in_backward(model: Any) -> Any:
-        """Whatever was not reduced in a backward pass is reduced before the step."""
+        """Does nothing, since gradients that no backward pass has reduced are reduced before the step.
+
+        Args:
+            model: A prepared model.
+
+        Returns:
+            An empty context.
+
+        Example:
+            with accelerator.trigger_sync_in_backward(model):
+                accelerator.backward(loss)
+        """
         return nullcontext()
 
     def join_uneven_inputs(self, joinables: Any, even_batches: bool | None = None) -> Any:
+        """Does nothing while all ranks get equally many batches, and raises if they may not.
+
+        Args:
+            joinables: Has no effect.
+            even_batches: Whether they do. By default, the accelerator's own setting.
+
+        Returns:
+            An empty context.
+
+        Example:
+            with accelerator.join_uneven_inputs([model]):
+                train()
+        """
         if self.num_processes > 1 and not (self.even_batches if even_batches is None else even_batches):
             raise unsupported("join_uneven_inputs", "Leave even_batches on.")
         return nullcontext()
 
     def autocast(self, autocast_handler: Any = None) -> Any:
+        """Applies mixed precision to code outside the model.
+
+        Args:
+            autocast_handler: An `AutocastKwargs`, in place of the accelerator's own.
+
+        Returns:
+            A context, which is empty without mixed precision.
+
+        Example:
+            with accelerator.autocast():
+                loss = criterion(logits, labels)
+        """
         handler = autocast_handler or self.autocast_handler
         if not self.native_amp:
             return nullcontext()
@@ -178,7 +296,7 @@ class Accelerator(accelerate.Accelerator):
 
     @contextmanager
     def _as_if_due(self) -> Iterator[None]:
-        """accelerate clips whenever it is asked to, also inside a window."""
+        """Treats the step as due, since accelerate clips whenever it is asked to, also while it accumulates."""
         self._forced = True
         try:
             yield
@@ -186,14 +304,46 @@ class Accelerator(accelerate.Accelerator):
             self._forced = False
 
     def unscale_gradients(self, optimizer: Any = None) -> None:
+        """Finishes reducing the gradients, and divides them by the fp16 loss scale.
+
+        Args:
+            optimizer: The optimizer, or a list of them, whose gradients are meant. By default, all that are prepared.
+
+        Example:
+            accelerator.unscale_gradients(opt)
+        """
+        if optimizer is None:
+            optimizer = accelerate_state.optimizers_of(self)
         with self._as_if_due():
-            clipping.finish_gradients(clipping.params_in(self._optimizers if optimizer is None else optimizer))
+            clipping.finish_gradients(clipping.params_in(optimizer))
 
     def clip_grad_norm_(self, parameters: Any, max_norm: float, norm_type: float = 2) -> torch.Tensor | None:
+        """Clips gradients by their global norm, on every engine. Every rank calls it.
+
+        Args:
+            parameters: A parameter, or an iterable of them.
+            max_norm: The largest norm to allow.
+            norm_type: The order of the norm, which may be `inf`.
+
+        Returns:
+            The norm before clipping.
+
+        Example:
+            accelerator.clip_grad_norm_(model.parameters(), 1.0)
+        """
         with self._as_if_due():
             return clipping.clip_by_norm(_with_gradients(parameters), float(max_norm), float(norm_type))
 
     def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
+        """Clamps each element of the gradients, on every engine. Every rank calls it.
+
+        Args:
+            parameters: A parameter, or an iterable of them.
+            clip_value: The largest magnitude to allow.
+
+        Example:
+            accelerator.clip_grad_value_(model.parameters(), 1.0)
+        """
         infos = clipping.params_in(_with_gradients(parameters))
         with self._as_if_due():
             clipping.finish_gradients(infos)
@@ -203,31 +353,98 @@ class Accelerator(accelerate.Accelerator):
     # Weights and checkpoints
 
     def unwrap_model(self, model: nn.Module, keep_fp32_wrapper: bool = True, keep_torch_compile: bool = True) -> Any:
+        """Takes the wrappers off a model.
+
+        Args:
+            model: A prepared model.
+            keep_fp32_wrapper: False turns off the model's autocast, and the cast of its outputs to fp32, from now on.
+            keep_torch_compile: Has no effect.
+
+        Returns:
+            The script's own module.
+
+        Example:
+            config = accelerator.unwrap_model(model).config
+        """
         if not keep_fp32_wrapper and (boundary := boundary_of(model)):
             boundary.compute = replace(boundary.compute, autocast=len(boundary.weight_dtypes) > 1, upcast=False)
         return unwrap(model)
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:
+        """Collects a model's full tensors. Every rank calls it.
+
+        Args:
+            model: A prepared model.
+            unwrap: Has no effect: the keys are always those of the script's own module.
+
+        Returns:
+            The state dict. If the engine shards parameters, only the main rank's has them, on the CPU.
+
+        Example:
+            weights = accelerator.get_state_dict(model)
+        """
         return state_dict(model) if has_sharded_weights(model) else self.unwrap_model(model).state_dict()
 
     def save_state(self, output_dir: Any = None, safe_serialization: bool = True) -> Path:
+        """Writes a checkpoint, in our format, of all that is prepared or registered. Every rank calls it.
+
+        Args:
+            output_dir: The folder. With automatic checkpoint naming it is the project's next one.
+            safe_serialization: Has no effect: nothing is pickled.
+
+        Returns:
+            The checkpoint's folder.
+
+        Example:
+            accelerator.save_state("state")
+        """
         return checkpoints.save_state(self, output_dir)
 
     def load_state(
         self, input_dir: Any = None, load_kwargs: Any = None, strict: bool = True, map_location: Any = None
     ) -> None:
-        """Opens our checkpoints and accelerate's unsharded ones. Tensors go where their owners are."""
+        """Restores one of our checkpoints, or an unsharded one of accelerate's. Every rank calls it.
+
+        Args:
+            input_dir: The folder. With automatic checkpoint naming, by default the project's newest.
+            load_kwargs: Keywords for `torch.load`, for accelerate's files.
+            strict: Whether the keys in accelerate's files must be exactly the model's.
+            map_location: Has no effect: tensors go where their owners are.
+
+        Example:
+            accelerator.load_state("state")
+        """
         checkpoints.load_state(self, input_dir, load_kwargs or {}, strict)
 
     def free_memory(self, *objects: Any) -> Any:
+        """Forgets all that was prepared, and empties the device's cache.
+
+        Args:
+            *objects: Further objects to let go of.
+
+        Returns:
+            A `None` for each of them, to assign to their variables.
+
+        Example:
+            model, opt = accelerator.free_memory(model, opt)
+        """
         self._unbound = []
         return super().free_memory(*objects)
 
     def wait_for_everyone(self) -> None:
+        """Waits until every rank has made this call. After `timeout` it raises, and names the ranks that have not.
+
+        Example:
+            accelerator.wait_for_everyone()
+        """
         self._world.barrier()
 
     def end_training(self) -> None:
-        """The process group is left to the end of the process, where a background save may still need it."""
+        """Finishes the trackers. The process group stays until the exit, since a background save may need it.
+
+        Example:
+            accelerator.end_training()
+        """
         for tracker in self.trackers:
             tracker.finish()
 

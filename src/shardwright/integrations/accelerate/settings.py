@@ -27,7 +27,7 @@ def unsupported(what: str, fix: str = "Remove it, or use accelerate's own Accele
 
 
 def translate(arguments: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The options that were said outright, and those of plugins and the launcher, which ours may override."""
+    """Returns the options that were given outright, and those of plugins and the launcher, which ours may override."""
     for name in ("megatron_lm_plugin", "torch_tp_plugin"):
         if arguments.get(name) is not None:
             raise unsupported(f"{name} (Megatron-LM or tensor parallelism)")

@@ -1,4 +1,7 @@
-"""The ranks' records in the job's store, through a connection of its own, since a waiting client is locked."""
+"""Keeps each rank's latest `RankStatus` in the job's key-value store, where the other ranks' monitors read it.
+
+It opens a connection of its own, because the job's is locked while the training thread waits on it.
+"""
 
 import dataclasses
 import json
@@ -12,7 +15,7 @@ from typing import TypeVar
 
 import torch.distributed as dist
 
-from shardwright.distributed.stalls import Record
+from shardwright.distributed.stalls import RankStatus
 
 T = TypeVar("T")
 RESTARTED = "shardwright/restarted"  # counts, outside any prefix, the ranks that torchrun has started again
@@ -24,13 +27,13 @@ def key_of(rank: int) -> str:
     return f"progress/{rank}"
 
 
-def encode(record: Record) -> str:
-    return json.dumps(dataclasses.astuple(record))
+def encode(status: RankStatus) -> str:
+    return json.dumps(dataclasses.astuple(status))
 
 
-def _decode(text: bytes) -> Record:
+def _decode(text: bytes) -> RankStatus:
     values: list = [tuple(value) if isinstance(value, list) else value for value in json.loads(text)]
-    return Record(*values)
+    return RankStatus(*values)
 
 
 def without_prefixes(store: dist.Store) -> dist.Store:
@@ -40,12 +43,12 @@ def without_prefixes(store: dist.Store) -> dist.Store:
 
 
 def _silence(interval: float) -> float:
-    """Seconds without a heartbeat or an answer, after which a rank or the store counts as lost."""
+    """Returns the seconds without a heartbeat or an answer, after which a rank or the store counts as lost."""
     return max(5 * interval, 1.0)
 
 
-class Board:
-    """Publishes this rank's record and remembers the others'. No method blocks for long, or raises for a lost store."""
+class StatusStore:
+    """Publishes this rank's status and remembers the others'. No method blocks for long, or raises for a lost store."""
 
     def __init__(self, store: dist.Store, rank: int, size: int) -> None:
         self.rank, self.size, self.interval = rank, size, 0.0
@@ -56,7 +59,7 @@ class Board:
         self.store = store.clone() if isinstance(base, dist.TCPStore) else store  # type: ignore[attr-defined]
         may_restart = not self.on_rank_0 and os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
         self.restarted = base.add(RESTARTED, 0) if may_restart else None
-        self.seen: dict[int, tuple[Record, float]] = {}  # each with the time when its heartbeat was first read
+        self.seen: dict[int, tuple[RankStatus, float]] = {}  # each with the time when its heartbeat was first read
         self.closed = False
         self.overdue: futures.Future | None = None
         self.calls: queue.SimpleQueue[tuple[Callable, futures.Future] | None] = queue.SimpleQueue()
@@ -87,39 +90,39 @@ class Board:
             self.overdue = future
             return None
 
-    def publish(self, record: Record) -> None:
-        self.interval = record.interval
-        self._ask(lambda: self.store.set(key_of(self.rank), encode(record)))
-        if self.on_rank_0 and self.rank != 0:  # its record would be lost with it
+    def publish(self, status: RankStatus) -> None:
+        self.interval = status.interval
+        self._ask(lambda: self.store.set(key_of(self.rank), encode(status)))
+        if self.on_rank_0 and self.rank != 0:  # its status would be lost with it
             host = self.read([0]).get(0)
             if host and host.ended:
                 self._sign_off()
 
-    def read(self, ranks: Iterable[int]) -> dict[int, Record]:
-        """Returns the records of these ranks. With the store lost, it returns only that of the rank that kept it."""
+    def read(self, ranks: Iterable[int]) -> dict[int, RankStatus]:
+        """Returns the statuses of these ranks. With the store lost, it returns only that of the rank that kept it."""
         ranks = list(ranks)
         texts = self._ask(lambda: self.store.multi_get([key_of(rank) for rank in ranks]))
         if texts is None:
             if not self.on_rank_0 or self.rank == 0:
                 return {}
-            host = self.seen[0][0] if 0 in self.seen else Record()
+            host = self.seen[0][0] if 0 in self.seen else RankStatus()
             return {0: host if host.ended else dataclasses.replace(host, gone=_STORE_LOST)}
         now, found = time.monotonic(), {}
-        for rank, record in zip(ranks, map(_decode, texts), strict=True):
-            if rank not in self.seen or self.seen[rank][0].heartbeat != record.heartbeat:
-                self.seen[rank] = record, now
-            silent = not record.ended and now - self.seen[rank][1] > _silence(record.interval)
-            found[rank] = dataclasses.replace(record, gone=_SILENT) if silent else record
+        for rank, status in zip(ranks, map(_decode, texts), strict=True):
+            if rank not in self.seen or self.seen[rank][0].heartbeat != status.heartbeat:
+                self.seen[rank] = status, now
+            silent = not status.ended and now - self.seen[rank][1] > _silence(status.interval)
+            found[rank] = dataclasses.replace(status, gone=_SILENT) if silent else status
         return found
 
-    def survey(self, heartbeat: Callable[[], None]) -> dict[int, Record]:
-        """Returns a record of every other rank that is either its last, or newer than this call.
+    def read_fresh(self, heartbeat: Callable[[], None]) -> dict[int, RankStatus]:
+        """Returns a status of every other rank that is either its last, or newer than this call.
 
-        It calls `heartbeat` while it waits, since other ranks may be surveying this one.
+        It calls `heartbeat` while it waits, since other ranks may be waiting for this one's.
         """
         first = self.read(rank for rank in range(self.size) if rank != self.rank)
         found = dict(first)
-        while stale := [r for r, record in found.items() if not record.gone and record.heartbeat == first[r].heartbeat]:
+        while stale := [r for r, status in found.items() if not status.gone and status.heartbeat == first[r].heartbeat]:
             heartbeat()
             time.sleep(self.interval)
             newer = self.read(stale)
@@ -139,7 +142,7 @@ class Board:
         self.closed = True
 
     def close(self) -> None:
-        """Ends this rank's use of the store. If it keeps the store, it first lets the others read its last record."""
+        """Ends this rank's use of the store. If it keeps the store, it first lets the others read its last status."""
         if self.on_rank_0 and self.rank == 0:
             deadline = time.monotonic() + 2 * self.interval + 0.5
             while time.monotonic() < deadline:
