@@ -29,6 +29,7 @@ from shardwright.step.unprepared import guard_other_optimizers
 from shardwright.transforms.apply import apply_plan
 from shardwright.transforms.optimizer_state import follow_parameters
 from shardwright.transforms.wrappers import device_of
+from shardwright.versions import warn_if_untested
 
 
 def prepare(*objects: Any, **settings: Any) -> Any:
@@ -58,6 +59,7 @@ def prepare_with(objects: Sequence[Any], settings: Mapping[str, Any], defaults: 
         given.refuse_changes(plan, settings)
     agree(plan, given.described(options), given.optimizers, world.control)
     _check_engine(plan, given)
+    warn_if_untested(world.is_main)
     _prepare_loaders(given, plan)
     staged = [stage(model, plan) for model in plan.models]
     changes = summary(plan) if world.is_main else ""

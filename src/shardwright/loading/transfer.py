@@ -7,7 +7,6 @@ target's memory before.
 """
 
 import ctypes
-import os
 import threading
 from collections import deque
 from contextlib import closing, suppress
@@ -17,6 +16,7 @@ from typing import NamedTuple
 
 import torch
 
+from shardwright.distributed.device import usable_cores
 from shardwright.loading.files import Position, Reader
 
 MIB = 1 << 20
@@ -43,9 +43,7 @@ def choose_settings(device: torch.device, nbytes: int, ranks_on_node: int) -> Se
     if nbytes < 256 * MIB or device.type == "mps":  # Metal takes work from one thread only
         return Settings()
     # OMP_NUM_THREADS is no guide, since torchrun sets it to 1 on any machine.
-    cores = (os.cpu_count() or 1) // ranks_on_node
-    if hasattr(os, "sched_getaffinity"):
-        cores = min(cores, len(os.sched_getaffinity(0)))
+    cores = usable_cores(ranks_on_node)
     return Settings(
         threads=max(min(cores, nbytes // (32 * MIB), 14), 1),
         buffer_bytes=(8 if nbytes >= 4096 * MIB else 4) * MIB,  # a larger piece pays less often for the GIL
