@@ -2,9 +2,13 @@
 
 import dataclasses
 import inspect
+import re
+
+import pytest
 
 import shardwright as sw
 from shardwright import cli
+from shardwright.distributed.world import World
 
 SIGNATURES = {
     "EMA": "model, decay",
@@ -49,6 +53,31 @@ def test_names_and_arguments():
     for name, expected in SIGNATURES.items():
         arguments = inspect.signature(getattr(sw, name)).parameters.values()
         assert ", ".join(str(argument.replace(annotation=argument.empty)) for argument in arguments) == expected
+
+
+def public_callables():
+    """Functions, classes, and the methods that we define, by name. Only `world()` constructs a `World`."""
+    found = {name: getattr(sw, name) for name in sw.__all__}
+    for kind in [*filter(inspect.isclass, found.values()), World]:
+        methods = {name: getattr(kind, name) for name in vars(kind) if not name.startswith("_")}
+        found |= {f"{kind.__name__}.{name}": each for name, each in methods.items() if inspect.isfunction(each)}
+    return found
+
+
+def test_each_documents_its_arguments_and_has_an_example():
+    missing = []
+    for name, thing in public_callables().items():
+        text = inspect.cleandoc(thing.__doc__ or "")
+        section = re.search(r"(?m)^Args:\n((?: .*\n?)+)", text)
+        documented = re.findall(r"(?m)^    \**(\w+):", section[1]) if section else []
+        signature = inspect.signature(thing.__init__ if inspect.isclass(thing) else thing)
+        arguments = [argument for argument in signature.parameters if argument != "self"]
+        missing += [f"{name}: {argument}" for argument in arguments if argument not in documented]
+        missing += [f"{name}: has no argument {argument}" for argument in documented if argument not in arguments]
+        if "\nExample:\n" not in text:
+            missing.append(f"{name}: Example")
+    if missing:
+        pytest.fail("\n".join(["The docstrings lack:", *missing]), pytrace=False)
 
 
 def test_options_and_their_defaults():
