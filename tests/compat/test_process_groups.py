@@ -32,14 +32,17 @@ def test_the_default_groups_store_is_shared_by_the_ranks(job):
 
 
 def test_a_timeout_that_the_backend_cannot_take_is_not_dropped_silently(capfd):
-    from torch._C._distributed_c10d import FakeProcessGroup
+    from torch._C._distributed_c10d import Backend, FakeProcessGroup
 
-    group = dist.ProcessGroup(dist.HashStore(), 0, 1)
-    backend = FakeProcessGroup._create_internal(0, 1)
-    group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, backend)
+    def group_of(backend):
+        group = dist.ProcessGroup(dist.HashStore(), 0, 1)
+        group._register_backend(torch.device("cpu"), dist.ProcessGroup.BackendType.CUSTOM, backend)
+        return group
+
     if torch.__version__ < "2.14.0.dev0":
         with pytest.warns(UserWarning, match="timeout=5 could not be set"):
-            set_timeout(group, 5)
-    else:
-        set_timeout(group, 5)
+            set_timeout(group_of(FakeProcessGroup._create_internal(0, 1)), 5)
+    else:  # torch's fake backend now takes a timeout, and torch itself reports one that does not
+        backend = type("Plain", (Backend,), {})(0, 1)
+        set_timeout(group_of(backend), 5)
         assert "does not support setting timeout" in capfd.readouterr().err

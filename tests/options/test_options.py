@@ -100,8 +100,8 @@ def test_each_kind_of_file_reads_the_same_in_any_encoding(read, text, expected, 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"])
 @pytest.mark.parametrize("end", ["", "\x1a"], ids=["plain", "ctrl-z"])
 def test_letters_outside_ascii_keep_their_meaning(read, encoding, end):
-    text = f"# 8 × A100, 5 €\nweights: /data/José/Größe–2\nprecision:\u00a0\u201cbf16\u201d\n{end}"
-    assert changed(read(text.encode(encoding))) == {"weights": "/data/José/Größe–2", "precision": "bf16"}
+    text = f"# 8 × A100, 5 €\nweights: \u201c/data/José/2–Groß\u201d\nprecision:\u00a0\u201cbf16\u201d\n{end}"
+    assert changed(read(text.encode(encoding))) == {"weights": "/data/José/2–Groß", "precision": "bf16"}
 
 
 def test_case_quotes_and_spellings_of_numbers_do_not_matter(read):

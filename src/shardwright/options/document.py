@@ -22,8 +22,8 @@ _AS_CP1252 = "shardwright.cp1252"
 
 
 def _as_cp1252(error: Any) -> tuple[str, int]:
-    """The `errors=` handler: a byte that is not valid in the file's encoding reads as in older Windows editors."""
-    return error.object[error.start : error.end].decode("cp1252", "replace"), error.end
+    """The `errors=` handler: from its first invalid byte on, a file reads as older Windows editors save it."""
+    return error.object[error.start :].decode("cp1252", "replace"), len(error.object)
 
 
 codecs.register_error(_AS_CP1252, _as_cp1252)
