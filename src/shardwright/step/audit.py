@@ -41,17 +41,17 @@ _OPT_OUT = "If the ranks are meant to differ, pass audit=False to prepare()."
 # For each model, the optimizers that have stepped it, numbered in the order of their first steps.
 _optimizers: "weakref.WeakKeyDictionary[Engine, list[tuple[weakref.ref[Optimizer], weakref.ref[Window]]]]"
 _optimizers = weakref.WeakKeyDictionary()
-_calls: Counter[tuple[int, int]] = Counter()  # by the count of barriers and the place in the script
+_calls: Counter[tuple[int, int]] = Counter()  # since the latest barrier: by its number and the place in the script
 _last_rendezvous: dict[int, Rendezvous] = {}  # by the place in the script
 
 
 def is_due(step: int) -> bool:
-    """On steps 1, 2, 4, 8 and so on, and then on every 1,024th."""
+    """Whether a step is audited: 1, 2, 4, 8 and so on, and then every 1,024th."""
     return step > 0 and (step % _PERIOD == 0 or step & (step - 1) == 0)
 
 
 def enrol(optimizer: Optimizer, window: Window) -> None:
-    """From now on, an audit of the optimizer's models includes it."""
+    """Has later audits of the optimizer's models include it."""
     for engine in window.members:
         known = _optimizers.setdefault(engine, [])
         if not any(other() is optimizer for other, _ in known):
@@ -87,6 +87,8 @@ def all_are_here(engine: Engine, place: str) -> bool:
         return False
     # Ranks are in the same call if they came through the same lines, as often, since they last met.
     lines = digest([line for _, line in traceback.walk_stack(None)])
+    for earlier in [key for key in _calls if key[0] != control.barriers]:
+        del _calls[earlier]
     _calls[control.barriers, lines] += 1
     last, rendezvous = (
         _last_rendezvous.get(lines),
