@@ -43,6 +43,6 @@ def test_a_timeout_that_the_backend_cannot_take_is_not_dropped_silently(capfd):
         with pytest.warns(UserWarning, match="timeout=5 could not be set"):
             set_timeout(group_of(FakeProcessGroup._create_internal(0, 1)), 5)
     else:  # torch's fake backend now takes a timeout, and torch itself reports one that does not
-        backend = type("Plain", (Backend,), dict.fromkeys(["name", "getBackendName"], lambda _: "plain"))(0, 1)
+        backend = type("Plain", (Backend,), {"getBackendName": lambda _: "plain"})(0, 1)
         set_timeout(group_of(backend), 5)
         assert "does not support setting timeout" in capfd.readouterr().err

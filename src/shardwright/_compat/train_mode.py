@@ -6,15 +6,15 @@ from typing import Any
 
 from torch import nn
 from torch.nn import functional
-from torch.nn.modules.batchnorm import _BatchNorm
 
+from shardwright._compat.layers import BatchNorm
 from shardwright._compat.probes import require, require_attributes
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 
 
 def uses_batch_statistics(module: nn.Module) -> bool:
-    return isinstance(module, _BatchNorm) and module.training
+    return isinstance(module, BatchNorm) and module.training
 
 
 def turn_off_dropout() -> None:
@@ -43,5 +43,3 @@ def check() -> None:
     require_attributes(functional, *_DROPOUTS, "scaled_dot_product_attention")
     looked_up = inspect.getclosurevars(nn.Dropout.forward).globals.values()
     require(functional in looked_up, "a dropout layer looks its function up in torch.nn.functional")
-    kinds = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
-    require(all(issubclass(kind, _BatchNorm) for kind in kinds), "batch norms share one base class")
