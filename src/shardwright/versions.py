@@ -70,7 +70,7 @@ def run_checks(modules: Iterable[str]) -> list[str]:
     for name in modules:
         try:
             module = importlib.import_module(name)
-            if hasattr(module, "check"):  # all but `probes`
+            if hasattr(module, "check"):  # tools such as `probes` have none
                 with torch.inference_mode(False), torch.enable_grad():  # whatever the script has around `prepare`
                     module.check()
         except Exception as error:

@@ -22,7 +22,8 @@ DOCUMENTED = {"_asdict", "_field_defaults", "_fields", "_make", "_replace", "_ex
 PLANTED = {"_hidden"}
 # Their string arguments are pieces of text, and no names.
 TEXT_METHODS = {"startswith", "endswith", "removeprefix", "removesuffix", "partition", "rpartition", "split"}
-MODULES = [name for name in versions.compat_modules() if not name.endswith(".probes")]
+TOOLS = (".probes", ".patching")  # the other modules are written with these, which use no library's names
+MODULES = [name for name in versions.compat_modules() if not name.endswith(TOOLS)]
 
 
 def defined_in(tree):
@@ -34,6 +35,8 @@ def defined_in(tree):
             yield node.id
         elif is_on_self(node) and isinstance(node.ctx, ast.Store):
             yield node.attr
+        elif isinstance(node, ast.Subscript) and isinstance(node.ctx, ast.Store):
+            yield from re.findall(r"^vars\(self\)\['(\w+)'\]$", ast.unparse(node))
 
 
 def is_on_self(node):
