@@ -3,7 +3,7 @@
 Unlike `named_parameters()` and `setattr`, they show entries that are None and run none of the user's code.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from operator import attrgetter
 
 import torch
@@ -20,6 +20,11 @@ non_persistent_names: Callable[[nn.Module], set[str]] = attrgetter("_non_persist
 
 TABLES = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
 FORWARD_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
+
+
+def replace_parameter_table(module: nn.Module, table: MutableMapping[str, torch.Tensor | None]) -> None:
+    """Reading a parameter as an attribute then indexes `table`, and `parameters()` goes through its `items()`."""
+    vars(module)["_parameters"] = table
 
 
 def put_tensor(module: nn.Module, name: str, tensor: torch.Tensor) -> None:

@@ -27,6 +27,7 @@ class Contents:
         self.modules: dict[str, nn.Module] = dict(root.named_modules())
         self.members: list[object] = []  # kept alive, so that no new object can take the id of one
         self.ids: list[int] = []
+        self.stand_ins: dict[int, int] = {}  # from the id of an engine's gathered copy to that of its parameter
 
     def list_members(self) -> list[object]:
         members: list[object] = []
@@ -38,9 +39,10 @@ class Contents:
         return members
 
     def have_changed(self) -> bool:
-        return list(map(id, self.list_members())) != self.ids
+        ids = list(map(id, self.list_members()))
+        return ids != self.ids and list(map(self.stand_ins.get, ids, ids)) != self.ids
 
     def refresh(self) -> None:
         self.modules = dict(self.root.named_modules())
         self.members = self.list_members()
-        self.ids = list(map(id, self.members))
+        self.ids = [self.stand_ins.get(key, key) for key in map(id, self.members)]
