@@ -1,23 +1,25 @@
-"""What a prepared model does at its edge, on every engine: inputs, autocast, outputs and guards.
+"""A prepared model's *boundary*: what happens around each outermost call of the model or its methods, on any engine.
 
-It lives in attributes of the user's own module, which keeps its class, its keys and its methods.
+It moves and casts inputs, turns autocast on, widens outputs, and refuses what would break the engine. It lives in
+attributes of the user's own module, which keeps its class, its keys and its methods.
 """
 
 import inspect
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from types import FunctionType
-from typing import Any
+from typing import Any, Protocol, cast, runtime_checkable
 
 import torch
 from torch import nn
 
 from shardwright._compat.autograd import in_backward
+from shardwright._compat.module_calls import APPLY, CALL
 from shardwright.distributed.progress import FORWARD, tracker
+from shardwright.engines import hooked_methods
 from shardwright.engines.base import Engine
 from shardwright.engines.full_tensors import load_whole
+from shardwright.engines.methods import StateDicts, methods_of
 from shardwright.errors import ShardwrightError
 from shardwright.nested import map_tensors, move, tensors_in
 from shardwright.planning.dtypes import HALVES, Compute
@@ -25,8 +27,7 @@ from shardwright.planning.survey import PREPARED
 from shardwright.transforms.dtypes import Override
 from shardwright.transforms.wrappers import unwrap
 
-# Methods that take tensors to store them, not to compute with them.
-_HOUSEKEEPING = re.compile(r"_|(save|load|push|set|register|resize|init|tie|add|from|reset)(_|$)|.*state_dict")
+_FORWARDS = (CALL, "forward", "generate")  # the calls that always use the parameters
 _ALONE = "Its weights are sharded, so every rank must run the model, also to evaluate or generate."
 
 
@@ -37,21 +38,36 @@ def refuse_copy(*_: Any) -> None:
     )
 
 
+@runtime_checkable
+class CallsMethods(Protocol):
+    """An engine with sharded parameters that can tell when a method first gathers one."""
+
+    def call_method(
+        self, name: str, method: Callable[..., Any], args: Any, kwargs: Any, before_gathering: Callable[[], None]
+    ) -> Any: ...
+
+
 class Boundary:
+    """Runs each outermost call of one prepared model."""
+
     def __init__(self, engine: Engine, compute: Compute, device: torch.device, moves_inputs: bool) -> None:
         self.engine: Engine | None = engine  # None in a copy of the model
         self.compute, self.device, self.moves_inputs = compute, device, moves_inputs
         self.weight_dtypes = {info.dtype for info in engine.params}
-        self.welcome = {compute.dtype, torch.int64, torch.bool}  # inputs that `admit` would never cast
+        self.never_cast = {compute.dtype, torch.int64, torch.bool}  # dtypes of inputs
         self.inside = self.autocast_now = False
         self.evaluating = self.has_run_without_grad = False
         self.has_peers = engine.mesh.job.size > 1
         self.gathers = engine.capabilities.shards_params and engine.mesh.shard.size > 1
+        self.calls_methods = isinstance(engine, CallsMethods)
+        self.state_dicts: StateDicts | None = None  # made when a method is first given a mapping
+        self.method_has_gathered = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "engine": None, "inside": False, "has_peers": False}
 
     def admit(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns an input in the dtype and on the device that the model takes."""
         dtype = tensor.dtype
         if dtype in self.compute.inputs:
             tensor = tensor.to(self.compute.dtype)
@@ -61,31 +77,65 @@ class Boundary:
             return move(tensor, self.device)
         return tensor
 
+    def is_state_dict(self, value: object) -> bool:
+        if not isinstance(value, Mapping) or torch.compiler.is_compiling():
+            return False
+        if self.state_dicts is None and self.engine is not None:
+            self.state_dicts = StateDicts(self.engine)
+        return self.state_dicts is not None and self.state_dicts.found_in(value)
+
+    def call_with_inputs(self, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Runs a method as the forward if it is given inputs, which are any tensors outside the model's state dict."""
+        states = {key: value for key, value in (*enumerate(args), *kwargs.items()) if self.is_state_dict(value)}
+        if not states:
+            return self.call(name, method, args, kwargs) if tensors_in((args, kwargs)) else method(*args, **kwargs)
+        inputs = tuple(None if index in states else value for index, value in enumerate(args))
+        named_inputs = {key: None if key in states else value for key, value in kwargs.items()}
+        if not tensors_in((inputs, named_inputs)):
+            return method(*args, **kwargs)
+
+        def with_states(*args: Any, **kwargs: Any) -> Any:
+            args = tuple(states.get(index, value) for index, value in enumerate(args))
+            return method(*args, **{key: states.get(key, value) for key, value in kwargs.items()})
+
+        return self.call(name, with_states, inputs, named_inputs)
+
     def call(self, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         engine, compute = self.engine, self.compute
         self.autocast_now = compute.autocast
         for value in args:
-            if not (type(value) is torch.Tensor and value.dtype in self.welcome and value.device == self.device):
+            if not (type(value) is torch.Tensor and value.dtype in self.never_cast and value.device == self.device):
                 args = map_tensors(args, self.admit, True)
                 break
         if kwargs:
             kwargs = map_tensors(kwargs, self.admit, True)
+        run: Callable[[str, Callable[..., Any], Any, Any], Any] = _call_plainly
+        may_have_gathered = True
         if engine:
             engine.gradient_state.before_forward((args, kwargs))
+            run = engine.call
             if engine.capabilities.shards_params:
-                self.before_gathering(engine, name, method, kwargs)
+                if name in _FORWARDS or torch.compiler.is_compiling():
+                    if name == "generate" and self.has_peers and _takes_synced_gpus(engine.module):
+                        kwargs.setdefault("synced_gpus", True)  # or the rank that ends first leaves the others waiting
+                    self.require_all_ranks(engine)
+                else:
+                    run = partial(self.call_sharded_method, engine)
+                    may_have_gathered = self.method_has_gathered = False
         self.inside = True
         if self.has_peers:
-            tracker.enter(FORWARD, self.gathers and name in ("_call_impl", "forward", "generate"))
+            tracker.enter(FORWARD, self.gathers and name in _FORWARDS)
         try:
             if not self.autocast_now:
-                output = engine.call(name, method, args, kwargs) if engine else method(*args, **kwargs)
+                output = run(name, method, args, kwargs)
             else:
                 with torch.autocast(self.device.type, compute.dtype):
-                    output = engine.call(name, method, args, kwargs) if engine else method(*args, **kwargs)
+                    output = run(name, method, args, kwargs)
         except BaseException as error:
             tracker.fail(FORWARD, error)
-            if engine and not (isinstance(error, ShardwrightError) or in_backward()):  # or the ranks may have parted
+            # After an error of ours the ranks may have parted, and abandoning a forward may communicate.
+            recovers = not (isinstance(error, ShardwrightError) or in_backward())
+            if engine and recovers and (may_have_gathered or self.method_has_gathered):
                 engine.abandon_forward()
             raise
         finally:
@@ -98,9 +148,21 @@ class Boundary:
             engine.gradient_state.after_forward(output)
         return output
 
-    def before_gathering(self, engine: Engine, name: str, method: Callable[..., Any], kwargs: Any) -> None:
-        if name == "generate" and engine.mesh.job.size > 1 and _takes_synced_gpus(engine.module):
-            kwargs.setdefault("synced_gpus", True)  # or the rank that ends first leaves the others waiting
+    def call_sharded_method(self, engine: Engine, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """A method need not use the parameters, so the other ranks are not waited for until it gathers one."""
+
+        def before_gathering() -> None:
+            self.method_has_gathered = True
+            if not in_backward():
+                self.require_all_ranks(engine)
+                tracker.enter(FORWARD, self.gathers)
+
+        if self.calls_methods:
+            return cast(CallsMethods, engine).call_method(name, method, args, kwargs, before_gathering)
+        return hooked_methods.call_method(engine, name, method, args, kwargs, before_gathering)
+
+    def require_all_ranks(self, engine: Engine) -> None:
+        """Waits for all ranks where an evaluation begins, since scripts often leave that to one of them."""
         evaluating = not engine.module.training
         if evaluating and not self.evaluating:
             engine.mesh.control.barrier("a forward pass in eval mode", hint=_ALONE)
@@ -108,6 +170,10 @@ class Boundary:
             engine.mesh.control.barrier("a forward pass without gradients", hint=_ALONE)
         self.evaluating = evaluating
         self.has_run_without_grad = self.has_run_without_grad or not (torch.is_grad_enabled() or evaluating)
+
+
+def _call_plainly(_name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    return method(*args, **kwargs)
 
 
 def _takes_synced_gpus(model: nn.Module) -> bool:
@@ -118,21 +184,30 @@ def _takes_synced_gpus(model: nn.Module) -> bool:
 
 
 class _Guarded(Override):
+    """Stands in for one method of a prepared model."""
+
     def __init__(self, module: nn.Module, name: str) -> None:
         super().__init__(module, name)
         self.boundary: Boundary = vars(module)[PREPARED]
 
 
 class _Entry(_Guarded):
+    """Sends the outermost call of the model, or of one of its methods, through the boundary."""
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         # No bound method of the module, which the compiler would look up again by name, and find us.
         boundary, name, module = self.boundary, self.name, self.module
-        if not boundary.inside and (name in ("_call_impl", "generate") or tensors_in((args, kwargs))):
-            return boundary.call(name, self.earlier or partial(getattr(type(module), name), module), args, kwargs)
+        if not boundary.inside:
+            method = self.earlier or partial(getattr(type(module), name), module)
+            if name in (CALL, "generate"):
+                return boundary.call(name, method, args, kwargs)
+            return boundary.call_with_inputs(name, method, args, kwargs)
         return self.earlier(*args, **kwargs) if self.earlier else getattr(type(module), name)(module, *args, **kwargs)
 
 
 class _ZeroGrad(_Guarded):
+    """Clears gradients where the engine keeps them, but not those of an open accumulation window."""
+
     def __call__(self, set_to_none: bool = True) -> None:
         engine = self.boundary.engine
         if engine is not None:
@@ -143,18 +218,16 @@ class _ZeroGrad(_Guarded):
 
 
 class _Apply(_Guarded):
-    """Behind `.to()`, `.half()` and their kind."""
+    """Follows or refuses `.to()`, `.half()` and their kind."""
 
     def __call__(self, change: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:
         boundary, engine = self.boundary, self.boundary.engine
         trials = [torch.empty(0, dtype=dtype, device=boundary.device) for dtype in boundary.weight_dtypes]
         results = [change(trial) for trial in trials]
         if all((old.dtype, old.device) == (new.dtype, new.device) for old, new in zip(trials, results, strict=True)):
-            return (
-                self.module
-                if engine and engine.capabilities.shards_optimizer
-                else self.__wrapped__(change, *args, **kwargs)
-            )
+            if engine and engine.capabilities.shards_optimizer:
+                return self.module
+            return self.__wrapped__(change, *args, **kwargs)
         if engine and engine.capabilities.shards_params:
             raise ShardwrightError(
                 "a model with sharded weights cannot be moved or cast after prepare().",
@@ -167,6 +240,8 @@ class _Apply(_Guarded):
 
 
 class _LoadStateDict(_Guarded):
+    """Lets a model with sharded parameters load full tensors."""
+
     def __call__(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
         engine = self.boundary.engine
         if engine and assign:
@@ -176,7 +251,9 @@ class _LoadStateDict(_Guarded):
         return self.__wrapped__(state_dict, strict, assign)
 
 
-class _NeedsWhole(_Guarded):
+class _NeedsFullWeights(_Guarded):
+    """Refuses a method that would take shards for the weights, unless it is given the weights."""
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if kwargs.get("state_dict") is not None:
             return self.__wrapped__(*args, **kwargs)
@@ -187,45 +264,47 @@ class _NeedsWhole(_Guarded):
 
 
 class _NoSync:
+    """The `no_sync()` of DDP, on every engine. One that shards gradients reduces them anyway."""
+
     def __init__(self, boundary: Boundary) -> None:
         self.boundary = boundary
 
     def __call__(self) -> AbstractContextManager[None]:
-        """As DDP's. An engine that shards gradients reduces them anyway."""
         engine = self.boundary.engine
         return engine.gradient_state.no_sync() if engine else nullcontext()
 
 
 def install(engine: Engine, compute: Compute, device: torch.device, moves_inputs: bool) -> None:
-    module, kind = engine.module, type(engine.module)
+    """Gives the engine's model its boundary."""
+    module = engine.module
     boundary = vars(module)[PREPARED] = Boundary(engine, compute, device, moves_inputs)
-    methods = [
-        name
-        for name in dir(kind)
-        if isinstance(inspect.getattr_static(kind, name, None), FunctionType)
-        and not (hasattr(nn.Module, name) or _HOUSEKEEPING.match(name))
-        and not inspect.getattr_static(kind, name).__module__.startswith("torch.")
-    ]
-    for name in ("_call_impl", "forward", *methods):
+    for name in (CALL, "forward", *methods_of(type(module))):
         _Entry(module, name)
     _ZeroGrad(module, "zero_grad")
-    _Apply(module, "_apply")
+    _Apply(module, APPLY)
     _LoadStateDict(module, "load_state_dict")
-    for inner in module.modules() if engine.capabilities.shards_params else ():
-        if any(True for _ in inner.parameters(recurse=inner is module)):
-            vars(inner).update(__deepcopy__=refuse_copy, __reduce_ex__=refuse_copy)
-    if engine.capabilities.shards_params and not engine.capabilities.uses_dtensors:
-        _NeedsWhole(module, "state_dict")
-    if engine.capabilities.shards_params and hasattr(kind, "save_pretrained"):
-        _NeedsWhole(module, "save_pretrained")
+    if engine.capabilities.shards_params:
+        _refuse_shards_as_weights(engine)
     if not hasattr(module, "no_sync"):
         vars(module)["no_sync"] = _NoSync(boundary)
-    for inner in module.modules():  # a model that noted its device while it was built
-        noted = vars(inner).get("device")
-        if moves_inputs and (isinstance(noted, torch.device) or str(noted).split(":")[0] in ("cpu", device.type)):
-            vars(inner)["device"] = device
+    if moves_inputs:
+        for inner in module.modules():  # a model that noted its device while it was built
+            noted = vars(inner).get("device")
+            if isinstance(noted, torch.device) or str(noted).split(":")[0] in ("cpu", device.type):
+                vars(inner)["device"] = device
     if not hasattr(module, "device"):
         vars(module)["device"] = device
+
+
+def _refuse_shards_as_weights(engine: Engine) -> None:
+    module = engine.module
+    for inner in module.modules():
+        if any(True for _ in inner.parameters(recurse=inner is module)):
+            vars(inner).update(__deepcopy__=refuse_copy, __reduce_ex__=refuse_copy)
+    if not engine.capabilities.uses_dtensors:
+        _NeedsFullWeights(module, "state_dict")
+    if hasattr(type(module), "save_pretrained"):
+        _NeedsFullWeights(module, "save_pretrained")
 
 
 def uninstall(module: nn.Module) -> None:

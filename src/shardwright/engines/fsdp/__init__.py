@@ -1,8 +1,12 @@
-"""FSDP2. The model is sharded on the meta device and then given this rank's shards, so no other byte is copied."""
+"""FSDP2. The model is sharded on the meta device and then given this rank's shards, so no other byte is copied.
+
+A parameter that FSDP cannot shard, such as a scalar, is *replicated*: every rank holds it, and we average its gradient.
+"""
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,114 +15,175 @@ from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.experimental import implicit_replication
 
-from shardwright.distributed.groups import set_timeout as set_timeout
-from shardwright.distributed.mesh import Mesh as Mesh
+from shardwright._compat import fsdp
+from shardwright._compat.dtensor import dtensor_like
+from shardwright._compat.module_calls import CALL
+from shardwright._compat.modules import parameter_table
 from shardwright.distributed.sharding import DimShard
 from shardwright.engines.base import Engine, ParamInfo, register_alias
 from shardwright.engines.collective_order import CollectiveOrder
-from shardwright.engines.fsdp.units import Units
+from shardwright.engines.fsdp.edits import MethodEdits
+from shardwright.engines.fsdp.groups import Group
+from shardwright.engines.fsdp.reads import Reads
 from shardwright.engines.full_tensors import average
-from shardwright.errors import ShardwrightError as ShardwrightError
 from shardwright.loading.place import Staged
 from shardwright.nested import local_tensor, map_tensors
 from shardwright.paths import display_path
-from shardwright.planning.optimizers import alike as alike
-from shardwright.planning.optimizers import requirements_of as requirements_of
-from shardwright.planning.optimizers import trial as trial
 from shardwright.planning.plan import ModelPlan
-from shardwright.planning.plan import Plan as Plan
 
 
 class Fsdp(Engine):
+    """Runs a model under `fully_shard`, with one parameter group for the root and one for each block."""
+
     holds_storage = True
+
+    # Preparing
 
     def wrap(self, model: ModelPlan, staged: Staged) -> None:
         self.enlist(model)
-        mesh, self.device_mesh = self.mesh, self.mesh.device_mesh
-        self.order = CollectiveOrder(mesh.control)
-        owned: dict[str, set[nn.Parameter]] = {key: set() for key in ("", *model.blocks)}
+        self.device_mesh = self.mesh.device_mesh
+        self.order = CollectiveOrder(self.mesh.control)
+        self.replicated = {info: info.tensor for info in self.trained if not info.spec.is_sharded}
+        # FSDP refuses a container, which has no forward to hook.
+        root = _Parent(self.module) if isinstance(self.module, (nn.ModuleList, nn.ModuleDict)) else self.module
+        self._shard_on_meta(model, root)
+        self._register_dtensors(staged)
+        self.root = fsdp.Root(root)
+        self.groups = [Group(self, group, is_root=group is self.root.own_group) for group in self.root.groups]
+        self.root_group = next((group for group in self.groups if group.is_root), None)
+        self.reads = Reads(self, model, self.groups, self.replicated)
+        self.gradient_state.watch()
+
+    def _shard_on_meta(self, model: ModelPlan, root: nn.Module) -> None:
+        by_block: dict[str, set[nn.Parameter]] = {fqn: set() for fqn in ("", *model.blocks)}
         placements: dict[nn.Parameter, Shard] = {}
         for info in self.params:
-            if not isinstance(info.spec, DimShard):
-                continue
-            empty = torch.empty(info.shape, dtype=info.dtype, device="meta")
-            stand_in = nn.Parameter(empty, info.tensor.requires_grad)
-            owned[info.block].add(stand_in)
-            placements[stand_in] = Shard(info.spec.dim)
-            for owner, name in info.owners:
-                owner._parameters[name] = stand_in
+            if isinstance(info.spec, DimShard):
+                empty = torch.empty(info.shape, dtype=info.dtype, device="meta")
+                stand_in = nn.Parameter(empty, info.tensor.requires_grad)
+                by_block[info.block].add(stand_in)
+                placements[stand_in] = Shard(info.spec.dim)
+                _register(info, stand_in)
 
         # A block's views are copied, and the root stays gathered until its backward, which we finish ourselves.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
-        # FSDP refuses a container, which has no forward to hook.
-        root = _Parent(self.module) if isinstance(self.module, (nn.ModuleList, nn.ModuleDict)) else self.module
-        offload = CPUOffloadPolicy(mesh.device.type != "cpu") if self.options.offload == "all" else OffloadPolicy()
-        # The root goes first: it could not reach a weight that is tied across blocks once they are sharded.
-        for number, (key, params) in enumerate(owned.items()):
-            module = model.survey.by_fqn[key] if key else root
-            if key and not params:
-                continue
-            if key:
-                module.register_forward_hook(_without_views)
-            others = {param for param in module.parameters() if param not in params}
+        pin_memory = self.mesh.device.type != "cpu"
+        offload = CPUOffloadPolicy(pin_memory) if self.options.offload == "all" else OffloadPolicy()
+
+        def shard(module: nn.Module, params: set[nn.Parameter]) -> None:
             fully_shard(
                 module,
                 mesh=self.device_mesh,
                 shard_placement_fn=placements.get,
                 offload_policy=offload,
-                ignored_params=others,
+                ignored_params=set(module.parameters()) - params,
             )
-            if key and mesh.job.size > 1:
-                module.register_forward_pre_hook(self._visitor(number, key), prepend=True)
 
-        # A weight that stays whole is still shown as a DTensor, since torch's clipping refuses a mix.
-        self.whole = {info: info.tensor for info in self.trained if not info.spec.is_sharded}
+        # The root goes first: it could not reach a parameter that is tied across blocks once they are sharded.
+        shard(root, by_block.pop(""))
+        for number, (fqn, params) in enumerate(by_block.items()):
+            if params:
+                block = model.survey.by_fqn[fqn]
+                block.register_forward_hook(_without_views)
+                shard(block, params)
+                if self.mesh.job.size > 1:
+                    block.register_forward_pre_hook(self._order_check(number, fqn), prepend=True)
+
+    def _register_dtensors(self, staged: Staged) -> None:
+        """Gives the model this rank's shards. Replicated parameters follow, since torch's clipping refuses a mix."""
         for info in self.params:
-            owner, name = info.owners[0]
             if info.spec.is_sharded:
-                param: Any = owner._parameters[name]
-                shard = staged.pop(info)[: info.spec.numel()].view(local_tensor(param).shape)
-                value = DTensor(shard, param._spec, requires_grad=False)
+                owner, name = info.owners[0]
+                on_meta = parameter_table(owner)[name]
+                assert on_meta is not None
+                shard = staged.pop(info)[: info.spec.numel()].view(local_tensor(on_meta).shape)
+                value: torch.Tensor = dtensor_like(on_meta, shard)
             elif info.trains:
-                value = DTensor.from_local(
-                    info.tensor.detach(), self.device_mesh, [Replicate()] * self.device_mesh.ndim
-                )
+                value = self.as_shared_state(info, info.tensor.detach())
             else:
                 continue
             original = info.tensor
             info.tensor = info.optim_shard = nn.Parameter(value, original.requires_grad)
-            vars(info.tensor).update({k: v for k, v in vars(original).items() if k not in vars(info.tensor)})
+            for name, attribute in vars(original).items():
+                vars(info.tensor).setdefault(name, attribute)
             register_alias(info.tensor, info)
-            for owner, name in info.owners:
-                owner._parameters[name] = info.tensor
-        self.units = Units(self, root, model)
-        self.gradient_state.watch()
+            _register(info, info.tensor)
 
-    def leaves(self) -> Iterable[tuple[ParamInfo, torch.Tensor]]:
-        return self.whole.items()  # gathered weights are attached as they appear
-
-    def _visitor(self, number: int, key: str) -> Callable[..., None]:
+    def _order_check(self, number: int, fqn: str) -> Callable[..., None]:
         @torch.compiler.disable
         def visit(*_: Any) -> None:
             if torch.is_grad_enabled() and not self.gradient_state.running:
-                self.order.visit(number, lambda: f"the forward of {display_path(key)}")
+                self.order.visit(number, lambda: f"the forward of {display_path(fqn)}")
 
         return visit
 
+    def leaves(self) -> Iterable[tuple[ParamInfo, torch.Tensor]]:
+        return self.replicated.items()  # each group attaches its unsharded parameters as they appear
+
+    # Forward and backward
+
     def call(self, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self.order.restart()
-        output = method(*args, **kwargs)
+        self.reads.in_model_call = True
+        try:
+            output = method(*args, **kwargs)
+        finally:
+            self.reads.in_model_call = False
         if name == "generate" or not torch.is_grad_enabled():
-            self.release()  # or `parameters()` would yield the gathered copies until the next backward
-        elif self.mesh.job.size > 1 and (name == "_call_impl" or self.order.last is not None):
-            self.order.visit(-1, lambda: "the end of the forward pass")
+            self.release()  # or `parameters()` would yield unsharded parameters until the next backward
+        elif name == CALL or self.order.last is not None:
+            self._end_forward()
         return output
 
+    def call_method(
+        self, name: str, method: Callable[..., Any], args: Any, kwargs: Any, before_gathering: Callable[[], None]
+    ) -> Any:
+        """As `call`, but a method that gathers nothing leaves no trace, and edits to parameters are kept."""
+        edits, gathered = MethodEdits(self, name, self.root_group), False
+
+        def before_unshard(group: Group) -> None:
+            nonlocal gathered
+            edits.keep_group(group)
+            if not gathered and (group.managed.is_in_use() or not group.managed.is_unsharded()):
+                gathered = True
+                before_gathering()
+
+        last_visited = self.order.last
+        self.order.restart()
+        self.reads.in_model_call, self.reads.edits = True, edits
+        if self.root_group is not None:
+            self.root_group.on_first_gather = edits.watch_root
+        try:
+            with ExitStack() as stack:
+                for group in self.groups:
+                    stack.enter_context(group.managed.before_unshard(partial(before_unshard, group)))
+                output = method(*args, **kwargs)
+            edits.keep_all()
+        finally:
+            self.reads.in_model_call, self.reads.edits = False, None
+            if self.root_group is not None:
+                self.root_group.on_first_gather = None
+            edits.end()
+            if edits.any_kept or (gathered and not torch.is_grad_enabled()):
+                self.release()
+        if self.order.last is None:
+            self.order.last = last_visited
+        else:
+            self._end_forward()
+        return output
+
+    def _end_forward(self) -> None:
+        if self.mesh.job.size > 1:
+            self.order.visit(-1, lambda: "the end of the forward pass")
+
     def end_backward(self, sync: bool, arrived: set[int]) -> None:
-        self.units.finish_backward()
-        gradients = [torch.zeros_like(plain) if plain.grad is None else plain.grad for plain in self.whole.values()]
+        # Gradients may come after their block was reduced, or with no block's hook to see them.
+        if any(group.has_gradients() for group in self.groups):
+            self.root.finish_backward()
+        plain_params = self.replicated.values()
+        gradients = [torch.zeros_like(plain) if plain.grad is None else plain.grad for plain in plain_params]
         average(gradients, self.mesh)
-        for (info, plain), gradient in zip(self.whole.items(), gradients, strict=True):
+        for (info, plain), gradient in zip(self.replicated.items(), gradients, strict=True):
             plain.grad = None
             if info.tensor.grad is None:
                 info.tensor.grad = self.as_shared_state(info, gradient)
@@ -126,22 +191,35 @@ class Fsdp(Engine):
                 local_tensor(info.tensor.grad).add_(gradient)
 
     def count_sent(self, arrived: set[int]) -> int:
-        return self.units.count_turns()
+        return sum(group.managed.backward_collectives() for group in self.groups)
 
     def abandon_forward(self) -> None:
-        self.units.reset()
+        """Drops the gradients that were not reduced, and lets FSDP end the iteration."""
+        for group in self.groups:
+            group.drop_gradients()
+        self.root.abandon_forward()
+        self.root.finish_backward()
+        self._reshard()
 
     def abandon_backward(self, arrived: set[int]) -> None:
-        self.units.reset()
-        for plain in self.whole.values():
+        self.abandon_forward()
+        for plain in self.replicated.values():
             plain.grad = None
         for param in (self.params[index].tensor for index in arrived):
             if param.grad is None:
                 param.grad = torch.zeros_like(param)
 
+    def _reshard(self) -> None:
+        for group in self.root.groups:
+            group.reshard()
+
+    # The step, and state
+
     def release(self) -> None:
-        """Frees the gathered weights. Afterwards the shards may be written."""
-        self.units.reshard()
+        """Frees the unsharded parameters. Afterwards the shards may be written."""
+        if self.reads.edits is not None:
+            self.reads.edits.keep_all()
+        self._reshard()
         self.wait_for_uploads()
 
     @contextmanager
@@ -159,23 +237,25 @@ class Fsdp(Engine):
         shard = super().as_state(info, elements)
         if self.options.offload == "optimizer" or not isinstance(info.tensor, DTensor):
             return shard
-        return DTensor(shard, _retyped(info.tensor, shard.dtype), requires_grad=False)
+        return dtensor_like(info.tensor, shard)
 
-    def as_shared_state(self, info: ParamInfo, whole: torch.Tensor) -> torch.Tensor:
-        return DTensor.from_local(whole, self.device_mesh, [Replicate()] * self.device_mesh.ndim)
-
-
-def _retyped(param: Any, dtype: torch.dtype) -> Any:
-    spec = param._spec
-    return spec if dtype == param.dtype else spec.shallow_copy_with_tensor_meta(spec.tensor_meta._replace(dtype=dtype))
+    def as_shared_state(self, info: ParamInfo, full: torch.Tensor) -> torch.Tensor:
+        return DTensor.from_local(full, self.device_mesh, [Replicate()] * self.device_mesh.ndim)
 
 
 class _Parent(nn.Module):
+    """Stands as FSDP's root for a model that is a container."""
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
 
 
+def _register(info: ParamInfo, param: torch.Tensor) -> None:
+    for owner, name in info.owners:
+        parameter_table(owner)[name] = param
+
+
 def _without_views(_module: nn.Module, _args: Any, output: Any) -> Any:
-    """An in-place operator on a view would drop the hook that gathers the block for its backward."""
-    return map_tensors(output, lambda tensor: tensor.clone() if tensor.requires_grad and tensor._is_view() else tensor)
+    """Copies a block's outputs that are views, where an in-place operator would drop FSDP's pre-backward hook."""
+    return map_tensors(output, lambda t: t.clone() if t.requires_grad and fsdp.is_view(t) else t)

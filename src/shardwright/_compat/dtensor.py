@@ -1,0 +1,26 @@
+"""Builds a DTensor around a local shard that stays where it is.
+
+`DTensor.from_local` would move the shard to the mesh's device, but an offloaded shard must stay on the host.
+"""
+
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+from shardwright._compat.probes import require, require_attributes
+
+
+def dtensor_like(like: torch.Tensor, shard: torch.Tensor) -> DTensor:
+    """Returns a DTensor with the mesh, placements and full shape of `like`, and the memory and dtype of `shard`."""
+    spec: Any = like._spec  # type: ignore[attr-defined]
+    if shard.dtype != like.dtype:
+        spec = spec.shallow_copy_with_tensor_meta(spec.tensor_meta._replace(dtype=shard.dtype))
+    return DTensor(shard, spec, requires_grad=False)
+
+
+def check() -> None:
+    require_attributes(DTensor, "_spec")
+    require_attributes(DTensorSpec, "shallow_copy_with_tensor_meta")
+    require("dtype" in TensorMeta._fields, "a DTensor's spec holds its dtype")

@@ -1,0 +1,136 @@
+"""Lets the model's code read any parameter as a plain tensor, also outside the forward of the block that holds it.
+
+A parent may read a block's parameter, and a method those of the root. FSDP would leave a DTensor there.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwright._compat.autograd import in_backward
+from shardwright._compat.module_calls import in_module_call
+from shardwright._compat.modules import parameter_table, replace_parameter_table
+from shardwright.engines.base import Engine, ParamInfo
+from shardwright.engines.fsdp.edits import MethodEdits
+from shardwright.engines.fsdp.groups import Group, Member
+from shardwright.paths import ancestors
+from shardwright.planning.dtypes import Compute
+from shardwright.planning.plan import ModelPlan
+
+Reader = Callable[[torch.Tensor], torch.Tensor]  # from the registered parameter to what the attribute gives
+
+_MATMULS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
+
+
+class Reads:
+    """Answers the reads of one model's parameter attributes."""
+
+    def __init__(
+        self, engine: Engine, model: ModelPlan, groups: list[Group], replicated: dict[ParamInfo, torch.Tensor]
+    ) -> None:
+        self.in_model_call = False
+        self.edits: MethodEdits | None = None  # while a method of the model runs
+        self.fsdp_reads = False
+        compiles = engine.options.compile
+        for group in groups:
+            for member in group.members:
+                info = member.info
+                narrowed = not compiles and _is_always_autocast(info, model.compute)
+                member.managed.gather_in(model.compute.dtype if narrowed else None)
+                member.managed.wrap_lookup(self._for_fsdp)
+                if any(type(owner).__setattr__ is not nn.Module.__setattr__ for owner, _ in info.owners):
+                    member.managed.wrap_registration(self._for_fsdp)
+                if not (compiles and (info.block or not model.blocks)):  # the compiler must see a plain dict
+                    _install(info, partial(self._read, group, member, narrowed))
+        for info, plain in replicated.items():
+            _install(info, _ReplicatedReader(plain))
+
+    def _for_fsdp(self, action: Callable[[], None]) -> None:
+        """FSDP must read what is registered. So must a `__setattr__` that it calls, such as an RNN's."""
+        self.fsdp_reads = True
+        try:
+            action()
+        finally:
+            self.fsdp_reads = False
+
+    def _read(self, group: Group, member: Member, narrowed: bool, value: torch.Tensor) -> torch.Tensor:
+        if self.fsdp_reads:
+            return value
+        sharded = member.managed.sharded
+        if value is sharded or not group.managed.is_in_use():
+            if not (self.in_model_call or in_backward() or in_module_call()):
+                return sharded  # to the training loop
+            if self.edits is not None and not torch.compiler.is_compiling():
+                return self._read_in_method(self.edits, group, member.info, narrowed)
+            value = _gather(group, member.info, torch.is_grad_enabled())
+        if narrowed and not torch.is_autocast_enabled(group.managed.device.type):
+            return value.to(member.info.dtype)
+        return value
+
+    def _read_in_method(self, edits: MethodEdits, group: Group, info: ParamInfo, narrowed: bool) -> torch.Tensor:
+        edits.before_read(group, info)
+        with_grad = torch.is_grad_enabled()
+        with torch.inference_mode(False), torch.set_grad_enabled(with_grad):  # an inference tensor counts no edits
+            value = _gather(group, info, with_grad)
+            if narrowed and not torch.is_autocast_enabled(group.managed.device.type):
+                value = value.to(info.dtype)
+        edits.watch_copy(group, info, value)
+        return value
+
+
+def _gather(group: Group, info: ParamInfo, with_grad: bool) -> torch.Tensor:
+    """Returns the full parameter. A block is resharded at once, and the root stays gathered as after its forward."""
+    if not (group.is_root and group.managed.is_unsharded()):
+        group.managed.unshard()
+    value: torch.Tensor = group.unsharded[info]
+    if with_grad or not group.is_root:
+        value = value.clone()  # nothing would gather it again for the backward
+    if not group.is_root:
+        group.managed.reshard()
+    return value
+
+
+def _is_always_autocast(info: ParamInfo, compute: Compute) -> bool:
+    """Returns whether autocast would narrow the parameter at every use, so that it can be gathered in 16 bits."""
+    if not compute.autocast or info.dtype != torch.float32 or any(key in compute.kept for key in ancestors(info.fqn)):
+        return False
+    return all(type(owner) in _MATMULS or type(owner).__name__ == "Conv1D" for owner, _ in info.owners)
+
+
+class _ReplicatedReader:
+    """Reads a replicated parameter as the plain tensor behind its DTensor. Freezing either of the two freezes both."""
+
+    def __init__(self, plain: torch.Tensor) -> None:
+        self.plain, self.requires_grad = plain, plain.requires_grad
+
+    def __call__(self, registered: torch.Tensor) -> torch.Tensor:
+        if self.plain.requires_grad != registered.requires_grad:
+            self.requires_grad = not self.requires_grad
+            self.plain.requires_grad_(self.requires_grad)
+            registered.requires_grad_(self.requires_grad)
+        return self.plain
+
+
+class _GatheringParameterTable(dict[str, Any]):
+    """A module's parameters. `parameters()` yields what is registered, and an attribute goes through its reader."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.readers: dict[str, Reader] = {}
+
+    def __getitem__(self, name: str) -> Any:
+        value = super().__getitem__(name)
+        reader = self.readers.get(name)
+        return value if reader is None else reader(value)
+
+
+def _install(info: ParamInfo, reader: Reader) -> None:
+    for owner, name in info.owners:
+        table = parameter_table(owner)
+        if not isinstance(table, _GatheringParameterTable):
+            table = _GatheringParameterTable(table)
+            replace_parameter_table(owner, table)
+        table.readers[name] = reader
