@@ -14,11 +14,12 @@ from shardwright._compat.probes import require
 from shardwright.errors import ShardwrightError
 
 _DATA: Any = vars(torch._C.TensorBase)["data"]
-_ENGINES = ("deepspeed.", "torch.distributed.", "shardwright.engines.")  # they gather and free through `.data`
+_ENGINES = ("deepspeed.", "torch.distributed.", "shardwright.")  # they gather and free through `.data`
 
 
 def _called_by_an_engine() -> bool:
-    return sys._getframe(2).f_globals.get("__name__", "").startswith(_ENGINES)
+    caller = sys._getframe(2).f_globals.get("__name__", "")
+    return caller.startswith(_ENGINES) and caller != __name__  # `check` plays the script
 
 
 def _get_data(tensor: torch.Tensor) -> torch.Tensor:
