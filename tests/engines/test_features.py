@@ -1,5 +1,7 @@
 """Hybrid sharding, offload, activation checkpointing, compilation, synchronized batch norm and compression."""
 
+from pathlib import Path
+
 import pytest
 import torch
 
@@ -46,6 +48,25 @@ def test_compiled_blocks_keep_their_keys(job):
     torch._dynamo.utils.counters.clear()
     job.assert_trains_as_alone(plain.Net, compile=True)
     assert torch._dynamo.utils.counters["frames"]["ok"]
+
+
+@on_ranks(2, ["zero3"], ["cpu"], timeout=200)
+def test_the_compiler_is_not_given_deepspeeds_hooks(job):
+    """Each submodule of a compiled block has them. They run without gradients, and change with every call."""
+
+    def make():
+        model = plain.Net()
+        for block in model.blocks:
+            block.compile(backend="eager")
+        return model
+
+    torch._dynamo.reset()
+    model, opt = job.start(make)
+    job.run(model, opt)
+    given = {Path(code().co_filename) for code in torch._dynamo.convert_frame.input_codes.seen if code()}
+    assert Path(plain.__file__) in given
+    assert not [file for file in given if "deepspeed" in file.parts]
+    job.assert_weights(model, train_alone(plain.Net, job.size))
 
 
 @on_ranks(2, DISTRIBUTED, ["cpu", "sim"])

@@ -53,6 +53,7 @@ class Zero3(Zero):
             if "_z3_optimizer" in vars(info.tensor):
                 vars(info.tensor)["_z3_optimizer"] = weakref.proxy(self.zero)
         self.gatherer = self.zero.parameter_offload if self.trained else self.zero
+        _hide_hooks_from_compiler(self.gatherer)
         # No hook sees a weight that is read through a list, so it stays gathered.
         for info in self.params:
             param: Any = info.tensor
@@ -232,6 +233,13 @@ class Zero3(Zero):
             for dtype in dict.fromkeys(param.dtype for param in persistent):
                 alike = [param for param in persistent if param.dtype == dtype]
                 alike[0].all_gather(alike)
+
+
+def _hide_hooks_from_compiler(gatherer: Any) -> None:
+    """DeepSpeed does that for its hooks before a submodule's forward, but not for those after it."""
+    for handle in (gatherer.fwd_pre_hook, *gatherer.forward_hooks, *gatherer.backward_hooks):
+        table = handle.hooks_dict_ref()
+        table[handle.id] = torch.compiler.disable(table[handle.id])
 
 
 def _placeholder(parts: list[torch.Tensor]) -> torch.Tensor:
