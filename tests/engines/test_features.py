@@ -50,22 +50,23 @@ def test_compiled_blocks_keep_their_keys(job):
     assert torch._dynamo.utils.counters["frames"]["ok"]
 
 
-@on_ranks(2, ["zero3"], ["cpu"], timeout=200)
-def test_the_compiler_is_not_given_deepspeeds_hooks(job):
+@on_ranks(2, ["zero3"], ["cpu"], timeout=200, compiled=["blocks", "model"])
+def test_the_compiler_is_not_given_deepspeeds_hooks(job, compiled):
     """Each submodule of a compiled block has them. They run without gradients, and change with every call."""
 
     def make():
         model = plain.Net()
-        for block in model.blocks:
-            block.compile(backend="eager")
+        if compiled == "blocks":
+            for block in model.blocks:
+                block.compile(backend="eager")
         return model
 
     torch._dynamo.reset()
     model, opt = job.start(make)
-    job.run(model, opt)
+    job.run(torch.compile(model, backend="eager") if compiled == "model" else model, opt)
     given = {Path(code().co_filename) for code in torch._dynamo.convert_frame.input_codes.seen if code()}
     assert Path(plain.__file__) in given
-    assert not [file for file in given if "deepspeed" in file.parts]
+    assert not [file for file in given if "deepspeed" in file.parts and "shardwright" not in file.parts]
     job.assert_weights(model, train_alone(plain.Net, job.size))
 
 

@@ -199,5 +199,5 @@ def _serve(pipe, variables, device, shared, log):
                 answer = "left out", str(error).partition("\n")[0]
         sys.stdout.flush(), sys.stderr.flush()
         gc.collect()
-        gc.freeze()  # DeepSpeed never lets go of a model, and later collections would scan them all
+        gc.freeze()  # later collections need not scan what this test has imported and cached
         pipe.send(answer)

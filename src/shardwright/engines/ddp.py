@@ -1,11 +1,9 @@
-"""DistributedDataParallel's reducer, told of each gradient by us instead of by its own forward and hooks.
+"""Data parallelism on DistributedDataParallel's reducer, which this engine tells of each gradient.
 
-Its private names that we use are here.
+A *position* is a parameter's index in the reducer. A *late* gradient is a parameter's second in one backward pass, as
+reentrant checkpointing gives. The reducer takes neither those nor sparse ones, so they are averaged after the pass.
 """
 
-import copy
-import inspect
-import operator
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -15,74 +13,64 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from shardwright._compat.ddp import Reducer
 from shardwright.engines.base import Engine, ParamInfo
 from shardwright.engines.full_tensors import average
+from shardwright.engines.replica import Replica
 from shardwright.engines.sparse import no_rows, sparse_mean
 from shardwright.loading.place import Staged
 from shardwright.planning.plan import ModelPlan
 
 
 class Ddp(Engine):
+    """Every rank has the full parameters, and gets the mean of all ranks' gradients in `.grad`."""
+
     defers_reduction = True
 
     def wrap(self, model: ModelPlan, staged: Staged) -> None:
         self.enlist(model)
-        self.reducer: Any = None
-        self.unmarked: dict[int, int] = {}  # in a pass that reduces: a weight's index → its place in the reducer
-        self.late: dict[ParamInfo, torch.Tensor] = {}  # gradients that came after the weight's first had been sent
+        self.positions: dict[int, int] = {}  # by the parameter's index
+        self.unmarked: dict[int, int] = {}  # the positions that the reducer is waiting for in this pass
+        self.buckets: list[set[int]] = []  # of indexes
+        self.late: dict[ParamInfo, torch.Tensor] = {}
         self.sync = False
-        # The reducer would hand sparse gradients to the backend as they are, which NCCL refuses.
-        self.sparse = [info for info in self.trained if info.has_sparse_gradient]
+        # An ordered set. The reducer would hand sparse gradients to the backend as they are, which NCCL refuses.
+        self.sparse = dict.fromkeys(info for info in self.trained if info.has_sparse_gradient)
         if self.trained:  # DDP refuses a frozen model, which has nothing to reduce
             self.replicate()
 
     def replicate(self) -> None:
         device = self.mesh.device
-        infos = [w for w in self.trained[::-1] if w not in self.sparse]  # about the order in which gradients come
-        params = [info.tensor for info in infos] or [nn.Parameter(torch.zeros(1, device=device))]  # it needs one
-        renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel.__init__).parameters
-        settings: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
-        wrapper = Replica(
-            nn.ParameterList(params),
-            device_ids=None if device.type == "cpu" else [device.index],
-            process_group=self.mesh.loss.group,
-            init_sync=False,  # the weights were compared, and sent only if they differed
-            gradient_as_bucket_view=True,
-            **settings,
-        )
-        self.reducer, self.prepared = wrapper.reducer, wrapper
-        # DDP records the order of gradients until it has rebuilt its buckets from it, which it does in its forward.
-        # Buckets that are built now, from a fixed order, also sum in the same order after a resume.
-        self.reducer._push_all_rebuilt_params()
-        self.reducer._rebuild_buckets()
-        self.reducer._remove_autograd_hooks()
+        infos = [info for info in self.trained[::-1] if info not in self.sparse]  # about as their gradients come
+        params = [info.tensor for info in infos] or [nn.Parameter(torch.zeros(1, device=device))]  # DDP needs one
+        self.prepared = wrapper = Replica(params, device, self.mesh.loss.group)
+        self.reducer = Reducer(wrapper)
         if self.options.comm_hook:
             _compress(wrapper, self.options.comm_hook)
-
-        self.places = {info.index: place for place, info in enumerate(infos)}
-        limits = [dist._DEFAULT_FIRST_BUCKET_BYTES, wrapper.bucket_bytes_cap]
-        buckets, _ = dist._compute_bucket_assignment_by_size(params, limits)
-        self.buckets = [{infos[place].index for place in bucket} for bucket in buckets if infos]
+        if infos:
+            self.positions = {info.index: position for position, info in enumerate(infos)}
+            self.buckets = [{infos[position].index for position in bucket} for bucket in self.reducer.buckets]
         for info in infos:
-            self.gradient_state.attach(info, info.tensor).register_hook(self.marker(info.index))
+            self.gradient_state.attach(info, info.tensor).register_hook(self.ready_hook(info.index))
         for info in self.sparse:
             self.gradient_state.attach(info, info.tensor)
         wrapper.stand_for(self.module)
 
-    def marker(self, index: int) -> Callable[..., None]:
+    def ready_hook(self, index: int) -> Callable[..., None]:
+        """Returns the hook that tells the reducer of a parameter's gradient. It does not keep the engine alive."""
         reference = weakref.ref(self)
 
         def mark_ready(*_: object) -> None:
-            if (engine := reference()) is not None and (place := engine.unmarked.pop(index, None)) is not None:
-                engine.reducer._autograd_hook(place)
+            if (engine := reference()) is not None and (position := engine.unmarked.pop(index, None)) is not None:
+                engine.reducer.mark_ready(position)
 
         return mark_ready
 
     def begin_backward(self, sync: bool) -> None:
-        self.sync = sync and self.reducer is not None
-        if self.sync and self.places:
-            self.reducer.prepare_for_backward([])
-            self.unmarked = dict(self.places)
+        self.sync = sync and bool(self.positions or self.sparse)
+        if sync and self.positions:
+            self.reducer.begin()
+            self.unmarked = dict(self.positions)
 
     def takes_sparse(self, info: ParamInfo) -> bool:
         return info in self.sparse
@@ -95,8 +83,8 @@ class Ddp(Engine):
 
     def end_backward(self, sync: bool, arrived: set[int]) -> None:
         unmarked, self.unmarked = self.unmarked, {}
-        for place in unmarked.values():
-            self.reducer._autograd_hook(place)
+        for position in unmarked.values():
+            self.reducer.mark_ready(position)
 
     def after_backward(self) -> None:
         late, self.late = self.late, {}
@@ -106,24 +94,23 @@ class Ddp(Engine):
             assert info.tensor.grad is not None
             info.tensor.grad.add_(late[info])
         if self.sync and self.sparse:
-            self.reduce_whole(self.sparse)
+            self.average_directly(list(self.sparse))
 
     def count_sent(self, arrived: set[int]) -> int:
         return sum(bucket <= arrived for bucket in self.buckets) if self.sync else 0
 
     def abandon_backward(self, arrived: set[int]) -> None:
         if self.count_sent(arrived):  # a bucket on its way would overwrite the next gradients
-            dist.barrier(
-                self.mesh.loss.group
-            )  # runs on gloo wherever the group has it, so it waits for no NCCL collective
+            # The barrier runs on gloo wherever the group has it, so it waits for no NCCL collective.
+            dist.barrier(self.mesh.loss.group)
             if self.mesh.device.type != "cpu":
                 torch.accelerator.synchronize(self.mesh.device)
         self.unmarked, self.late = {}, {}
 
     def reduce_deferred(self) -> None:
-        self.reduce_whole(self.trained)
+        self.average_directly(self.trained)
 
-    def reduce_whole(self, infos: list[ParamInfo]) -> None:
+    def average_directly(self, infos: list[ParamInfo]) -> None:
         """Averages gradients without the reducer. One that this rank lacks counts as zeros."""
         for info in infos:
             param = info.tensor
@@ -146,6 +133,7 @@ class Ddp(Engine):
 
 
 def _compress(wrapper: DistributedDataParallel, how: str) -> None:
+    """Registers the hook that `comm_hook=` names."""
     from torch.distributed.algorithms.ddp_comm_hooks import default_hooks, powerSGD_hook
 
     state: Any = wrapper.process_group
@@ -159,92 +147,3 @@ def _compress(wrapper: DistributedDataParallel, how: str) -> None:
         return chosen(state, bucket)
 
     wrapper.register_comm_hook(state, compress)
-
-
-class Replica(DistributedDataParallel):
-    """Gives the module's attributes, methods, children and keys, as a model under any other engine does."""
-
-    def stand_for(self, module: nn.Module) -> None:
-        """Shares the module's tables, so that `module.` is in no name and what is registered here lands there."""
-        tables = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set")
-        vars(self).update({name: vars(module)[name] for name in tables}, module=module, _built=True)
-        del vars(self)["training"]
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module(*args, **kwargs)
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            if "_built" not in vars(self):
-                raise
-            return getattr(self.module, name)
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if "_built" in vars(self) and name not in vars(self) and name != "module":
-            setattr(self.module, name, value)
-        else:
-            super().__setattr__(name, value)
-
-    def __delattr__(self, name: str) -> None:
-        delattr(self.module, name)
-
-    def __getitem__(self, key: Any) -> Any:
-        return self.module[key]
-
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.module[key] = value
-
-    def __delitem__(self, key: Any) -> None:
-        del self.module[key]
-
-    def __iter__(self) -> Any:
-        return iter(self.module)
-
-    def __len__(self) -> int:
-        return len(self.module)
-
-    def __bool__(self) -> bool:
-        return True
-
-    def __deepcopy__(self, memo: Any) -> nn.Module:
-        return copy.deepcopy(self.module, memo)
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return operator.getitem, ([self.module], 0)  # the module alone, without a process group
-
-    def no_sync(self) -> Any:
-        return self.module.no_sync()
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        self.module.zero_grad(set_to_none)
-
-    def state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.state_dict(*args, **kwargs)
-
-    def load_state_dict(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
-        if not hasattr(self.module, "module") and all(key.startswith("module.") for key in state_dict):
-            state_dict = {key.removeprefix("module."): value for key, value in state_dict.items()}
-        return self.module.load_state_dict(state_dict, strict, assign)
-
-    def train(self, mode: bool = True) -> "Replica":
-        self.module.train(mode)
-        return self
-
-    def apply(self, fn: Callable[[nn.Module], None]) -> "Replica":
-        self.module.apply(fn)
-        return self
-
-    def _apply(self, *args: Any, **kwargs: Any) -> "Replica":
-        self.module._apply(*args, **kwargs)
-        return self
-
-    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.named_modules(*args, **kwargs)
-
-    def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.named_parameters(*args, **kwargs)
-
-    def named_buffers(self, *args: Any, **kwargs: Any) -> Any:
-        return self.module.named_buffers(*args, **kwargs)

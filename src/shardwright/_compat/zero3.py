@@ -1,0 +1,261 @@
+"""The gathering and the reduction of DeepSpeed's ZeRO 3, without its step, master weights or optimizer state.
+
+- A parameter's *shard* is this rank's run of its flattened elements, padded to one length on all ranks.
+- A *gathered* parameter has its full value. A *released* one is an empty tensor.
+- A *persistent* parameter is never released by a module's hooks.
+"""
+
+import weakref
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from importlib import import_module
+from types import FunctionType, MethodType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from shardwright._compat.deepspeed import Config, do_nothing, hooking_weakly, initialize, require_names
+from shardwright._compat.patching import WeakHooks, patched
+from shardwright._compat.probes import require_attributes
+
+_PACKAGE = "deepspeed.runtime.zero"
+_GRADIENT_SHARDS = "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition"
+_GATHER_STREAM = "_DeepSpeedZeRoOffload__allgather_stream"
+
+MODULE_CALL = "_call_impl"  # the method behind `module(...)`, which runs the module's hooks
+
+_SCRIPT = nn.Module()  # the caller, in DeepSpeed's stack of running modules, of one that the script calls itself
+vars(_SCRIPT)["_external_params"] = {}
+
+
+class Converter:
+    """Does to a parameter what `deepspeed.zero.Init` does, but from a shard, so that no rank needs the full tensor.
+
+    Build it inside `starting`.
+    """
+
+    def __init__(self, config: Config) -> None:
+        self._partitioning = import_module(f"{_PACKAGE}.partition_parameters")
+        self._init = self._partitioning.Init(config_dict_or_path=config)
+
+    def convert(self, param: Any, shard: Any) -> None:
+        """Gives a parameter of the full shape its shard, and releases it."""
+        self._init._convert_to_deepspeed_param(param)
+        shard.ds_numel, shard.final_location = len(shard), None
+        shard.status = self._partitioning.PartitionedParamStatus.AVAILABLE
+        param.ds_tensor, param.ds_numel_aligned = shard, len(shard) * dist.get_world_size()
+        self._partitioning.free_param(param)
+
+
+def shard_of(param: Any) -> torch.Tensor:
+    return param.ds_tensor.detach()
+
+
+def is_released(param: Any) -> bool:
+    return not param.numel() and param.ds_numel > 0
+
+
+class Gatherer:
+    """Hooks a model of converted parameters, so that each module gathers its own and gradients are reduce-scattered.
+
+    `params` are the model's, but for those that an earlier model shares with it. Build it inside `starting`.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        *,
+        params: list[torch.Tensor],
+        trained: list[torch.Tensor],
+        config: Config,
+        device: torch.device,
+    ) -> None:
+        self._params = params
+        self._module, self._device, self._hooks = module, device, WeakHooks()
+        self._trained: list[Any] = trained
+        self._engine = _initialize(module, trained, config, self._hooks)
+        self._zero = self._engine.optimizer
+        self._offload = self._zero.parameter_offload if trained else self._zero  # its class for gathering
+        self._freed_buckets: list[tuple[Any, torch.Tensor]] = []
+        self._callers: list[nn.Module] = import_module(f"{_PACKAGE}.parameter_offload").FWD_MODULE_STACK
+        self.group: dist.ProcessGroup = self._engine.seq_data_parallel_group
+        self._engine.set_gradient_accumulation_boundary(False)  # there it would prepare for a step of its own
+        self._hide_hooks_from_compiler()
+        self._drop_references_to_model()
+        self._free_buckets()
+
+    def _hide_hooks_from_compiler(self) -> None:
+        """DeepSpeed does that for its hooks before a submodule's forward, but not for those after it."""
+        offload = self._offload
+        for handle in (offload.fwd_pre_hook, *offload.forward_hooks, *offload.backward_hooks):
+            table = handle.hooks_dict_ref()
+            if "_torchdynamo_disable" not in vars(table[handle.id]):  # only saves time
+                table[handle.id] = torch.compiler.disable(table[handle.id])
+
+    def _drop_references_to_model(self) -> None:
+        """DeepSpeed leaves the model on a stack of the process and on its parameters, so it would never be freed."""
+        self._callers[:] = [_SCRIPT]
+        for param in self._module.parameters():
+            attributes = vars(param)
+            for name in attributes.keys() & {"_z3_optimizer", "ds_z3_leaf_module"}:
+                if type(attributes[name]) not in weakref.ProxyTypes:  # as on a parameter of an earlier model
+                    attributes[name] = weakref.proxy(attributes[name])
+
+    def __del__(self) -> None:
+        """Each parameter has closures that refer to it. They would keep its shard until one more collection."""
+        for param in self._params:
+            attributes = vars(param)
+            for name in [name for name, value in attributes.items() if _is_deepspeeds_function(value)]:
+                del attributes[name]
+
+    # Parameters
+
+    def make_persistent(self, param: Any) -> None:
+        if not param.ds_persist:
+            self._offload.persistent_parameters.append(param)
+        param.ds_persist = param.is_external_param = True
+
+    def gather_persistent(self) -> None:
+        persistent = self._offload.persistent_parameters
+        for dtype in dict.fromkeys(param.dtype for param in persistent):
+            alike = [param for param in persistent if param.dtype == dtype]
+            alike[0].all_gather(alike)
+
+    def release_all(self) -> None:
+        """Releases the persistent parameters too."""
+        self._offload.partition_all_parameters()
+
+    @property
+    def gather_stream(self) -> torch.Stream:
+        """The stream on which an accelerator gathers. It waits for no other by itself."""
+        return getattr(self._offload, _GATHER_STREAM)
+
+    # The forward pass
+
+    @torch.compiler.disable
+    def begin_forward(self) -> int:
+        """From now on, a parameter that is read outside its own module is gathered. Returns `end_forward`'s token."""
+        self._engine._forward_prologue((), {})
+        self._callers.append(self._module)
+        return len(self._callers) - 1
+
+    @torch.compiler.disable
+    def end_forward(self, token: int) -> None:
+        del self._callers[token:]
+        self._engine._forward_epilogue()
+
+    def call_as_forward(self, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        """Runs a method under the root's hooks, which gather the parameters that it reads for its backward too."""
+        attributes = vars(self._module)
+        forward = attributes["forward"]
+
+        def once(*args: Any, **kwargs: Any) -> Any:
+            attributes["forward"] = forward
+            return method(*args, **kwargs)
+
+        attributes["forward"] = once
+        try:
+            return nn.Module._call_impl(self._module, *args, **kwargs)
+        finally:
+            attributes["forward"] = forward
+
+    def recover(self, modules: Iterable[nn.Module]) -> None:
+        """After a pass that raised, resets the counters of the modules' hooks and the order that they recorded."""
+        coordinator = self._offload.get_param_coordinator()
+        coordinator.release_backward_leftovers()
+        if not coordinator.is_invalid_trace():
+            coordinator._invalidate_trace()
+        for module in modules:
+            vars(module).update(ds_grads_remaining=0, applied_pre_backward_ref_cnt=0)
+
+    # The backward pass
+
+    def begin_backward(self, accumulating: Iterable[Any]) -> None:
+        """The pass will add to the gradient shards of the parameters in `accumulating`, and overwrite the others."""
+        while self._freed_buckets:
+            bucket, like = self._freed_buckets.pop()
+            bucket.buffer = torch.empty_like(like, device=self._device)
+        zero = self._zero
+        if not (gradient_shards := getattr(zero, _GRADIENT_SHARDS)):  # a model that only evaluates never has them
+            for param in self._trained:
+                dtype = zero._grad_accumulation_dtype(param)
+                gradient_shards[param.ds_id] = torch.zeros_like(param.ds_tensor, dtype=dtype, requires_grad=False)
+        zero._offload_boundary_param_ids = {param.ds_id for param in accumulating}
+        zero.backward_prologue()
+
+    def end_backward(self) -> None:
+        """Reduces what is left in the buckets."""
+        self._zero.overlapping_partition_gradients_reduce_epilogue()
+        self._free_buckets()
+
+    def gradient_shard(self, param: Any) -> torch.Tensor:
+        """Returns the mean gradient of the parameter's shard. It is fp32 if the parameters have several dtypes."""
+        return getattr(self._zero, _GRADIENT_SHARDS)[param.ds_id]
+
+    def _free_buckets(self) -> None:
+        """Between backward passes, a device's memory is better left to the allocator."""
+        if not self._trained or self._device.type == "cpu":
+            return
+        for bucket in self._zero.ipg_buckets.values():
+            if bucket.buffer is not None:
+                self._freed_buckets.append((bucket, bucket.buffer.to("meta")))
+                bucket.buffer = None
+
+
+def _initialize(module: nn.Module, trained: list[torch.Tensor], config: Config, hooks: WeakHooks) -> Any:
+    stage = import_module(f"{_PACKAGE}.stage3")
+    kind = stage.DeepSpeedZeroOptimizer_Stage3
+    set_up, create_hooks = kind._setup_for_real_optimizer, kind.create_reduce_and_remove_grad_hooks
+
+    def set_up_without_gradients(zero: Any, **_: object) -> None:
+        set_up(zero, allocate_grad_partitions=False)
+
+    def create_hooks_without_gathering(zero: Any) -> None:
+        """DeepSpeed gathers each parameter to hook its gradient, which only older versions of torch need."""
+        with ExitStack() as stack:
+            for param in trained:
+                stack.enter_context(patched(param, all_gather=do_nothing, partition=do_nothing))
+            create_hooks(zero)
+
+    with (
+        hooking_weakly(stage, hooks),
+        patched(stage, defragment=_unallocated_buffer),
+        patched(
+            kind,
+            initialize_optimizer_states=do_nothing,
+            _create_fp32_partitions=_without_masters,
+            _setup_for_real_optimizer=set_up_without_gradients,
+            create_reduce_and_remove_grad_hooks=create_hooks_without_gathering,
+        ),
+    ):
+        return initialize(module, trained, config)
+
+
+def _unallocated_buffer(shards: list[torch.Tensor]) -> torch.Tensor:
+    """DeepSpeed would join the shards, by way of the host, for a step of its own that it never takes."""
+    return shards[0].new_empty(()).expand(sum(shard.numel() for shard in shards))
+
+
+def _without_masters(zero: Any, **_: object) -> None:
+    zero.fp32_partitioned_groups_flat = [flat.detach() for flat in zero.fp16_partitioned_groups_flat]
+
+
+def _is_deepspeeds_function(value: object) -> bool:
+    return type(value) in (FunctionType, MethodType) and str(value.__module__).startswith("deepspeed.")
+
+
+def check() -> None:
+    """Call it after `select_device`."""
+    stage, offload = import_module(f"{_PACKAGE}.stage3"), import_module(f"{_PACKAGE}.parameter_offload")
+    partitioning, zero = import_module(f"{_PACKAGE}.partition_parameters"), stage.DeepSpeedZeroOptimizer_Stage3
+    require_attributes(stage, "defragment", "register_grad_hook")
+    require_attributes(offload, "FWD_MODULE_STACK")
+    require_attributes(import_module("deepspeed").DeepSpeedEngine, "_forward_prologue", "_forward_epilogue")
+    require_attributes(zero, "_grad_accumulation_dtype", "create_reduce_and_remove_grad_hooks", "backward_prologue")
+    require_attributes(nn.Module, MODULE_CALL)
+    require_names(zero.partition_grads, "_offload_boundary_param_ids", _GRADIENT_SHARDS)
+    require_names(zero._setup_for_real_optimizer, "_create_fp32_partitions", "initialize_optimizer_states")
+    require_names(offload.DeepSpeedZeRoOffload.__init__, _GATHER_STREAM, "persistent_parameters")
+    require_names(partitioning.Init._convert_to_deepspeed_param, "ds_tensor", "ds_persist", "is_external_param")
