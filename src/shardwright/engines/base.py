@@ -1,8 +1,8 @@
 """The protocol that every engine implements. The defaults are those of an engine that keeps everything whole."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, Protocol
 
@@ -211,16 +211,3 @@ class Engine:
     def as_shared_state(self, info: ParamInfo, whole: torch.Tensor) -> torch.Tensor:
         """Optimizer state of another shape than its weight's, in the form that the step can use."""
         return whole
-
-
-@contextmanager
-def patched(owner: Any, **replacements: Any) -> Iterator[None]:
-    """Replaces attributes of a library for the length of one constructor call."""
-    before = {name: getattr(owner, name) for name in replacements}
-    for name, value in replacements.items():
-        setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            setattr(owner, name, value)
