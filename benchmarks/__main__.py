@@ -15,7 +15,7 @@ import torch
 from benchmarks import report
 
 ROOT = Path(__file__).parents[1]
-GROUPS = ("import", "explain", "overhead", "step", "prepare", "host", "checkpoint", "counts")
+GROUPS = ("import", "explain", "scaling", "overhead", "step", "prepare", "host", "checkpoint", "counts")
 
 
 def measure(ranks, name, *arguments):
@@ -40,6 +40,8 @@ def measure_group(group, ranks, tiny):
         return measure(1, "imports", few)
     if group == "explain":
         return measure(1, "explain", few)
+    if group == "scaling":
+        return measure(1, "scaling", 10 if tiny else 1000, min(few, 3))
     if group == "overhead":
         return measure(1, "step", "single", "trifle", 3 * many)
     if group == "step":

@@ -54,6 +54,15 @@ def share_row(label, found, target=None):
     return label, *(f"{found[name]:.2f}" if name in found else "" for name in NAMES), verdict(found[NAMES[-1]], target)
 
 
+def scaling_table(found):
+    few = found["tensors"]
+    rows = [
+        (engine, duration(times["few"]), duration(times["many"]), f"{times['many'] / times['few']:.1f}×")
+        for engine, times in found["engines"].items()
+    ]
+    return table(("CPU time of `prepare` on one rank", f"{few:,} tensors", f"{10 * few:,} tensors", "ratio"), rows)
+
+
 def tables(results):
     facts, ranks, counts = results["machine"], results["ranks"], results["counts"]
     rows = [timed_row("`import`, against torch alone", results["import"], 1.05)]
@@ -104,6 +113,7 @@ def tables(results):
             table(("", *NAMES, "target"), rows),
             table(("", "shardwright", "target"), [(k, ratio(v), verdict(v["ratio"]["median"], t)) for k, v, t in own]),
             table(("stage of `prepare`", *prepares), stages),
+            scaling_table(results["scaling"]),
             table(("ranks", "meetings in `prepare`", "in `save`", "share written by a rank", "manifest bytes"), growth),
         ]
     )

@@ -22,6 +22,7 @@ import shardwright as sw
 from benchmarks.contenders import contenders, ours, without_our_hooks
 from benchmarks.engines import require_engine
 from benchmarks.models import Llama, Trifle, bytes_of, seeded
+from benchmarks.scaling import scaling  # noqa: F401  (a scenario, found by name)
 from benchmarks.timing import against, host_peak, in_turns, seconds, spread
 
 STAGES = {"make_plan": "plan", "agree": "agree", "stage": "compare, cast and copy", "apply_plan": "register and place"}

@@ -17,6 +17,7 @@ def test_make_bench_writes_json_a_table_and_a_plot(tmp_path):
     python("-m", "benchmarks", "--tiny", "--out", tmp_path, cwd=ROOT, timeout=600)
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["step"]["fsdp"].keys() == {"hand-written", "accelerate", "Fabric", "shardwright"}
+    assert {"single", "ddp", "fsdp"} <= results["scaling"]["engines"].keys()
     assert "| Steady step, fsdp |" in (tmp_path / "results.md").read_text() and (tmp_path / "performance.png").exists()
 
 
