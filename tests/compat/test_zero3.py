@@ -39,8 +39,7 @@ def start(job):
         converter = Converter(config)
         for param in model.parameters():
             converter.convert(param, torch.full((2,), job.rank + 1.0))
-        params = list(model.parameters())
-        return model, Gatherer(model, params=params, trained=params, config=config, device=job.device)
+        return model, Gatherer(model, list(model.parameters()), config, job.device)
 
 
 def forward(gatherer, method, *args):

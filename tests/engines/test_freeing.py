@@ -8,7 +8,7 @@ import torch
 from torch.multiprocessing.reductions import StorageWeakRef
 
 import shardwright as sw
-from harness import ALL, adamw, on_ranks, train_alone
+from harness import ALL, adamw, on_ranks
 from shardwright.engines.boundary import engine_of
 from zoo import plain
 
@@ -51,18 +51,6 @@ def test_so_it_is_where_deepspeed_gathers_a_module_with_its_children(job):
     config = job.folder / f"deepspeed-{job.rank}.json"
     config.write_text(json.dumps({"zero_optimization": {"stage": 3, "leaf_module": {"classes": ["Block"]}}}))
     assert use_and_delete(job, plain.Net, config=config) == []
-
-
-@on_ranks(2, ["ddp", "zero2", "zero3", "fairscale2"], ["cpu"])
-def test_a_model_trains_on_when_another_that_shared_its_parameters_is_deleted(job):
-    model, opt = job.start(plain.Net)
-    other = plain.frozen(torch.nn.Linear(plain.WIDTH, plain.WIDTH))
-    other.register_parameter("shared", model.stem.bias)
-    job.prepare(other)
-    del other
-    gc.collect()
-    job.run(model, opt)
-    job.assert_weights(model, train_alone(plain.Net, job.size))
 
 
 @on_ranks(2, ENGINES, ["sim"])

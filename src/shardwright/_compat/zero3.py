@@ -60,19 +60,11 @@ def is_released(param: Any) -> bool:
 class Gatherer:
     """Hooks a model of converted parameters, so that each module gathers its own and gradients are reduce-scattered.
 
-    `params` are the model's, but for those that an earlier model shares with it. Build it inside `starting`.
+    Build it inside `starting`.
     """
 
-    def __init__(
-        self,
-        module: nn.Module,
-        *,
-        params: list[torch.Tensor],
-        trained: list[torch.Tensor],
-        config: Config,
-        device: torch.device,
-    ) -> None:
-        self._params = params
+    def __init__(self, module: nn.Module, trained: list[torch.Tensor], config: Config, device: torch.device) -> None:
+        self._params = list(module.parameters())
         self._module, self._device, self._hooks = module, device, WeakHooks()
         self._trained: list[Any] = trained
         self._engine = _initialize(module, trained, config, self._hooks)
@@ -97,11 +89,10 @@ class Gatherer:
     def _drop_references_to_model(self) -> None:
         """DeepSpeed leaves the model on a stack of the process and on its parameters, so it would never be freed."""
         self._callers[:] = [_SCRIPT]
-        for param in self._module.parameters():
+        for param in self._params:
             attributes = vars(param)
             for name in attributes.keys() & {"_z3_optimizer", "ds_z3_leaf_module"}:
-                if type(attributes[name]) not in weakref.ProxyTypes:  # as on a parameter of an earlier model
-                    attributes[name] = weakref.proxy(attributes[name])
+                attributes[name] = weakref.proxy(attributes[name])
 
     def __del__(self) -> None:
         """Each parameter has closures that refer to it. They would keep its shard until one more collection."""

@@ -32,13 +32,7 @@ class Zero3(Zero):
             for info in self.params:
                 self.drop_values(info)
                 converter.convert(info.tensor, staged.pop(info))
-            self.gatherer = Gatherer(
-                self.module,
-                params=[info.tensor for info in self.params],
-                trained=[info.tensor for info in self.trained],
-                config=config,
-                device=device,
-            )
+            self.gatherer = Gatherer(self.module, [info.tensor for info in self.trained], config, device)
         self.apply_timeout(self.gatherer.group)
         for info in self.params:
             if info.aliased or not info.shape:  # no hook sees a parameter that is read through a list
