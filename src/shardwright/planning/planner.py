@@ -1,12 +1,12 @@
 """From surveys, optimizers, options and the world to a plan."""
 
-import gc
 from collections.abc import Sequence
 from dataclasses import replace
 
 import torch
 from torch.optim import Optimizer
 
+from shardwright._compat.layers import is_flat_shard
 from shardwright.distributed.world import World
 from shardwright.errors import ShardwrightError, listing
 from shardwright.log import dtype_text
@@ -20,6 +20,7 @@ from shardwright.planning.dtypes import HALVES, plan_dtypes
 from shardwright.planning.optimizers import OptimizerRequirements, requirements_of
 from shardwright.planning.placement import plan_placement
 from shardwright.planning.plan import ModelPlan, Plan
+from shardwright.planning.shards import choose_specs
 from shardwright.planning.survey import Survey
 from shardwright.planning.tensor_info import TensorInfo
 from shardwright.planning.walk import without_collections
@@ -34,39 +35,41 @@ def make_plan(
     engines: Sequence[Capabilities],
     must_fit: bool = True,
 ) -> Plan:
+    """Decides dtypes, blocks, the engine and every tensor's shard spec. It fills in the surveys' records."""
     requirements = _requirements_by_tensor(optimizers, world.device)
-    models = [_plan_model(survey, requirements, _share(options, survey, surveys), world) for survey in surveys]
+    models = [_plan_model(survey, requirements, _options_for(options, survey, surveys), world) for survey in surveys]
     chooser = Chooser(models, options, world, engines)
     plan = chooser.plan()
     if must_fit and optimizers:
         chooser.require_fit(plan)
     elif must_fit:  # it may never be trained, so only its weights are sure to be needed
         chooser.require_fit(replace(plan, memory=replace(plan.memory, gradients=0, optimizer=0)))
+    specs = choose_specs(chooser.classes, plan.capabilities, plan.mesh)
     for model in models:
-        plan_placement(model, plan)
+        plan_placement(model, plan, specs)
     return plan
 
 
-def _share(options: Options, survey: Survey, surveys: list[Survey]) -> Options:
+def _options_for(options: Options, survey: Survey, surveys: list[Survey]) -> Options:
     """The options without the paths that belong to other models of the call."""
     if len(surveys) == 1:
         return options
 
-    def mine(wanted: str | type) -> bool:
+    def applies(wanted: str | type) -> bool:
         return _mentions(survey, wanted) or not any(_mentions(other, wanted) for other in surveys)
 
     return replace(
         options,
-        dtypes={pattern: value for pattern, value in options.dtypes.items() if mine(pattern)},
-        hidden={pattern: value for pattern, value in options.hidden.items() if mine(pattern)},
-        blocks=None if options.blocks is None else tuple(filter(mine, options.blocks)) or None,
+        dtypes={pattern: value for pattern, value in options.dtypes.items() if applies(pattern)},
+        hidden={pattern: value for pattern, value in options.hidden.items() if applies(pattern)},
+        blocks=None if options.blocks is None else tuple(filter(applies, options.blocks)) or None,
     )
 
 
 def _mentions(survey: Survey, wanted: str | type) -> bool:
     if isinstance(wanted, type):
         return any(isinstance(module, wanted) for module in survey.modules.values())
-    return bool(select(wanted, survey.keys | {type(module).__name__ for module in survey.modules.values()}))
+    return bool(select(wanted, survey.fqns | {type(module).__name__ for module in survey.modules.values()}))
 
 
 def _requirements_by_tensor(
@@ -91,9 +94,6 @@ def _plan_model(
     _refuse_unusable(survey)
     params = [info for info in survey.tensors if info.kind == "parameter" and info.tensor.requires_grad]
     hidden = [info for info in params if info.hidden and id(info.tensor) not in (requirements or ())]
-    if hidden:
-        held = _held_by_any_optimizer()
-        hidden = [info for info in hidden if id(info.tensor) not in held]
     wanted = _asked_to_train(survey, options)
     adopted = [info for info in hidden if not wanted.isdisjoint(ancestors(info.fqn))]
     frozen = [info for info in hidden if wanted.isdisjoint(ancestors(info.fqn))]
@@ -119,9 +119,10 @@ def _plan_model(
     if frozen:
         owners = list(dict.fromkeys(_attribute(info, survey) for info in frozen))
         plan.warnings.append(
-            f"{listing(map(display_path, owners))}: these weights require gradients but are not registered, so no optimizer "
-            f"holds them and they stay frozen. To train them, pass hidden={dict.fromkeys(owners, 'train')}. "
-            "If they are meant to be frozen, call requires_grad_(False) on them."
+            f"{listing(map(display_path, owners))}: these weights require gradients but are not registered, and no "
+            "optimizer of this call holds them, so they are frozen. To train them, pass the optimizer that does, or "
+            f"hidden={dict.fromkeys(owners, 'train')}. If they are meant to be frozen, call requires_grad_(False) "
+            "on them."
         )
     narrow = [info for info in tensors if info.requirements and info.dtype in HALVES]
     if narrow and options.precision == "auto" and requirements is not None:
@@ -139,21 +140,10 @@ def _plan_model(
 
 
 def _attribute(info: TensorInfo, survey: Survey) -> str:
-    """The key of the attribute through which a hidden weight is reached."""
-    keys = ancestors(info.fqn)[::-1]
+    """The FQN of the attribute through which a hidden weight is reached."""
+    fqns = ancestors(info.fqn)[::-1]
     hidden = set(map(id, survey.hidden.values()))
-    return next(key for key in keys if key not in survey.by_fqn or id(survey.by_fqn[key]) in hidden)
-
-
-def _held_by_any_optimizer() -> set[int]:
-    """An optimizer may be prepared after its model, so every one that exists is asked."""
-    kinds, info = [Optimizer], []
-    while kinds:
-        info.append(kinds.pop())
-        kinds += info[-1].__subclasses__()
-    known = set(info)
-    optimizers = [thing for thing in gc.get_objects() if type(thing) in known]
-    return {id(p) for opt in optimizers for group in vars(opt).get("param_groups", ()) for p in group["params"]}
+    return next(fqn for fqn in fqns if fqn not in survey.by_fqn or id(survey.by_fqn[fqn]) in hidden)
 
 
 def _asked_to_train(survey: Survey, options: Options) -> set[str]:
@@ -162,13 +152,13 @@ def _asked_to_train(survey: Survey, options: Options) -> set[str]:
     for pattern in patterns:
         if not select(pattern, hidden):
             raise no_match("hidden", pattern, hidden, "no hidden weight")
-    return {key for pattern in patterns for key in select(pattern, hidden)}
+    return {fqn for pattern in patterns for fqn in select(pattern, hidden)}
 
 
 def _refuse_unusable(survey: Survey) -> None:
     for info in survey.tensors:
         tensor, where = info.tensor, display_path(info.path)
-        if is_dtensor(tensor) or hasattr(tensor, "ds_id") or hasattr(tensor, "_fsdp_flattened"):
+        if is_dtensor(tensor) or is_flat_shard(tensor):
             raise ShardwrightError(
                 f"{where} is already sharded.", "Pass the model before any fully_shard, FSDP or zero.Init call."
             )

@@ -9,6 +9,14 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
+from shardwright._compat.layers import DERIVED_ATTRIBUTES
+from shardwright._compat.modules import (
+    FORWARD_HOOK_TABLES,
+    buffer_table,
+    child_table,
+    non_persistent_names,
+    parameter_table,
+)
 from shardwright.paths import ancestors, fqn_of, join, matcher, no_match
 from shardwright.planning.tensor_info import TensorInfo
 from shardwright.planning.walk import walk, without_collections
@@ -16,13 +24,13 @@ from shardwright.planning.walk import walk, without_collections
 HIDDEN_CHILD = "_hidden"  # the child under which hidden things are registered
 PREPARED = "_shardwright"  # the attribute of a prepared model
 
-# `_flat_weights` is an RNN's second list of its own parameters, which it keeps up to date itself.
-_BOOKKEEPING = frozenset(vars(nn.Module())) | {"_flat_weights", "_flat_weight_refs", "_compiled_call_impl", PREPARED}
-_HOOKS = ("_forward_pre_hooks", "_forward_hooks")
+_BOOKKEEPING = frozenset(vars(nn.Module())) | DERIVED_ATTRIBUTES | {PREPARED}
 
 
 @dataclass(eq=False)
 class Survey:
+    """Everything that one model is made of."""
+
     root: nn.Module
     modules: dict[str, nn.Module] = field(default_factory=dict)  # by first path; parents come first
     hidden: dict[str, nn.Module] = field(default_factory=dict)  # the outermost modules that are not registered
@@ -34,19 +42,20 @@ class Survey:
         return {fqn_of(path): module for path, module in self.modules.items()}
 
     @cached_property
-    def keys(self) -> set[str]:
+    def fqns(self) -> set[str]:
         """Everything that an option's pattern can name."""
-        keys: set[str] = set()
+        fqns: set[str] = set()
         for path in (*self.modules, *(path for info in self.tensors for path in info.paths)):
-            key = fqn_of(path)
-            while key not in keys:
-                keys.add(key)
-                key = key.rpartition(".")[0]
-        return keys
+            fqn = fqn_of(path)
+            while fqn not in fqns:
+                fqns.add(fqn)
+                fqn = fqn.rpartition(".")[0]
+        return fqns
 
 
 @without_collections()
 def survey(root: nn.Module, hidden: Mapping[str, str]) -> Survey:
+    """Lists what the model holds. `hidden` is the option of that name, whose ignored paths are left out."""
     return _Surveyor(root, [pattern for pattern, what in hidden.items() if what == "ignore"]).run()
 
 
@@ -54,11 +63,11 @@ def survey_registered(root: nn.Module, hidden: Mapping[str, nn.Module | torch.Te
     """The registered tensors, and those of the given hidden members. It searches for nothing else."""
     surveyor = _Surveyor(root, [])
     surveyor.add_module("", root, False, ())
-    for key, member in hidden.items():
+    for fqn, member in hidden.items():
         if isinstance(member, nn.Module):
-            surveyor.add_module(key, member, True, ())
+            surveyor.add_module(fqn, member, True, ())
         else:
-            info: TensorInfo = TensorInfo(tensor=member, kind="parameter", hidden=True, paths=[key], fqns=[key])
+            info: TensorInfo = TensorInfo(tensor=member, kind="parameter", hidden=True, paths=[fqn], fqns=[fqn])
             surveyor.infos.setdefault(id(member), info)
     return list(surveyor.infos.values())
 
@@ -70,7 +79,7 @@ def _lost_ties(root: nn.Module) -> dict[int, torch.Tensor]:
         ties = vars(module).get("all_tied_weights_keys")
         if ties and isinstance(ties, dict):
             weights = dict(module.named_parameters(remove_duplicate=False))
-            for copy, source in ((weights.get(target), weights.get(key)) for target, key in ties.items()):
+            for copy, source in ((weights.get(target), weights.get(fqn)) for target, fqn in ties.items()):
                 if copy is not None and source is not None and copy is not source and copy.is_meta:
                     lost[id(copy)] = source
     return lost
@@ -93,13 +102,15 @@ class _Surveyor:
         while self.unsearched:
             prefix, module = self.unsearched.popleft()
             for name, value in vars(module).items():
-                if name in _BOOKKEEPING and not (name in _HOOKS and value):
+                if name in _BOOKKEEPING and not (name in FORWARD_HOOK_TABLES and value):
                     continue
-                if name in _HOOKS:
+                if name in FORWARD_HOOK_TABLES:
                     value = list(value.values())  # their ids differ from rank to rank
                 for path, held in walk(value, join(prefix, name), seen, self.is_ignored):
                     if isinstance(held, torch.Tensor):
-                        if name not in _HOOKS and not self.is_ignored(path):  # hooks hold what they have observed
+                        if name not in FORWARD_HOOK_TABLES and not self.is_ignored(
+                            path
+                        ):  # hooks hold what they have observed
                             unregistered.append((path, held))
                     elif id(held) not in self.known and not self.is_ignored(path) and self.is_part(held):
                         self.result.hidden[path] = held
@@ -109,7 +120,7 @@ class _Surveyor:
         self.result.tensors = list(self.infos.values())
         for pattern in self.ignored.keys() - self.matched:
             hidden = [*self.result.hidden, *(info.path for info in self.result.tensors if info.hidden)]
-            raise no_match("hidden", pattern, {key for p in hidden for key in ancestors(fqn_of(p))}, "nothing hidden")
+            raise no_match("hidden", pattern, {fqn for p in hidden for fqn in ancestors(fqn_of(p))}, "nothing hidden")
         return self.result
 
     def is_ignored(self, path: str, _value: Any = None) -> bool:
@@ -129,7 +140,7 @@ class _Surveyor:
             self.result.modules[path] = module
             self.unsearched.append((path, module))
         tables: dict[Literal["parameter", "buffer"], Mapping[str, torch.Tensor | None]]
-        tables = {"parameter": module._parameters, "buffer": module._buffers}
+        tables = {"parameter": parameter_table(module), "buffer": buffer_table(module)}
         for kind, table in tables.items():
             for name, tensor in table.items():
                 if tensor is None:
@@ -142,9 +153,9 @@ class _Surveyor:
                     info.owners.append((module, name))
                 if info.hidden == hidden:
                     info.paths.append(join(path, name))
-                    if name not in module._non_persistent_buffers_set:
+                    if name not in non_persistent_names(module):
                         info.fqns.append(fqn_of(info.paths[-1]))
-        for name, child in module._modules.items():
+        for name, child in child_table(module).items():
             if child is not None and name != HIDDEN_CHILD and not (hidden and self.is_ignored(join(path, name))):
                 self.add_module(join(path, name), child, hidden, (*above, id(module)))
 
