@@ -110,6 +110,12 @@ def do_nothing(*_args: object, **_kwargs: object) -> None:
     """Stands in for a function of DeepSpeed that we skip."""
 
 
+def import_for_checks() -> None:
+    """Imports DeepSpeed for the CPU, unless it has a device already."""
+    if "deepspeed" not in sys.modules:
+        select_device(torch.device("cpu"))
+
+
 def require_names(function: Any, *names: str) -> None:
     """Raises unless the function, which may be decorated, uses these attributes or globals.
 
@@ -127,7 +133,7 @@ def require_names(function: Any, *names: str) -> None:
 
 
 def check() -> None:
-    """Call it after `select_device`."""
+    import_for_checks()
     engine = import_module("deepspeed").DeepSpeedEngine
     require_attributes(import_module("deepspeed.accelerator.real_accelerator"), "ds_accelerator")
     require_attributes(import_module("deepspeed.comm.torch"), "build_shm_op")

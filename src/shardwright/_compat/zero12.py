@@ -6,7 +6,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardwright._compat.deepspeed import Config, do_nothing, hooking_weakly, initialize, require_names
+from shardwright._compat.deepspeed import (
+    Config,
+    do_nothing,
+    hooking_weakly,
+    import_for_checks,
+    initialize,
+    require_names,
+)
 from shardwright._compat.patching import WeakHooks, patched
 from shardwright._compat.probes import require_attributes
 
@@ -72,7 +79,7 @@ class FlatBuffer:
 
 
 def check() -> None:
-    """Call it after `select_device`."""
+    import_for_checks()
     stage = import_module(_MODULE)
     zero = stage.DeepSpeedZeroOptimizer
     require_attributes(stage, "register_grad_hook")

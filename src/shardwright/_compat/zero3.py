@@ -16,7 +16,14 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardwright._compat.deepspeed import Config, do_nothing, hooking_weakly, initialize, require_names
+from shardwright._compat.deepspeed import (
+    Config,
+    do_nothing,
+    hooking_weakly,
+    import_for_checks,
+    initialize,
+    require_names,
+)
 from shardwright._compat.patching import WeakHooks, patched
 from shardwright._compat.probes import require_attributes
 
@@ -238,7 +245,7 @@ def _is_deepspeeds_function(value: object) -> bool:
 
 
 def check() -> None:
-    """Call it after `select_device`."""
+    import_for_checks()
     stage, offload = import_module(f"{_PACKAGE}.stage3"), import_module(f"{_PACKAGE}.parameter_offload")
     partitioning, zero = import_module(f"{_PACKAGE}.partition_parameters"), stage.DeepSpeedZeroOptimizer_Stage3
     require_attributes(stage, "defragment", "register_grad_hook")
