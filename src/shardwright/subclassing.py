@@ -1,0 +1,2 @@
+def own_class(thing: object) -> type:
+    return getattr(type(thing), "_unprepared", type(thing))
