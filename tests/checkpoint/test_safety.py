@@ -166,8 +166,8 @@ def test_a_manifest_cannot_name_other_classes_or_folders_or_a_later_version(job)
         with refusal(phrase):
             sw.load(job.folder)
     assert "this" not in sys.modules
-    rewrite(job.folder, lambda manifest: manifest.update(version=2))
-    with refusal("version 2", "upgrade"):
+    rewrite(job.folder, lambda manifest: manifest.update(version=3))
+    with refusal("version 3", "upgrade"):
         sw.load(job.folder)
 
 

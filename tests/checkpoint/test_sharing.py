@@ -18,7 +18,7 @@ from safetensors.torch import load_file
 import shardwright as sw
 from harness import on_ranks, refusal
 from harness.programs import finish, started, until
-from shardwright.checkpoint import tensorfile, writer
+from shardwright.checkpoint import datafile, tensorfile
 from zoo.plain import Net
 
 SAMPLE = Path(__file__).with_name("format-1")
@@ -66,13 +66,13 @@ def stopped_in(work):
     """Yields another job's process id, stopped once it has written its first data file."""
 
     def write_and_stop(*arguments, **settings):
-        tensorfile.write_tensors = writer.write_tensors = write
+        tensorfile.write_tensors = datafile.write_tensors = write
         written = write(*arguments, **settings)
         os.kill(os.getpid(), signal.SIGSTOP)
         return written
 
     def other_job():
-        tensorfile.write_tensors = writer.write_tensors = write_and_stop
+        tensorfile.write_tensors = datafile.write_tensors = write_and_stop
         work()
 
     write = tensorfile.write_tensors
@@ -207,13 +207,13 @@ def test_a_job_of_two_ranks_shares_a_path_with_another_job(job, background):
 @on_ranks(1, ["single"], ["cpu"])
 def test_what_killed_saves_left_is_cleared_though_their_workers_live(job):
     def save_with_a_worker(path):
-        write = writer.write_tensors
+        write = datafile.write_tensors
 
         def fork_and_write(*arguments):
             fork(until, lambda: not (job.folder / "running").exists())
             return write(*arguments)
 
-        writer.write_tensors = fork_and_write
+        datafile.write_tensors = fork_and_write
         sw.save(path, filled(1))
 
     run = job.folder / "run"

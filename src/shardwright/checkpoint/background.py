@@ -9,12 +9,12 @@ from concurrent.futures import Future
 
 import torch
 
-from shardwright.checkpoint.writer import Share
+from shardwright._compat.exit_handlers import run_exit_handlers
 from shardwright.distributed.control import ControlChannel
 from shardwright.distributed.groups import open_control_channel
 from shardwright.log import logger
 
-_lines: dict[ControlChannel, ControlChannel] = {}
+_channels: dict[ControlChannel, ControlChannel] = {}
 _pending: "_Saving | None" = None
 _staging = torch.empty(0, dtype=torch.uint8, device="cpu")
 
@@ -28,22 +28,24 @@ class _Saving(Future[None]):
         super().result()
 
 
-def line_beside(control: ControlChannel) -> ControlChannel:
-    """A group for the thread, whose exchanges must not interleave with the loop's."""
-    if control not in _lines:
-        _lines[control] = open_control_channel(control.timeout)
-    return _lines[control]
+def channel_beside(control: ControlChannel) -> ControlChannel:
+    """Returns a channel for the thread, whose exchanges must not interleave with the loop's."""
+    if control not in _channels:
+        _channels[control] = open_control_channel(control.timeout)
+    return _channels[control]
 
 
-def detach(share: Share) -> None:
-    """Copies the share to the host, safe from the next step. The buffer is kept, since fresh pages are slow."""
+def copy_to_host(chunks: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """Returns copies that the next step cannot change. Their buffer is kept, since fresh pages are slow."""
     global _staging
-    sizes = [-(-run.elements.nbytes // 16) * 16 for run in share.values()]
+    sizes = [-(-chunk.nbytes // 16) * 16 for chunk in chunks.values()]
     if len(_staging) < sum(sizes):
         _staging = _staging.new_empty(0)  # first, so that the two never exist together
         _staging = _staging.new_empty(sum(sizes) + (1 << 20))
-    for run, place in zip(share.values(), _staging[: sum(sizes)].split(sizes), strict=True):
-        run.elements = place[: run.elements.nbytes].view(run.elements.dtype).copy_(run.elements)
+    return {
+        name: place[: chunk.nbytes].view(chunk.dtype).view(chunk.shape).copy_(chunk)
+        for (name, chunk), place in zip(chunks.items(), _staging[: sum(sizes)].split(sizes), strict=True)
+    }
 
 
 def start(work: Callable[[], None]) -> Future[None]:
@@ -76,12 +78,12 @@ def wait() -> None:
 
 
 def _fail_at_exit() -> None:
-    """Python has joined the thread by now. An exception here would leave the exit status 0."""
+    """Exits with status 1 if a save failed unseen. An exception in an exit handler would leave the status 0."""
     if _pending and _pending.done() and _pending.exception() and not _pending.reported:
         print(f"ShardwrightError: {_pending.exception()}", file=sys.stderr)
         sys.last_value = _pending.exception()  # as for an uncaught exception, after which no peer is waited for
         atexit.unregister(_fail_at_exit)
-        atexit._run_exitfuncs()
+        run_exit_handlers()
         sys.stdout.flush()
         sys.stderr.flush()
         os._exit(1)

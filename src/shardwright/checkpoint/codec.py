@@ -16,6 +16,7 @@ import torch
 
 from shardwright.errors import ShardwrightError
 from shardwright.log import dtype_text
+from shardwright.subclassing import own_class
 
 _COLLECTIONS: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "ordered": OrderedDict, "counter": Counter}
@@ -32,10 +33,11 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 def package_of(thing: Any) -> str:
-    """Where the classes that its state may hold are defined."""
-    kind = getattr(type(thing), "_unprepared", type(thing))
-    top = kind.__module__.partition(".")[0]
-    return "torch.optim" if top == "torch" else "" if top in sys.stdlib_module_names - {"__main__"} else top
+    """Returns the package whose classes the object's state may hold."""
+    top = own_class(thing).__module__.partition(".")[0]
+    if top == "torch":
+        return "torch.optim"
+    return "" if top in sys.stdlib_module_names - {"__main__"} else top
 
 
 def _name(kind: type) -> str:
@@ -60,7 +62,7 @@ def _blank(kind: type) -> Any:
 
 
 def encode(value: Any, where: str, tensor: Callable[[torch.Tensor, str], Any], package: str = "") -> Any:
-    """`tensor` stores a tensor and returns what stands for it. What `decode` could not rebuild is refused."""
+    """Returns the value as JSON, or refuses what `decode` could not rebuild. `tensor` stores one and names it."""
 
     def visit(value: Any, where: str, above: tuple[int, ...]) -> Any:
         kind = type(value)
@@ -79,9 +81,9 @@ def encode(value: Any, where: str, tensor: Callable[[torch.Tensor, str], Any], p
             return {"sparse": inner([value.indices(), value.values(), value.shape], ".sparse")}
         if kind is list or kind is deque or _TAGS.get(kind) in _COLLECTIONS:
             items = [inner(item, f"[{index}]") for index, item in enumerate(value)]
-            return (
-                items if kind is list else {"deque": [items, value.maxlen]} if kind is deque else {_TAGS[kind]: items}
-            )
+            if kind is deque:
+                return {"deque": [items, value.maxlen]}
+            return items if kind is list else {_TAGS[kind]: items}
         if kind in _TAGS or (kind is defaultdict and value.default_factory in _FACTORIES.values()):
             pairs = [[inner(key, f".key{i}"), inner(item, f"[{key!r}]")] for i, (key, item) in enumerate(value.items())]
             return {_TAGS[kind]: pairs} if kind in _TAGS else {"default": [value.default_factory.__name__, pairs]}
@@ -97,7 +99,7 @@ def encode(value: Any, where: str, tensor: Callable[[torch.Tensor, str], Any], p
         raise ShardwrightError(
             f"{where} is a {kind.__name__}, which load() could not rebuild without running code.",
             "Store numbers, text, tensors, lists and dicts instead.",
-            _ALLOW * (not callable(value)),
+            "" if callable(value) else _ALLOW,
         )
 
     return visit(value, where, ())
@@ -165,7 +167,10 @@ def decode(tree: Any, tensor: Callable[[Any], torch.Tensor], package: str = "") 
         thing = _blank(kind)
         slots = {name: slot for base in kind.__mro__ for name, slot in vars(base).items() if _is_slot(base, slot)}
         for name, item in body[1].items():  # past any property or `__setattr__`
-            slots[name].__set__(thing, visit(item)) if name in slots else vars(thing).update({name: visit(item)})
+            if name in slots:
+                slots[name].__set__(thing, visit(item))
+            else:
+                vars(thing)[name] = visit(item)
         return thing
 
     return visit(tree)

@@ -1,7 +1,10 @@
-"""Turns the objects of a `save` call into a manifest and this rank's share of the tensors."""
+"""Turns the objects of a `save` call into the manifest's entries and the tensors that this rank could write.
+
+Each tensor, and each parameter's optimizer state, is described by one rank: the one that holds its first element.
+"""
 
 import dataclasses
-import zlib
+from collections.abc import Callable, Collection
 from functools import partial
 from typing import Any
 
@@ -9,81 +12,88 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from shardwright.checkpoint import records
 from shardwright.checkpoint.codec import encode, package_of
-from shardwright.checkpoint.layout import layout_of
-from shardwright.checkpoint.slots import Slot, flat_range, named_slots, slot_of, slots_of, with_extra_state
-from shardwright.checkpoint.writer import Share
+from shardwright.checkpoint.datafile import json_tensor
+from shardwright.checkpoint.export_layout import layout_of
+from shardwright.checkpoint.objects import STATEFUL_KINDS
+from shardwright.checkpoint.tiling import Tiling, in_one_file, slices_within, tiling_of
 from shardwright.distributed import rng
 from shardwright.distributed.control import digest
 from shardwright.distributed.fingerprint import fingerprint
+from shardwright.distributed.sharding import ShardSpec
 from shardwright.distributed.world import World
 from shardwright.errors import ShardwrightError
 from shardwright.log import dtype_text
 from shardwright.nested import is_dtensor, local_tensor, map_tensors
+from shardwright.planning.tensor_info import TensorInfo
 from shardwright.step.ema import EMA
 from shardwright.step.optimizer import stepper_of
 
-_SMALL = 1 << 12  # elements; fewer are not worth dividing among the ranks that all have them
-
-
-def states_in_rows(optimizer: Optimizer) -> dict[Any, Any]:
-    """Its state, with whole tensors for DTensors that are not split as their weight is. All ranks call it."""
-
-    def settle(param: Any, tensor: Any) -> torch.Tensor:
-        alike = is_dtensor(tensor) and (tensor.shape, tensor.placements) == (param.shape, param.placements)
-        return tensor.full_tensor() if is_dtensor(tensor) and not alike else tensor
-
-    return {
-        param: map_tensors(state, partial(settle, param), objects=True) if is_dtensor(param) else state
-        for param, state in optimizer.state.items()
-    }
-
 
 class Collector:
-    """Nothing here communicates, so a refusal on one rank can be told to all."""
+    """One rank's side of a save. Only `gather_state` communicates, so a refusal elsewhere can be told to all ranks."""
 
     def __init__(self, world: World, trainable_only: bool) -> None:
         self.world, self.trainable_only = world, trainable_only
-        self.share = Share()
-        self.entries: dict[str, list[str]] = {}  # the names in the share of each thing that `own` added
+        self.shards: dict[str, torch.Tensor] = {}  # what this rank holds of the manifest's tensors
+        self.tilings: dict[str, Tiling] = {}  # of those that it describes
+        self.own: dict[str, dict[str, torch.Tensor]] = {}  # the tensors of each value that may differ by rank
+        self.gathered: dict[int, torch.Tensor] = {}  # the results of `gather_state`, by id
 
-    def add(self, name: str, slot: Slot, span: tuple[int, int], part: torch.Tensor, shards: int) -> None:
-        """Ranks that hold the same elements each write some of them."""
-        copies, copy, length = self.world.size // shards, self.world.rank // shards, span[1] - span[0]
-        if slot.info is None or not slot.info.engine.options.audit:  # the copies may differ, and rank 0's counts
-            start, stop = 0, length if copy == 0 else 0
-        elif length < _SMALL * copies or not part.is_contiguous():
-            start, stop = 0, length * (copy == zlib.crc32(name.encode()) % copies)
-        else:
-            start, stop = length * copy // copies, length * (copy + 1) // copies
-        if stop > start or (self.world.is_main and 0 in slot.shape):
-            self.share.add(name, slot.shape, span[0] + start, part.reshape(-1)[start:stop])
+    def gather_state(self, optimizer: Optimizer) -> dict[Any, Any]:
+        """Returns its state, with full tensors for DTensors that are sharded otherwise than their parameter."""
 
-    def shared(self, value: Any, where: str, package: str = "") -> Any:
-        """A value of which rank 0's counts. The others check theirs too."""
-        return encode(value, where, (self.share if self.world.is_main else Share()).add_whole, package)
+        def gather(param: Any, tensor: Any) -> torch.Tensor:
+            if not is_dtensor(tensor) or (tensor.shape, tensor.placements) == (param.shape, param.placements):
+                return tensor
+            full = tensor.full_tensor()
+            self.gathered[id(full)] = full
+            return full
+
+        return {
+            param: map_tensors(state, partial(gather, param), objects=True) if is_dtensor(param) else state
+            for param, state in optimizer.state.items()
+        }
+
+    def add_shard(self, name: str, info: TensorInfo, spec: ShardSpec, shard: torch.Tensor) -> None:
+        replicas_agree = records.is_prepared(info) and info.engine.options.audit  # or else the first one's counts
+        tiling = tiling_of(spec, shard.dtype, replicas_agree)
+        self.shards[name] = _plain(shard)
+        if tiling.first_rank == self.world.rank:
+            self.tilings[name] = tiling
+
+    def add_full(self, tensor: torch.Tensor, where: str) -> str:
+        """Adds a tensor that this rank writes alone, and returns its name."""
+        name = _add(self.shards, "", tensor, where)
+        self.tilings[name] = in_one_file(tensor.dtype, tensor.shape, self.world.rank, self.world.size)
+        return name
+
+    def from_main(self, value: Any, where: str, package: str = "") -> Any:
+        """Encodes a value of which rank 0's counts. The other ranks only check theirs."""
+        store: Callable[[torch.Tensor, str], str] = self.add_full if self.world.is_main else partial(_add, {}, "")
+        return encode(value, where, store, package)
 
     def model(self, name: str, model: nn.Module) -> dict[str, Any]:
-        slots = [slot for slot in slots_of(model) if slot.trains or not (self.trainable_only and _is_weight(slot))]
-        for slot in slots:
-            if _is_weight(slot):
-                self.add(f"{name}/{slot.key}", slot, slot.span, slot.part, slot.shards)
-            elif self.world.is_main:
-                self.share.add_whole(slot.part, f"{name}/{slot.key}")
-        extra = {key: module.get_extra_state() for key, module in with_extra_state(model).items()}
+        tensors = records.model_tensors(model)
+        if self.trainable_only:
+            tensors = {info: keys for info, keys in tensors.items() if not _is_frozen_parameter(info)}
+        for info, keys in tensors.items():
+            self.add_shard(f"{name}/{keys[0]}", info, info.spec, records.local_shard(info))
+        extra = {key: module.get_extra_state() for key, module in records.with_extra_state(model).items()}
         return {
-            "keys": [slot.keys for slot in slots],
-            "extra_state": self.shared(extra, f"{name}: get_extra_state()"),
+            "keys": list(tensors.values()),
+            "extra_state": self.from_main(extra, f"{name}: get_extra_state()"),
             "export": dataclasses.asdict(layout_of(model)) if self.world.is_main else None,
         }
 
     def ema(self, name: str, ema: EMA) -> dict[str, Any]:
         ema._require_own_weights("save()")
         for info, average in ema._averages.items():
-            self.add(f"{name}/{info.fqn}", slot_of(info), flat_range(info.spec), average, slot_of(info).shards)
+            self.add_shard(f"{name}/{info.fqn}", info, info.spec, average)
         return {"decay": ema.decay, "keys": [info.fqn for info in ema._averages]}
 
-    def optimizer(self, name: str, optimizer: Optimizer, states: Any, models: list[nn.Module]) -> dict[str, Any]:
+    def optimizer(self, name: str, optimizer: Optimizer, state: Any, models: list[nn.Module]) -> dict[str, Any]:
         stepper, package = stepper_of(optimizer), package_of(optimizer)
         if stepper and stepper.window.micro_step:
             raise ShardwrightError(
@@ -91,64 +101,96 @@ class Collector:
                 f"{stepper.window.size} micro-batches), whose gradients a checkpoint does not hold.",
                 "Save after a real step: `if opt.stepped: sw.save(...)`.",
             )
-        slots, outside = named_slots(optimizer, models)
+        infos, outside = records.optimizer_tensors(optimizer, models)
         for key in outside:
-            self.add(f"{name}/{key}", slots[key], slots[key].span, slots[key].part, 1)
-        keys = {id(slot.tensor): key for key, slot in slots.items()}
+            self.add_shard(f"{name}/{key}", infos[key], infos[key].spec, records.local_shard(infos[key]))
+        keys = {id(info.tensor): key for key, info in infos.items()}
         settings = [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
-        trees = {key: self.state(f"{name}/{key}", s, states.get(s.tensor), package) for key, s in slots.items()}
+        trees = {
+            key: self.param_state(f"{name}/{key}", info, state.get(info.tensor), package) for key, info in infos.items()
+        }
+        common = {key: value for key, value in state.items() if isinstance(key, str)}
         scaler = stepper.window.scaler if stepper else None
         return {
             "class": type(optimizer).__name__,
             "groups": [[keys[id(param)] for param in group["params"]] for group in optimizer.param_groups],
-            "settings": self.shared(settings, f"{name}: param_groups", package),
+            "settings": self.from_main(settings, f"{name}: param_groups", package),
             "outside": outside,
             "state": {key: tree for key, tree in trees.items() if tree},
-            "common": self.shared({k: v for k, v in states.items() if isinstance(k, str)}, f"{name}: state", package),
+            "common": self.from_main(common, f"{name}: state", package),
             "steps": stepper.window.steps if stepper else 0,
             "loss_scale": dataclasses.asdict(scaler) if scaler else None,
         }
 
-    def state(self, name: str, slot: Slot, state: Any, package: str) -> dict[str, Any] | None:
-        """Adds this rank's part of one weight's state. One of the ranks returns its description."""
-        info = slot.info
-        optim_shard, span = (info.optim_shard, flat_range(info.optim_spec)) if info else (slot.tensor, slot.span)
-        if not state or optim_shard is None:
+    def param_state(self, name: str, info: TensorInfo, state: Any, package: str) -> dict[str, Any] | None:
+        """Adds this rank's shards of one parameter's optimizer state, and returns its description if that is ours."""
+        stepped, spec = records.optim_shard(info), records.optim_spec(info)
+        if not state or stepped is None:
             return None
-        shards = info.optim_spec.shards.size if info else 1
-        first = span[0] == 0 and self.world.rank // shards == zlib.crc32(name.encode()) % (self.world.size // shards)
+        describes = tiling_of(spec, info.tensor.dtype, replicas_agree=False).first_rank == self.world.rank
+        local_shape = local_tensor(stepped).shape
 
-        def tensor(value: torch.Tensor, where: str) -> Any:
-            if not where.endswith("['step']") and value.shape in (local_tensor(optim_shard).shape, slot.shape):
-                part = local_tensor(value)
-                whole = part.shape == slot.shape and part.numel() != span[1] - span[0]
-                self.add(where, slot, span, part.reshape(-1)[slice(*span)] if whole else part, shards)
-                return {"like_weight": where}
-            return self.share.add_whole(value, where) if first else None
+        def store(value: torch.Tensor, where: str) -> Any:
+            local, is_step = local_tensor(value), where.endswith("['step']")
+            # A gathered tensor is a full one, even if it happens to have a shard's shape, as a row statistic may.
+            if not is_step and local.shape == local_shape and id(value) not in self.gathered:
+                self.add_shard(where, info, spec, local)
+            elif not is_step and local.shape == info.shape:
+                self.add_shard(where, info, spec, spec.select(local))
+            else:
+                return self.add_full(value, where) if describes else None
+            return {"like_weight": where}
 
-        tree = encode(dict(state), name, tensor, package)
-        return {"dtype": dtype_text(slot.tensor.dtype), "values": tree} if first else None
+        tree = encode(dict(state), name, store, package)
+        return {"dtype": dtype_text(info.tensor.dtype), "values": tree} if describes else None
 
-    def own(self, kinds: dict[str, list[Any]]) -> dict[str, int]:
-        """Adds what may differ from rank to rank, and returns a digest of each."""
+    def rank_states(self, kinds: dict[str, list[Any]]) -> dict[str, int]:
+        """Adds the values that may differ from rank to rank, and returns a digest of each."""
         values = {"random": (rng.capture(self.world.device), "")}
-        for kind in ("scheduler", "loader", "other object"):
+        for kind in STATEFUL_KINDS:
             values |= {f"{kind} {i}": (thing.state_dict(), package_of(thing)) for i, thing in enumerate(kinds[kind])}
-        digests = {}
+        digests, prefix = {}, f"rank {self.world.rank}/"
         for name, (value, package) in values.items():
-            prefix, before = f"rank {self.world.rank}/", len(self.share)
-            tree = encode(value, name, lambda t, where, p=prefix: self.share.add_whole(t, p + where), package)  # type: ignore[misc]
-            prints = [fingerprint(run.elements) for run in list(self.share.values())[before:]]
-            digests[name] = digest((repr(tree).replace(prefix, ""), prints))
-            self.share.add_json(f"{prefix}{name}.json", tree)
-            self.entries[name] = list(self.share)[before:]
+            tensors = self.own[name] = {}
+            tree = encode(value, name, partial(_add, tensors, prefix), package)
+            digests[name] = digest((repr(tree).replace(prefix, ""), [fingerprint(t) for t in tensors.values()]))
+            tensors[f"{prefix}{name}.json"] = json_tensor(tree)
         return digests
 
-    def leave_to_main(self, alike: set[str]) -> None:
-        for name in () if self.world.is_main else alike:
-            for entry in self.entries[name]:
-                del self.share[entry]
+    def own_tensors(self, differ_by_rank: Collection[str]) -> dict[str, torch.Tensor]:
+        """Returns the tensors of `rank_states` that this rank writes. Values that all share are left to rank 0."""
+        written = [tensors for name, tensors in self.own.items() if self.world.is_main or name in differ_by_rank]
+        return {name: tensor for tensors in written for name, tensor in tensors.items()}
+
+    def chunks(self, tilings: dict[str, Tiling]) -> dict[str, torch.Tensor]:
+        """Returns what the manifest's tilings give this rank to write."""
+        chunks, rank = {}, self.world.rank
+        for name, tiling in tilings.items():
+            if (chunk := tiling.chunk_of(rank)) is None:
+                continue
+            shard, box = self.shards.get(name), tiling.shard_of(rank)
+            if shard is None or (shard.dtype, shard.numel()) != (tiling.dtype, box.numel):
+                held = "none" if shard is None else f"{shard.numel()} of {dtype_text(shard.dtype)}"
+                raise ShardwrightError(
+                    f"rank {rank} should hold {box.numel} {dtype_text(tiling.dtype)} values of {name}, and has {held}.",
+                    "Make every change to a model or to an optimizer's state on all ranks.",
+                )
+            chunks[name] = shard.reshape(box.sizes)[slices_within(box, chunk)]
+        return chunks
 
 
-def _is_weight(slot: Slot) -> bool:
-    return slot.trains or slot.info is not None or isinstance(slot.tensor, nn.Parameter)
+def _plain(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().as_subclass(torch.Tensor)
+
+
+def _add(tensors: dict[str, torch.Tensor], prefix: str, tensor: torch.Tensor, where: str) -> str:
+    """Adds the tensor under a name that is free, and returns that."""
+    name = prefix + where
+    while name in tensors:
+        name += "+"
+    tensors[name] = _plain(tensor)
+    return name
+
+
+def _is_frozen_parameter(info: TensorInfo) -> bool:
+    return (records.is_prepared(info) or isinstance(info.tensor, nn.Parameter)) and not records.is_trainable(info)

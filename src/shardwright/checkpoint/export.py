@@ -1,4 +1,4 @@
-"""`export`, from a live model or from a checkpoint: safetensors, one tensor in memory at a time."""
+"""`export`, from a model or from a checkpoint: safetensors, one tensor in memory at a time."""
 
 import json
 import os
@@ -13,9 +13,9 @@ import torch
 from torch import nn
 
 from shardwright.checkpoint import drafts, folder, tensorfile
-from shardwright.checkpoint.layout import Layout, items_of, layout_of
-from shardwright.checkpoint.load import well_formed
-from shardwright.checkpoint.reader import Checkpoint
+from shardwright.checkpoint.export_layout import ExportLayout, items_of, layout_of
+from shardwright.checkpoint.reader import open_checkpoint, well_formed
+from shardwright.checkpoint.tensorfile import TensorType
 from shardwright.checkpoint.state import before_storing, engines_in
 from shardwright.distributed.world import current_world
 from shardwright.engines.full_tensors import gather_to_main
@@ -31,7 +31,19 @@ _CONFIGS = ("config.json", "generation_config.json", "adapter_config.json")
 
 
 def export(model: nn.Module, path: str | os.PathLike[str], dtype: torch.dtype | str | None = None) -> None:
-    """Writes the weights as safetensors, in the layout that its `from_pretrained` reads. Every rank calls it."""
+    """Writes the weights as safetensors, in the layout that its `from_pretrained` reads. Every rank calls it.
+
+    Args:
+        model: A model, prepared or not, or one of its submodules. Of a peft model, the active adapter is written.
+        path: A folder, or one file if it ends in `.safetensors`.
+        dtype: What floating-point parameters are cast to. By default they stay as they are.
+
+    Returns:
+        Nothing. The files are complete on the disk by then.
+
+    Example:
+        sw.export(model, "tuned", dtype=torch.bfloat16)
+    """
     world = current_world()
     with world.control.propagating_errors("export()"):
         if not isinstance(model, nn.Module):
@@ -40,37 +52,38 @@ def export(model: nn.Module, path: str | os.PathLike[str], dtype: torch.dtype | 
     before_storing(engines_in(model), "export()")
     layout, items = layout_of(model), items_of(model)
     with world.control.propagating_errors("export()"):
-        plan = _Export(layout, {key: (tuple(value.shape), value.dtype) for key, value in items.items()}, dtype, target)
+        types = {key: TensorType(tuple(value.shape), value.dtype) for key, value in items.items()}
+        plan = _Export(layout, types, dtype, target)
 
-    def whole(key: str) -> Any:
+    def full_tensor(key: str) -> Any:
         return gather_to_main(items[key]) if isinstance(items[key], TensorInfo) else local_tensor(items[key])
 
-    tensors = map(whole, plan.order())
+    tensors = map(full_tensor, plan.order())
     with world.control.propagating_errors("export()"):
         try:
             if world.is_main:
                 plan.write(tensors)
         finally:
-            for _ in tensors:  # the other ranks send their parts, also if the disk has failed
+            for _ in tensors:  # the other ranks send their shards, also if the disk has failed
                 pass
 
 
 def export_checkpoint(source: Path, target: Path, dtype: Any = None, number: int = 0, ema: bool = False) -> Path:
-    """In one process, with neither the model's code nor its library. Returns the checkpoint that it used."""
+    """Exports in one process, with neither the model's code nor its library. Returns the checkpoint that it used."""
     if (found := folder.find(source)) is None:
         raise folder.absent(source, "Check the path.")
     with well_formed(found):
-        checkpoint = Checkpoint(found)
+        checkpoint = open_checkpoint(found)
         content = checkpoint.content
-        for kind in ("model", *["EMA"] * ema):
+        for kind in ("model", "EMA") if ema else ("model",):
             if not 0 <= number < len(content[kind]):
                 raise ShardwrightError(
                     f"{found} holds {len(content[kind])} of the kind {kind!r}, so no number {number}."
                 )
         entry = content["model"][number]
-        layout, firsts = Layout(**entry["export"]), {key: keys[0] for keys in entry["keys"] for key in keys}
+        layout, firsts = ExportLayout(**entry["export"]), {key: keys[0] for keys in entry["keys"] for key in keys}
         names = {key: f"model {number}/{first}" for key, first in firsts.items()}
-        layouts = {key: (checkpoint.shape(name), checkpoint.dtype(name)) for key, name in names.items()}
+        types = {key: TensorType(checkpoint.shape(name), checkpoint.dtype(name)) for key, name in names.items()}
         averaged = set(content["EMA"][number]["keys"]) if ema else ()
         names |= {key: f"EMA {number}/{first}" for key, first in firsts.items() if first in averaged}
         if not layout.refusal and (missing := [key for key in layout.keys.values() if key not in names]):
@@ -78,13 +91,15 @@ def export_checkpoint(source: Path, target: Path, dtype: Any = None, number: int
                 f"{found} was saved with trainable_only=True, and lacks {listing(missing)}.",
                 "Build the model, load() the checkpoint into it, and call sw.export().",
             )
-        plan = _Export(layout, layouts, dtype, target)
-        plan.write(checkpoint.whole(names[key]) for key in plan.order())
+        plan = _Export(layout, types, dtype, target)
+        plan.write(checkpoint.full_tensor(names[key]) for key in plan.order())
     return found
 
 
 class _Export:
-    def __init__(self, layout: Layout, stored: dict[str, tensorfile.Layout], dtype: Any, target: Path) -> None:
+    """Divides an export's tensors among its files, and writes them."""
+
+    def __init__(self, layout: ExportLayout, stored: dict[str, TensorType], dtype: Any, target: Path) -> None:
         if layout.refusal:
             raise ShardwrightError(f"this model cannot be exported: {layout.refusal}.")
         if layout.stem not in _STEMS or not set(layout.configs) <= set(_CONFIGS):
@@ -92,18 +107,18 @@ class _Export:
         dtype, weights = None if dtype is None else values.dtype("dtype", dtype), set(layout.weights)
         self.layout, self.one_file = layout, target.suffix == ".safetensors"
         self.folder, self.stem = (target.parent, target.stem) if self.one_file else (target, layout.stem)
-        self.shards: list[dict[str, tensorfile.Layout]] = [{}]
+        self.shards: list[dict[str, TensorType]] = [{}]
         self.sizes: Counter[torch.dtype] = Counter()
         room = SHARD_BYTES
         for name, key in layout.keys.items():
             shape, kind = stored[key]
-            entry = shape, dtype if dtype and kind.is_floating_point and key in weights else kind
-            size = tensorfile.size_of(entry)
+            entry = TensorType(shape, dtype if dtype and kind.is_floating_point and key in weights else kind)
+            size = entry.nbytes
             if size > room and self.shards[-1] and not self.one_file and layout.stem != "adapter_model":
                 self.shards.append({})
                 room = SHARD_BYTES
             self.shards[-1][name], room = entry, room - size
-            self.sizes[entry[1]] += size
+            self.sizes[entry.dtype] += size
 
     def order(self) -> list[str]:
         return [self.layout.keys[name] for shard in self.shards for name in tensorfile.in_file_order(shard)]
@@ -120,7 +135,7 @@ class _Export:
             drafts.remove_abandoned(self.folder, now=drafts.create(mine[files[0]]))
             with progress("exporting", sum(self.sizes.values()), True) as advance:
                 for name, shard in zip(files, self.shards, strict=True):
-                    tensorfile.write_tensors(mine[name], shard, _some(tensors, shard, advance), checksums=False)
+                    tensorfile.write_tensors(mine[name], shard, _next_file(tensors, shard, advance))
             for name, text in texts.items():
                 mine[name].write_text(text)
             with drafts.turn(self.folder, owner):
@@ -164,10 +179,10 @@ class _Export:
         return {name: json.dumps(config, indent=2, sort_keys=True) + "\n" for name, config in configs.items()}
 
 
-def _some(tensors: Iterator[torch.Tensor], shard: dict[str, Any], advance: Callable[[int], None]) -> Iterator[Any]:
+def _next_file(tensors: Iterator[torch.Tensor], shard: dict[str, Any], advance: Callable[[int], None]) -> Iterator[Any]:
     for name in tensorfile.in_file_order(shard):
         yield next(tensors)
-        advance(tensorfile.size_of(shard[name]))
+        advance(shard[name].nbytes)
 
 
 def _set_dtype(config: dict[str, Any], name: str) -> None:

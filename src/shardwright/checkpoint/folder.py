@@ -21,7 +21,7 @@ from shardwright.checkpoint import drafts
 from shardwright.errors import ShardwrightError
 from shardwright.options import values
 
-MANIFEST, FORMAT, VERSION = "shardwright.json", "shardwright checkpoint", 1
+MANIFEST, FORMAT, VERSION = "shardwright.json", "shardwright checkpoint", 2
 DATA_FOLDER, DATA_FILE = re.compile(r"data-[0-9a-f]{16}"), re.compile(r"rank-\d+\.safetensors")
 _UNOWNED_DRAFT = "manifest.draft"  # earlier releases wrote it
 
@@ -92,7 +92,8 @@ def sync(*folders: Path) -> None:
                 os.close(descriptor)
 
 
-def read_manifest(path: Path) -> dict[str, Any]:
+def read_manifest(path: Path) -> tuple[int, dict[str, Any]]:
+    """Returns the format's version and the manifest's content."""
     file = path / MANIFEST
     try:
         manifest = json.loads(file.read_bytes())
@@ -103,9 +104,9 @@ def read_manifest(path: Path) -> dict[str, Any]:
                 "pip install --upgrade shardwright",
             )
         content = manifest["content"]
-        whole = known and zlib.crc32(_compact(content).encode()) == manifest["crc32"]
-        if whole and DATA_FOLDER.fullmatch(content["data"]):
-            return content
+        intact = known and zlib.crc32(_compact(content).encode()) == manifest["crc32"]
+        if intact and DATA_FOLDER.fullmatch(content["data"]):
+            return version, content
     except (OSError, ValueError, KeyError, TypeError, RecursionError) as error:
         raise damaged(file, f"cannot be read ({type(error).__name__}: {error})") from error
     raise damaged(file, "is corrupted: its checksum does not match")
@@ -119,7 +120,7 @@ def _checkpoints_in(folder: Path) -> list[Path]:
 
 
 def saved_at(path: Path) -> int:
-    """When the checkpoint was saved, or 0 if there is none."""
+    """Returns when the checkpoint was saved, or 0 if there is none."""
     with suppress(OSError), (path / MANIFEST).open("rb") as file:
         found = re.search(rb'"saved": (\d+)', file.read(200))
         return int(found[1]) if found else os.fstat(file.fileno()).st_mtime_ns
@@ -127,7 +128,7 @@ def saved_at(path: Path) -> int:
 
 
 def find(path: Path) -> Path | None:
-    """The checkpoint at the path, or the newest one directly inside it."""
+    """Returns the checkpoint at the path, or the newest one directly inside it."""
     if path.is_file():
         raise ShardwrightError(f"{path} is a file, and a checkpoint is a folder.", "To start from it, use weights=.")
     return path if (path / MANIFEST).is_file() else max(_checkpoints_in(path), key=saved_at, default=None)
@@ -180,7 +181,7 @@ def remove_unused(path: Path, only: Path | None = None) -> None:
     except OSError:
         return
     for data, files in unused.items():
-        if data.name.encode() not in manifest:  # a search, since parsing a large job's manifest takes long
+        if data.name.encode() not in manifest:  # a search, since parsing a large job's manifest of format 1 takes long
             with suppress(OSError):
                 for file in files:
                     if DATA_FILE.fullmatch(file.name) or file.name == _UNOWNED_DRAFT:

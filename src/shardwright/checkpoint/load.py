@@ -1,19 +1,16 @@
-"""`load`."""
+"""`load`: every rank verifies all that it needs, and only then do the objects change."""
 
 import copy
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 
 from shardwright.checkpoint import background, folder, restore, series
 from shardwright.checkpoint.codec import package_of
-from shardwright.checkpoint.reader import Checkpoint
-from shardwright.checkpoint.save import require_same_call
-from shardwright.checkpoint.slots import by_kind
+from shardwright.checkpoint.objects import STATEFUL_KINDS, by_kind, require_same_call
+from shardwright.checkpoint.reader import Checkpoint, open_checkpoint, well_formed
 from shardwright.distributed import rng
 from shardwright.distributed.control import digest
 from shardwright.distributed.world import World, current_world
@@ -24,7 +21,18 @@ from shardwright.log import logger, warn
 def load(path: str | os.PathLike[str], *objects: Any, missing_ok: bool = False) -> Any:
     """Restores the objects from a checkpoint, or from the newest one in a folder. Every rank calls it.
 
-    Returns the extras (`{}` if there were none), or `None` if nothing is there and `missing_ok` is set.
+    The engine and the number of ranks may differ from those that saved it.
+
+    Args:
+        path: A checkpoint's folder, or a folder of checkpoints.
+        *objects: Some or all of what was saved. Objects are matched by their kind and their order.
+        missing_ok: Whether finding no checkpoint is an answer, and not an error.
+
+    Returns:
+        The `extras` of the save (`{}` if there were none), or `None` if nothing is there and `missing_ok` is set.
+
+    Example:
+        extras = sw.load("run", model, opt, loader, missing_ok=True)
     """
     with current_world().control.propagating_errors("load()"):
         kinds = by_kind(objects, "load()")
@@ -33,7 +41,7 @@ def load(path: str | os.PathLike[str], *objects: Any, missing_ok: bool = False) 
 
 @torch.no_grad()
 def load_kinds(path: str | os.PathLike[str], kinds: dict[str, list[Any]], missing_ok: bool) -> Any:
-    """A model that is None is passed over."""
+    """Loads objects that are sorted by kind already. A model that is None is passed over."""
     world = current_world()
     with world.control.propagating_errors("load()"):
         background.wait()
@@ -46,10 +54,10 @@ def load_kinds(path: str | os.PathLike[str], kinds: dict[str, list[Any]], missin
         raise folder.absent(asked, "Check the path; pass missing_ok=True if the run may be starting afresh.")
 
     with world.control.propagating_errors("load()"), well_formed(found):
-        checkpoint = Checkpoint(found)
+        checkpoint = open_checkpoint(found)
         changes = _plan_changes(checkpoint, kinds, world)
-        states = _own_states(checkpoint, kinds, world)
-        extras, random = checkpoint.value(checkpoint.content["extras"]), _own(checkpoint, "random", world)
+        states = _object_states(checkpoint, kinds, world)
+        extras, random = checkpoint.value(checkpoint.content["extras"]), _rank_state(checkpoint, "random", world)
     # Only its own `load_state_dict` can tell whether an object takes its state, so these go first and can be undone.
     with ExitStack() as undo:
         with world.control.propagating_errors("load()"):
@@ -67,14 +75,6 @@ def load_kinds(path: str | os.PathLike[str], kinds: dict[str, list[Any]], missin
         series.note_resumed(kinds["model"], found, checkpoint.content)
         logger.info("shardwright: loaded %s", found)
     return extras
-
-
-@contextmanager
-def well_formed(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (LookupError, TypeError, ValueError, AttributeError, RecursionError) as error:
-        raise folder.damaged(path / folder.MANIFEST, f"is malformed ({type(error).__name__}: {error})") from error
 
 
 def _plan_changes(checkpoint: Checkpoint, kinds: dict[str, list[Any]], world: World) -> list[restore.Change]:
@@ -96,7 +96,8 @@ def _plan_changes(checkpoint: Checkpoint, kinds: dict[str, list[Any]], world: Wo
             )
     changes, models = [], [model for model in kinds["model"] if model is not None]
     for i, model in enumerate(kinds["model"]):
-        changes += restore.model(checkpoint, f"model {i}", content["model"][i], model) if model is not None else []
+        if model is not None:
+            changes += restore.model(checkpoint, f"model {i}", content["model"][i], model)
     for i, ema in enumerate(kinds["EMA"]):
         changes += restore.ema(checkpoint, f"EMA {i}", content["EMA"][i], ema)
     for i, optimizer in enumerate(kinds["optimizer"]):
@@ -104,12 +105,12 @@ def _plan_changes(checkpoint: Checkpoint, kinds: dict[str, list[Any]], world: Wo
     return changes
 
 
-def _own_states(checkpoint: Checkpoint, kinds: dict[str, list[Any]], world: World) -> list[tuple[Any, Any]]:
+def _object_states(checkpoint: Checkpoint, kinds: dict[str, list[Any]], world: World) -> list[tuple[Any, Any]]:
     states, content = [], checkpoint.content
-    for kind in ("scheduler", "loader", "other object"):
+    for kind in STATEFUL_KINDS:
         for index, thing in enumerate(kinds[kind]):
             name = f"{kind} {index}"
-            states.append((thing, _own(checkpoint, name, world, package_of(thing))))
+            states.append((thing, _rank_state(checkpoint, name, world, package_of(thing))))
             if (
                 kind != "loader"
                 and content["ranks"] != world.size
@@ -120,7 +121,7 @@ def _own_states(checkpoint: Checkpoint, kinds: dict[str, list[Any]], world: Worl
     return states
 
 
-def _own(checkpoint: Checkpoint, name: str, world: World, package: str = "") -> Any:
+def _rank_state(checkpoint: Checkpoint, name: str, world: World, package: str = "") -> Any:
     content = checkpoint.content
     rank = world.rank if content["ranks"] == world.size and name in content["differ_by_rank"] else 0
-    return checkpoint.value(checkpoint.json(f"rank {rank}/{name}.json"), package)
+    return checkpoint.rank_state(rank, name, package)

@@ -1,30 +1,71 @@
-"""Reads runs of elements from a checkpoint. `torch.distributed.checkpoint` works out which chunks hold them."""
+"""Verifies and reads boxes of a checkpoint's tensors. The formats differ only in how a box's chunks are found."""
 
 import json
-import warnings
+import math
 import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import torch
-import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, TensorProperties, TensorStorageMetadata
-from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
-from torch.futures import Future
 
-from shardwright.checkpoint import folder
+from shardwright.checkpoint import datafile, folder, tiling
 from shardwright.checkpoint.codec import decode, dtype_named
-from shardwright.checkpoint.writer import ALONE, Run, finished
+from shardwright.checkpoint.tiling import Chunk, full_box, slices_within
+from shardwright.distributed.mesh import alone
+from shardwright.distributed.sharding import Box, FlatShard, Replicated, ShardSpec
 from shardwright.nested import raw_bytes
 
-_BLOCK = 1 << 24  # bytes that are read at a time
+_BLOCK = 1 << 24  # bytes that are buffered at a time
 
 
-class Checkpoint:
-    def __init__(self, path: Path) -> None:
-        self.path, self.content = path, folder.read_manifest(path)
-        self.tensors: dict[str, Any] = self.content["tensors"]
-        self.sound: set[Any] = set()  # files, and chunks, that have been verified
+class _Overlap(NamedTuple):
+    """What a wanted box has in common with a stored one. A chunk of a flattened tensor is several stored boxes."""
+
+    chunk: Chunk
+    stored: Box
+    start: int  # the elements of the chunk that come before `stored`
+    common: Box
+
+
+def open_checkpoint(path: Path) -> "Checkpoint":
+    version, content = folder.read_manifest(path)
+    return _Format1(path, content) if version == 1 else _Format2(path, content)
+
+
+@contextmanager
+def well_formed(path: Path) -> Iterator[None]:
+    """Blames the manifest for the errors that reading a malformed one causes."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, RecursionError, ZeroDivisionError) as error:
+        raise folder.damaged(path / folder.MANIFEST, f"is malformed ({type(error).__name__}: {error})") from error
+
+
+class Checkpoint(ABC):
+    """A checkpoint that is open for reading. Only the chunks that are asked for are looked up."""
+
+    at_prepare = False  # it holds the tensors that the models had at `prepare`, and not those at the save
+
+    def __init__(self, path: Path, content: dict[str, Any]) -> None:
+        self.path, self.content = path, content
+        self.tensors: dict[str, Any] = dict(content["tensors"])
+        self._files: dict[int, Path] = {}  # those that were found, with the right size
+        self._offsets: dict[tuple[str, Chunk], int] = {}  # of the chunks that have been verified
+
+    @abstractmethod
+    def _is_flat(self, name: str) -> bool:
+        """Returns whether the tensor's chunks are boxes of the flattened tensor."""
+
+    @abstractmethod
+    def _chunks_in(self, name: str, region: Box) -> list[Chunk]:
+        """Returns the chunks that meet the region."""
+
+    @abstractmethod
+    def _locate(self, name: str, chunk: Chunk) -> tuple[int, int, int]:
+        """Returns the chunk's offset in its file, its CRC-32, and the value that this starts from."""
 
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self.tensors[name]["shape"])
@@ -32,122 +73,207 @@ class Checkpoint:
     def dtype(self, name: str) -> torch.dtype:
         return dtype_named(self.tensors[name]["dtype"])
 
-    def file(self, rank: int) -> Path:
-        return self.path / self.content["data"] / folder.data_file(rank)
+    def _file(self, rank: int) -> Path:
+        if rank not in self._files:
+            file, size = self.path / self.content["data"] / folder.data_file(rank), self.content["files"][rank]["size"]
+            if not file.is_file():
+                raise folder.damaged(file, "is missing")
+            if file.stat().st_size != size:
+                raise folder.damaged(file, f"is truncated or extended: {file.stat().st_size} bytes, not {size}")
+            self._files[rank] = file
+        return self._files[rank]
 
     def verify_file(self, rank: int) -> None:
-        if rank in self.sound:
-            return
-        file, facts = self.file(rank), self.content["files"][rank]
-        if not file.is_file():
-            raise folder.damaged(file, "is missing")
-        if file.stat().st_size != facts["size"]:
-            raise folder.damaged(file, f"is truncated or extended: {file.stat().st_size} bytes, not {facts['size']}")
-        if _crc32(file, 0, facts["header"][0]) != facts["header"][1]:
-            raise folder.damaged(file, "is corrupted in its header")
-        self.sound.add(rank)
+        """Checks all of a rank's file but its chunks."""
+        length, crc32 = self.content["files"][rank]["header"]
+        if _crc32(self._file(rank), 0, length) != crc32:
+            raise folder.damaged(self._file(rank), "is corrupted in its header")
 
-    def verify(self, name: str, span: tuple[int, int] | None = None) -> None:
-        """Checks the chunks that hold these elements."""
-        start, stop = span or (0, torch.Size(self.shape(name)).numel())
-        size, covered = self.dtype(name).itemsize, 0
-        for rank, first, last, offset, crc in self.tensors[name]["chunks"]:
-            covered += max(min(last, stop) - max(first, start), 0)
-            if first < stop and start < last and (name, first) not in self.sound:
-                self.verify_file(rank)
-                if _crc32(self.file(rank), offset, (last - first) * size) != crc:
-                    raise folder.damaged(self.file(rank), f"is corrupted in {name}")
-                self.sound.add((name, first))
-        if covered != stop - start:
+    def verify(self, name: str, spec: ShardSpec) -> None:
+        """Checks the chunks that hold this rank's local shard."""
+        itemsize, covered = self.dtype(name).itemsize, 0
+        for box in _boxes_of(spec):
+            for chunk, _, _, common in self._overlaps(name, box):
+                covered += common.numel
+                if (name, chunk) not in self._offsets:
+                    offset, crc32, seed = self._locate(name, chunk)
+                    if _crc32(self._file(chunk.rank), offset, chunk.box.numel * itemsize, seed) != crc32:
+                        raise folder.damaged(self._file(chunk.rank), f"is corrupted in {name}")
+                    self._offsets[name, chunk] = offset
+        if covered != spec.numel():
             raise folder.damaged(self.path / folder.MANIFEST, f"does not account for all of {name}")
 
-    def read(self, wanted: dict[str, Run]) -> None:
-        """Fills each run's elements, which have been verified."""
-        warnings.filterwarnings("ignore", ALONE)
-        dcp.load({}, storage_reader=_Reader(self, wanted), planner=_Planner(wanted), no_dist=True)
+    def read_into(self, shard: torch.Tensor, name: str, spec: ShardSpec) -> None:
+        """Fills this rank's local shard from chunks that have been verified."""
+        boxes, dtype = _boxes_of(spec), self.dtype(name)
+        if not boxes:
+            return
+        pieces = shard.view(-1).split([box.numel for box in boxes]) if len(boxes) > 1 else (shard,)
+        for box, piece in zip(boxes, pieces, strict=True):
+            for chunk, stored, start, common in self._overlaps(name, box):
+                target = piece.view(box.sizes)[slices_within(box, common)]
+                offset = self._offsets[name, chunk] + start * dtype.itemsize
+                with self._file(chunk.rank).open("rb") as file:
+                    _read_box(target, file, offset, dtype, stored.sizes, slices_within(stored, common))
 
-    def whole(self, name: str) -> torch.Tensor:
-        self.verify(name)
-        value = torch.empty(self.shape(name), dtype=self.dtype(name), device="cpu")
-        for rank, start, stop, offset, _ in self.tensors[name]["chunks"]:
-            _read_into(value.view(-1)[start:stop], self.file(rank), offset)
-        return value
+    def _overlaps(self, name: str, wanted: Box) -> Iterator[_Overlap]:
+        shape, flat = full_box(self.shape(name)).sizes, self._is_flat(name)
+        for chunk in self._chunks_in(name, _flat_bounds(shape, wanted) if flat else wanted):
+            start = 0
+            for stored in _unflattened(shape, chunk.box) if flat else [chunk.box]:
+                if common := _intersection(stored, wanted):
+                    yield _Overlap(chunk=chunk, stored=stored, start=start, common=common)
+                start += stored.numel
+
+    def full_tensor(self, name: str) -> torch.Tensor:
+        spec = Replicated.unshared(torch.Size(self.shape(name)))
+        self.verify(name, spec)
+        full = torch.empty(spec.shape, dtype=self.dtype(name), device="cpu")
+        self.read_into(full, name, spec)
+        return full
 
     def value(self, tree: Any, package: str = "") -> Any:
-        return decode(tree, self.whole, package)
+        return decode(tree, self.full_tensor, package)
 
-    def json(self, name: str) -> Any:
-        return json.loads(self.whole(name).numpy().tobytes())
+    def rank_state(self, rank: int, name: str, package: str = "") -> Any:
+        """Returns a value that one rank stored for itself."""
+        return self.value(json.loads(self.full_tensor(f"rank {rank}/{name}.json").numpy().tobytes()), package)
 
 
-def _crc32(path: Path, offset: int, length: int) -> int:
-    crc, block = 0, memoryview(bytearray(min(length, 1 << 20)))
+class _Format1(Checkpoint):
+    """The manifest lists every chunk, as a range of the flattened tensor."""
+
+    def __init__(self, path: Path, content: dict[str, Any]) -> None:
+        super().__init__(path, content)
+        self.at_prepare = not content.get("live")
+        self._places: dict[tuple[str, Chunk], tuple[int, int, int]] = {}
+
+    def _is_flat(self, name: str) -> bool:
+        return True
+
+    def _chunks_in(self, name: str, region: Box) -> list[Chunk]:
+        chunks = []
+        for rank, start, stop, offset, crc32 in self.tensors[name]["chunks"]:
+            if start < region.offsets[0] + region.sizes[0] and region.offsets[0] < stop:
+                chunks.append(Chunk(rank, Box((start,), (stop - start,))))
+                self._places[name, chunks[-1]] = offset, crc32, 0
+        return chunks
+
+    def _locate(self, name: str, chunk: Chunk) -> tuple[int, int, int]:
+        return self._places[name, chunk]
+
+
+class _Format2(Checkpoint):
+    """The manifest gives each tensor's tiling, and each file has the index of its own chunks."""
+
+    def __init__(self, path: Path, content: dict[str, Any]) -> None:
+        super().__init__(path, content)
+        self._rows = {name: number for number, name in enumerate(self.tensors)}
+        self._tilings: dict[str, tiling.Tiling] = {}
+        self._directories: set[int] = set()  # the ranks whose own tensors have been added to the above
+
+    def _tiling(self, name: str) -> tiling.Tiling:
+        if name not in self._tilings:
+            self._tilings[name] = tiling.from_json(self.tensors[name], self.content["axes"])
+        return self._tilings[name]
+
+    def _is_flat(self, name: str) -> bool:
+        return self._tiling(name).flat
+
+    def _chunks_in(self, name: str, region: Box) -> list[Chunk]:
+        return self._tiling(name).chunks_in(region)
+
+    def _locate(self, name: str, chunk: Chunk) -> tuple[int, int, int]:
+        file, record = self._file(chunk.rank), self.content["files"][chunk.rank]
+        row = self._row(chunk.rank, self._rows[name])
+        if row.nbytes != chunk.box.numel * self.dtype(name).itemsize:
+            raise folder.damaged(file, f"is corrupted in {name}")
+        return record["header"][0] + row.offset, row.crc32, datafile.checksum_seed(file, name)
+
+    def _row(self, rank: int, number: int) -> datafile.Row:
+        record = self.content["files"][rank]
+        row = datafile.read_row(self._file(rank), record, number)
+        if row.offset + row.nbytes > record["size"]:
+            raise folder.damaged(self._file(rank), "is corrupted in its index")
+        return row
+
+    def verify_file(self, rank: int) -> None:
+        super().verify_file(rank)
+        record = self.content["files"][rank]
+        length, crc32 = record["index"]
+        if _crc32(self._file(rank), record["size"] - length, length) != crc32:
+            raise folder.damaged(self._file(rank), "is corrupted in its index")
+
+    def rank_state(self, rank: int, name: str, package: str = "") -> Any:
+        if rank not in self._directories:
+            first = len(self.content["tensors"])
+            self._add_own(rank, datafile.DIRECTORY, first, "uint8", [self._row(rank, first).nbytes])
+            directory = json.loads(self.full_tensor(datafile.DIRECTORY).numpy().tobytes())
+            for number, (own, (dtype, shape)) in enumerate(directory.items(), first + 1):
+                self._add_own(rank, own, number, dtype, shape)
+            self._directories.add(rank)
+        return super().rank_state(rank, name, package)
+
+    def _add_own(self, rank: int, name: str, row: int, dtype: str, shape: list[int]) -> None:
+        self.tensors[name], self._rows[name] = {"dtype": dtype, "shape": shape}, row
+        self._tilings[name] = tiling.in_one_file(dtype_named(dtype), shape, rank, self.content["ranks"])
+
+
+def _boxes_of(spec: ShardSpec) -> list[Box]:
+    return [box if box.sizes else full_box(()) for box in spec.boxes()]
+
+
+def _intersection(one: Box, other: Box) -> Box | None:
+    starts = tuple(map(max, one.offsets, other.offsets))
+    stops = map(min, *(map(sum, zip(*box, strict=True)) for box in (one, other)))
+    sizes = tuple(stop - start for start, stop in zip(starts, stops, strict=True))
+    return Box(starts, sizes) if min(sizes) > 0 else None
+
+
+def _flat_bounds(shape: tuple[int, ...], box: Box) -> Box:
+    """Returns the range of the flattened tensor from the box's first element to its last."""
+    first = last = 0
+    for extent, offset, size in zip(shape, box.offsets, box.sizes, strict=True):
+        first, last = first * extent + offset, last * extent + offset + size - 1
+    return Box((first,), (last + 1 - first,))
+
+
+def _unflattened(shape: tuple[int, ...], flat: Box) -> list[Box]:
+    """Returns the boxes that make up a range of the flattened tensor."""
+    (start,), (length,) = flat
+    return FlatShard(shape=torch.Size(shape), shards=alone(), replicas=alone(), partition=length, offset=-start).boxes()
+
+
+def _crc32(path: Path, offset: int, length: int, crc32: int = 0) -> int:
+    """Returns the checksum of a range of the file, or -1 if the file ends inside it."""
+    block = memoryview(bytearray(min(length, 1 << 18)))
     with path.open("rb", buffering=0) as file:
         file.seek(offset)
         while length > 0 and (count := file.readinto(block[:length])):
-            crc, length = zlib.crc32(block[:count], crc), length - count
-    return crc if length == 0 else -1
+            crc32, length = zlib.crc32(block[:count], crc32), length - count
+    return crc32 if length == 0 else -1
 
 
-def _read_into(elements: torch.Tensor, path: Path, offset: int) -> None:
-    with path.open("rb") as file:
-        file.seek(offset)
-        if file.readinto(raw_bytes(elements).numpy().data) != elements.nbytes:
-            raise folder.damaged(path, "was truncated while it was being read")
-
-
-class _Planner(dcp.DefaultLoadPlanner):
-    def __init__(self, wanted: dict[str, Run]) -> None:
-        super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
-        self.wanted = wanted
-
-    def create_local_plan(self) -> dcp.LoadPlan:
-        stored: Any = self.metadata.state_dict_metadata  # type: ignore[union-attr]
-        runs = ((name, run) for name, run in self.wanted.items() if len(run.elements))
-        items = (create_read_items_for_chunk_list(name, stored[name], [run.chunk]) for name, run in runs)
-        return dcp.LoadPlan([item for some in items for item in some])
-
-
-class _Reader(dcp.StorageReader):
-    def __init__(self, checkpoint: Checkpoint, wanted: dict[str, Run]) -> None:
-        self.checkpoint, self.wanted = checkpoint, wanted
-
-    def read_metadata(self, *args: Any, **kwargs: Any) -> dcp.Metadata:
-        stored: dict[str, Any] = {}
-        for name in self.wanted:
-            spans = (chunk[1:3] for chunk in self.checkpoint.tensors[name]["chunks"])
-            chunks = [ChunkStorageMetadata(torch.Size([start]), torch.Size([stop - start])) for start, stop in spans]
-            length = torch.Size([torch.Size(self.checkpoint.shape(name)).numel()])
-            stored[name] = TensorStorageMetadata(TensorProperties(self.checkpoint.dtype(name)), length, chunks)
-        return dcp.Metadata(stored)
-
-    def read_data(self, plan: dcp.LoadPlan, planner: dcp.LoadPlanner) -> Future[None]:
-        for item in plan.items:
-            name = item.storage_index.fqn
-            rank, _, _, offset, _ = self.checkpoint.tensors[name]["chunks"][item.storage_index.index]
-            dtype = self.checkpoint.dtype(name)
-            offset += item.storage_offsets[0] * dtype.itemsize
-            for target in self.wanted[name].elements.narrow(0, item.dest_offsets[0], item.lengths[0]).split(_BLOCK):
-                direct = target.is_cpu and target.dtype == dtype
-                block = target if direct else torch.empty(len(target), dtype=dtype, device="cpu")
-                _read_into(block, self.checkpoint.file(rank), offset)
-                if not direct:
-                    target.copy_(block.to(target.dtype))
-                offset += block.nbytes
-        return finished(None)
-
-    def prepare_local_plan(self, plan: dcp.LoadPlan) -> dcp.LoadPlan:
-        return plan
-
-    def prepare_global_plan(self, plans: list[dcp.LoadPlan]) -> list[dcp.LoadPlan]:
-        return plans
-
-    def set_up_storage_reader(self, metadata: dcp.Metadata, is_coordinator: bool, *args: Any, **kwargs: Any) -> None:
-        """The manifest has been read already."""
-
-    def reset(self, checkpoint_id: Any = None) -> None:
-        """A reader serves one checkpoint."""
-
-    @classmethod
-    def validate_checkpoint_id(cls, checkpoint_id: Any) -> bool:
-        return False
+def _read_box(
+    target: torch.Tensor,
+    file: BinaryIO,
+    offset: int,
+    dtype: torch.dtype,
+    sizes: tuple[int, ...],
+    index: tuple[slice, ...],
+) -> None:
+    """Sets `target` to `stored[index]`, where `stored` has the given sizes and lies in the file at `offset`."""
+    row_bytes = math.prod(sizes[1:]) * dtype.itemsize
+    offset += index[0].start * row_bytes
+    if row_bytes > _BLOCK:
+        for number, row in enumerate(target):
+            _read_box(row, file, offset + number * row_bytes, dtype, sizes[1:], index[1:])
+        return
+    file.seek(offset)
+    for rows in target.split(_BLOCK // row_bytes):
+        direct = rows.is_cpu and rows.dtype == dtype and rows.shape[1:] == sizes[1:] and rows.is_contiguous()
+        block = rows if direct else torch.empty((len(rows), *sizes[1:]), dtype=dtype, device="cpu")
+        if file.readinto(raw_bytes(block).numpy().data) != block.nbytes:  # type: ignore[attr-defined]
+            raise folder.damaged(Path(file.name), "was truncated while it was being read")
+        if not direct:
+            rows.copy_(block[(slice(None), *index[1:])].to(rows.dtype).contiguous())

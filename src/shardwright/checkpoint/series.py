@@ -38,7 +38,7 @@ class Name:
         return {place for place, number in enumerate(self.numbers) if number != other.numbers[place]}
 
     def follows(self, other: "Name", varying: set[int]) -> bool:
-        """Whether this name is further on than one alike, from which it may also differ at the places `varying`."""
+        """Returns whether this name is further on than one alike, from which it may also differ at the places `varying`."""
         if self.counters and other.count >= self.count:
             return False
         return self.changes_from(other) <= {*self.counters, *varying}
@@ -51,7 +51,7 @@ class Run:
     lineages: dict[Path, Lineage] = field(default_factory=dict)
 
     def lineage_for(self, path: Path) -> Lineage:
-        """What a save to the path records. Of removed checkpoints, it keeps the two that show which numbers vary."""
+        """Returns what a save to the path records. Of removed checkpoints, it keeps the two that show which numbers vary."""
         lineage = self.lineages.get(path.parent, {})
         new = Name(path.name)
         removed = [name for name in lineage if new.is_like(name) and not folder.saved_at(path.parent / name)]
@@ -67,7 +67,7 @@ _NO_MODEL = nn.Module()  # stands for the process, in a call without a model
 
 
 def run_of(models: list[nn.Module]) -> Run:
-    """The run that these models share, or a new one if any of them is new, as in a sweep in one process."""
+    """Returns the run that these models share, or a new one if any of them is new, as in a sweep in one process."""
     first, *others = (_runs.get(model) for model in _keys(models))
     if first is None or any(other is not first for other in others):
         return _start_run(models)
@@ -75,7 +75,7 @@ def run_of(models: list[nn.Module]) -> Run:
 
 
 def note_resumed(models: list[nn.Module], path: Path, content: dict[str, Any]) -> None:
-    """The models now continue the run that wrote this checkpoint, and no other."""
+    """Notes that the models now continue the run that wrote this checkpoint, and no other."""
     lineage = content.get("lineage")
     _start_run(models).add(path, lineage if isinstance(lineage, dict) else {})
 
@@ -93,7 +93,7 @@ def _keys(models: list[nn.Module]) -> list[nn.Module]:
 
 
 def siblings(path: Path) -> list[Path]:
-    """The folders beside the path whose names are like its own, finished or not."""
+    """Returns the folders beside the path whose names are like its own, finished or not."""
     new = Name(path.name)
     try:
         alike = [other for other in path.parent.iterdir() if other != path and new.is_like(other.name)]
@@ -120,7 +120,7 @@ def prune(path: Path, keep: int, lineage: Lineage) -> None:
 
 
 def _varying(new: Name, earlier: list[Name]) -> set[int]:
-    """The places of numbers that change with every save, as a loss does.
+    """Returns the places of numbers that change with every save, as a loss does.
 
     One change shows nothing, unless the name has no other number: a seed changes once, where a run branches off.
     """

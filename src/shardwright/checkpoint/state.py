@@ -1,4 +1,4 @@
-"""A model's weights as whole tensors."""
+"""A model's weights as full tensors."""
 
 from typing import Any
 
@@ -16,39 +16,46 @@ from shardwright.transforms.wrappers import unwrap
 
 
 def state_dict(model: nn.Module) -> dict[str, Any]:
-    """Whole CPU tensors under the model's own keys on the main rank, and `{}` on the others.
+    """Gathers the model's state dict on the main rank. With sharded parameters, every rank must call it.
 
-    With sharded weights, every rank must call it.
+    Args:
+        model: A model, prepared or not, or one of its submodules.
+
+    Returns:
+        Full CPU tensors under the model's own keys on the main rank, and `{}` on the others.
+
+    Example:
+        weights = sw.state_dict(model)
     """
     if not isinstance(model, nn.Module):
         raise ShardwrightError(f"state_dict() takes a model, not a {type(model).__name__}.")
     engines = engines_in(model)
     if not engines:
         return {} if world_rank() else map_tensors(dict(unwrap(model).state_dict()), lambda t: t.to("cpu", copy=True))
-    world, sharded = engines[0].mesh, any(engine.capabilities.shards_params for engine in engines)
+    mesh, sharded = engines[0].mesh, any(engine.capabilities.shards_params for engine in engines)
     for engine in engines:
         refresh_records(engine)
     if sharded:
-        world.control.barrier("state_dict()", hint="The weights are sharded, so every rank must call it.")
+        mesh.control.barrier("state_dict()", hint="The weights are sharded, so every rank must call it.")
     if sharded or all_are_here(engines[0], "state_dict()"):
         before_storing(engines, "state_dict()")
-    if not (sharded or world.is_main):
+    if not (sharded or mesh.is_main):
         return {}
     items = entries(unwrap(model))
     first = {id(value): key for key, value in reversed(items.items())}  # tied weights stay one tensor
-    whole = dict(whole_items({key: value for key, value in items.items() if first[id(value)] == key}))
-    return {key: whole[first[id(value)]] for key, value in items.items()} if world.is_main else {}
+    full = dict(whole_items({key: value for key, value in items.items() if first[id(value)] == key}))
+    return {key: full[first[id(value)]] for key, value in items.items()} if mesh.is_main else {}
 
 
 def engines_in(model: nn.Module) -> list[Engine]:
-    """The model's own engine, or those of the prepared models that it is a part of or holds."""
+    """Returns the model's own engine, or those of the prepared models that it is a part of or holds."""
     if engine := engine_of(model):
         return [engine]
     return list(dict.fromkeys(info.engine for param in model.parameters() if (info := param_info_of(param))))
 
 
 def before_storing(engines: list[Engine], call: str) -> None:
-    """Takes up what has been added to the models, and raises on all ranks if they differ."""
+    """Adopts the parameters that were added to the models, and raises on all ranks if they differ."""
     for engine in engines:
         adopt_new_parameters(engine)
     audit(engines, f"in {call}")

@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 from shardwright.distributed.mesh import Mesh, MeshDim, alone
 
-_EVEN_ENOUGH = math.inf  # the largest shard over an even share
+_EVEN_ENOUGH = 1.05  # the largest shard over an even share
 
 
 class Box(NamedTuple):

@@ -16,7 +16,9 @@ from shardwright.transforms.wrappers import unwrap
 
 
 @dataclass
-class Layout:
+class ExportLayout:
+    """What an export holds. The field names are a part of the checkpoint format."""
+
     keys: dict[str, str]  # in the file → in the model
     weights: list[str]  # the model's keys that `dtype=` applies to; buffers stay as they are
     stem: str = "model"
@@ -29,10 +31,10 @@ def items_of(model: nn.Module) -> dict[str, Any]:
     return {key: value for key, value in items.items() if isinstance(value, (TensorInfo, torch.Tensor))}
 
 
-def layout_of(model: nn.Module) -> Layout:
+def layout_of(model: nn.Module) -> ExportLayout:
     items, module = items_of(model), unwrap(model)
-    params = {key: v.tensor if isinstance(v, TensorInfo) else v for key, v in items.items() if _is_weight(v)}
-    layout, bases = Layout({key: key for key in items}, list(params)), {kind.__name__ for kind in type(module).__mro__}
+    params = {key: v.tensor if isinstance(v, TensorInfo) else v for key, v in items.items() if _is_parameter(v)}
+    layout, bases = ExportLayout(keys={key: key for key in items}, weights=list(params)), {kind.__name__ for kind in type(module).__mro__}
     if "PeftModel" in bases:
         _as_adapter(module, items, params, layout)
     elif "PreTrainedModel" in bases:
@@ -48,7 +50,7 @@ def layout_of(model: nn.Module) -> Layout:
     return layout
 
 
-def _is_weight(value: Any) -> bool:
+def _is_parameter(value: Any) -> bool:
     return isinstance(value, (TensorInfo, nn.Parameter))
 
 
@@ -56,8 +58,8 @@ def _class_name(module: nn.Module) -> str:
     return next(kind.__name__ for kind in type(module).__mro__ if not kind.__name__.startswith("FSDP"))
 
 
-def _as_transformers(module: Any, items: dict[str, Any], layout: Layout) -> None:
-    """A tie that the config declares is made again on loading, and its copy is left out."""
+def _as_transformers(module: Any, items: dict[str, Any], layout: ExportLayout) -> None:
+    """Adds the config, and leaves out the copies of tied parameters, which `from_pretrained` ties again."""
     for key, source in (getattr(module, "all_tied_weights_keys", None) or {}).items():
         if key in items and items[key] is items.get(source):
             del layout.keys[key]
@@ -67,7 +69,7 @@ def _as_transformers(module: Any, items: dict[str, Any], layout: Layout) -> None
         layout.configs["generation_config.json"] = module.generation_config.to_json_string()
 
 
-def _as_adapter(module: Any, items: dict[str, Any], params: dict[str, torch.Tensor], layout: Layout) -> None:
+def _as_adapter(module: Any, items: dict[str, Any], params: dict[str, torch.Tensor], layout: ExportLayout) -> None:
     from peft import get_peft_model_state_dict
 
     config, layout.stem = copy.copy(module.active_peft_config), "adapter_model"
