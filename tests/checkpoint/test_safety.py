@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import shardwright as sw
-from harness import adamw, assert_close, on_ranks, refusal, train_alone
+from harness import ALL, adamw, assert_close, on_ranks, refusal, train_alone
 from harness.oracle import run_alone
 from harness.programs import python
 from zoo import plain
@@ -25,7 +25,7 @@ from zoo.plain import Net
 SAMPLE = Path(__file__).with_name("format-1")
 
 
-@on_ranks(2, ["single", "fsdp", "zero2"], ["cpu"])
+@on_ranks(2, ALL, ["cpu"])
 def test_the_stored_sample_of_format_1_opens_whole(job):
     """It was saved under ZeRO-2 on two ranks. Never write it again: add a sample for each new version."""
     model = Net()
@@ -73,12 +73,18 @@ def damage(folder, how):
     file = folder / "shardwright.json" if "manifest" in how else max(folder.rglob("rank-*"))
     data = bytearray(file.read_bytes())
     if "flip" in how:
-        data[20 if "header" in how else -9] ^= 1
-    file.unlink() if how == "remove" else file.write_bytes(data[:-40] if "truncate" in how else data)
+        first_chunk = 8 + int.from_bytes(data[:8], "little")
+        data[{"flip header": 20, "flip chunk": first_chunk}.get(how, -9)] ^= 1
+    file.write_bytes(data[:-40] if "truncate" in how else data)
+    if how == "remove":
+        file.unlink()
     return file.name
 
 
-@on_ranks(2, ["fsdp"], how=["remove", "truncate", "flip", "flip header", "flip manifest", "truncate manifest"])
+DAMAGE = ["remove", "truncate", "flip chunk", "flip index", "flip header", "flip manifest", "truncate manifest"]
+
+
+@on_ranks(2, ["fsdp"], how=DAMAGE)
 def test_a_damaged_checkpoint_is_refused_on_every_rank_before_anything_changes(job, how):
     model, opt = job.start(Net, adamw)
     job.run(model, opt, [0])
