@@ -1,4 +1,4 @@
-"""What an `Accelerator` remembers for `save_state` and `load_state`, and the private keys in the files that it saves."""
+"""What an `Accelerator` remembers for `save_state` and `load_state`, and the private keys in its files."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping

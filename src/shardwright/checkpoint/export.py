@@ -15,8 +15,8 @@ from torch import nn
 from shardwright.checkpoint import drafts, folder, tensorfile
 from shardwright.checkpoint.export_layout import ExportLayout, items_of, layout_of
 from shardwright.checkpoint.reader import open_checkpoint, well_formed
-from shardwright.checkpoint.tensorfile import TensorType
 from shardwright.checkpoint.state import before_storing, engines_in
+from shardwright.checkpoint.tensorfile import TensorType
 from shardwright.distributed.world import current_world
 from shardwright.engines.full_tensors import gather_to_main
 from shardwright.errors import ShardwrightError, listing

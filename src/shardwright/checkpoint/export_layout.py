@@ -34,7 +34,10 @@ def items_of(model: nn.Module) -> dict[str, Any]:
 def layout_of(model: nn.Module) -> ExportLayout:
     items, module = items_of(model), unwrap(model)
     params = {key: v.tensor if isinstance(v, TensorInfo) else v for key, v in items.items() if _is_parameter(v)}
-    layout, bases = ExportLayout(keys={key: key for key in items}, weights=list(params)), {kind.__name__ for kind in type(module).__mro__}
+    layout, bases = (
+        ExportLayout(keys={key: key for key in items}, weights=list(params)),
+        {kind.__name__ for kind in type(module).__mro__},
+    )
     if "PeftModel" in bases:
         _as_adapter(module, items, params, layout)
     elif "PreTrainedModel" in bases:

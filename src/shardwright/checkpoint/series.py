@@ -38,7 +38,7 @@ class Name:
         return {place for place, number in enumerate(self.numbers) if number != other.numbers[place]}
 
     def follows(self, other: "Name", varying: set[int]) -> bool:
-        """Returns whether this name is further on than one alike, from which it may also differ at the places `varying`."""
+        """Returns whether this name is further on than one alike, which may also differ at the places `varying`."""
         if self.counters and other.count >= self.count:
             return False
         return self.changes_from(other) <= {*self.counters, *varying}
@@ -51,7 +51,7 @@ class Run:
     lineages: dict[Path, Lineage] = field(default_factory=dict)
 
     def lineage_for(self, path: Path) -> Lineage:
-        """Returns what a save to the path records. Of removed checkpoints, it keeps the two that show which numbers vary."""
+        """Returns what a save to the path records. Of removed checkpoints, two stay to show which numbers vary."""
         lineage = self.lineages.get(path.parent, {})
         new = Name(path.name)
         removed = [name for name in lineage if new.is_like(name) and not folder.saved_at(path.parent / name)]

@@ -1,9 +1,12 @@
 """Writes a safetensors file one tensor at a time, which the safetensors package cannot."""
 
+import ctypes
 import json
 import math
 import os
+import sys
 from collections.abc import Iterable, Mapping
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,6 +15,8 @@ import torch
 from shardwright.log import dtype_text
 from shardwright.nested import raw_bytes
 
+_WRITEBACK = 1 << 23  # bytes, after each of which the disk is told to start
+_SYNC_FILE_RANGE_WRITE = 2
 _CODES = {
     **{"float64": "F64", "float32": "F32", "float16": "F16", "bfloat16": "BF16", "complex64": "C64", "bool": "BOOL"},
     **{"float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"},
@@ -46,9 +51,26 @@ def write_tensors(path: Path, types: Mapping[str, TensorType], tensors: Iterable
     text += b" " * (-len(text) % 8)
     header = len(text).to_bytes(8, "little") + text
     with path.open("wb") as file:
-        file.write(header)
+        waiting = file.write(header)
         for name, tensor in zip(names, tensors, strict=True):
-            file.write(raw_bytes(tensor.to(types[name].dtype).cpu()).numpy().data)
+            data = raw_bytes(tensor.to(types[name].dtype).cpu()).numpy().data
+            for start in range(0, len(data), _WRITEBACK):
+                waiting += file.write(data[start : start + _WRITEBACK])
+                if waiting >= _WRITEBACK:
+                    _start_writeback(file.fileno())
+                    waiting = 0
         file.flush()
         os.fsync(file.fileno())
     return header
+
+
+def _start_writeback(descriptor: int) -> None:
+    """Has the disk work while the next bytes are copied, so that `fsync` has little left. That reports any failure."""
+    if sys.platform == "linux":
+        everything = ctypes.c_int64(0), ctypes.c_int64(0)
+        _libc().sync_file_range(descriptor, *everything, _SYNC_FILE_RANGE_WRITE)
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)

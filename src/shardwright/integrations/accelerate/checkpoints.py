@@ -11,9 +11,9 @@ from accelerate import utils
 from shardwright._compat.accelerate_checkpoints import Registry, good_steps_in, registry_of
 from shardwright.checkpoint import folder
 from shardwright.checkpoint.load import load_kinds
-from shardwright.checkpoint.save import save
 from shardwright.checkpoint.objects import by_kind
 from shardwright.checkpoint.records import model_tensors, optimizer_tensors
+from shardwright.checkpoint.save import save
 from shardwright.distributed import rng
 from shardwright.distributed.control import digest
 from shardwright.distributed.world import current_world
