@@ -5,13 +5,14 @@ from collections.abc import Iterable
 import torch
 import torch.distributed as dist
 
+from shardwright._compat.tensors import multiply_each_, norm_of_each
 from shardwright.engines.base import ParamInfo
 
 
 def global_norm(
     infos: Iterable[ParamInfo], device: torch.device, order: float = 2.0, overflow: torch.Tensor | None = None
 ) -> torch.Tensor:
-    """On the device, without waiting for it. Costs one all-reduce of one number if gradients are split.
+    """Returns the gradients' norm on the device, without waiting for it. Sharded ones cost one small all-reduce.
 
     `overflow` is added to this rank's share, so that an inf which one rank saw earlier reaches all.
     """
@@ -35,7 +36,7 @@ def global_norm(
 
 
 def overflow(infos: list[ParamInfo], device: torch.device) -> torch.Tensor:
-    """0 if what this rank holds of the gradients is finite, and inf otherwise."""
+    """Returns 0 if what this rank holds of the gradients is finite, and inf otherwise."""
     gradients = [gradient for info in infos if (gradient := info.engine.gradient(info)) is not None]
     return (local_norm(gradients, device) * 0).nan_to_num(nan=torch.inf)
 
@@ -46,14 +47,14 @@ def local_norm(gradients: list[torch.Tensor], device: torch.device, order: float
     norms = [torch.zeros((), device=device, dtype=torch.float32)]
     for kind in dict.fromkeys((gradient.device, gradient.dtype) for gradient in gradients):
         alike = [gradient for gradient in gradients if (gradient.device, gradient.dtype) == kind]
-        each = torch._foreach_norm(alike, order, dtype=torch.promote_types(kind[1], torch.float32))
+        each = norm_of_each(alike, order, torch.promote_types(kind[1], torch.float32))
         norms.append(torch.linalg.vector_norm(torch.stack(each), order).to(device, torch.float32))
     return torch.linalg.vector_norm(torch.stack(norms), order)
 
 
 def clip(infos: list[ParamInfo], norm: torch.Tensor, max_norm: float) -> None:
-    """With torch's formula, so that the numbers are those of `torch.nn.utils.clip_grad_norm_`."""
+    """Scales the gradients by torch's formula, so that the numbers are those of `torch.nn.utils.clip_grad_norm_`."""
     factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
     gradients = [gradient for info in infos if (gradient := info.engine.gradient(info)) is not None]
     for device in dict.fromkeys(gradient.device for gradient in gradients):
-        torch._foreach_mul_([gradient for gradient in gradients if gradient.device == device], factor.to(device))
+        multiply_each_([gradient for gradient in gradients if gradient.device == device], factor.to(device))
