@@ -68,16 +68,16 @@ def _require_dtensor_step(
     optimizer: Optimizer, group: dict[str, Any], requirements: OptimizerRequirements, plan: Plan, dim: int
 ) -> None:
     """An optimizer that needs whole matrices may still be right on DTensors, which gather as needed."""
-    shards = "sharded columns" if dim else "sharded rows"
+    where = "on sharded columns" if dim else "on sharded rows"
     if not requirements.elementwise and (why := _fails_on_dtensors(optimizer, group, plan.mesh, dim)):
         fix = (
             "Prepare it together with its model, which is then sharded by rows."
             if dim
             else _other_engines(requirements)
         )
-        raise _refusal(plan.capabilities, f"on {shards}, {requirements.name} {why}", fix)
+        raise _refusal(plan.capabilities, f"{where}, {requirements.name} {why}", fix)
     if group.get("fused") and _fails_on_dtensors(optimizer, group, plan.mesh, dim, fused=True) == _NO_KERNEL:
-        why = f"torch has no fused {requirements.name} for {shards}"
+        why = f"{where}, torch has no fused {requirements.name}"
         raise _refusal(plan.capabilities, why, "Leave out fused=True.")
 
 
