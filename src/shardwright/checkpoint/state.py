@@ -7,7 +7,7 @@ from torch import nn
 from shardwright.distributed.world import world_rank
 from shardwright.engines.base import Engine, param_info_of
 from shardwright.engines.boundary import engine_of
-from shardwright.engines.full_tensors import entries, whole_items
+from shardwright.engines.full_tensors import entries, full_items
 from shardwright.errors import ShardwrightError
 from shardwright.nested import map_tensors
 from shardwright.step.audit import all_are_here, audit
@@ -43,7 +43,7 @@ def state_dict(model: nn.Module) -> dict[str, Any]:
         return {}
     items = entries(unwrap(model))
     first = {id(value): key for key, value in reversed(items.items())}  # tied weights stay one tensor
-    full = dict(whole_items({key: value for key, value in items.items() if first[id(value)] == key}))
+    full = dict(full_items({key: value for key, value in items.items() if first[id(value)] == key}))
     return {key: full[first[id(value)]] for key, value in items.items()} if mesh.is_main else {}
 
 

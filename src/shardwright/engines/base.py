@@ -123,6 +123,12 @@ class Engine:
         """Runs a call that the script has made to the model or to one of its methods."""
         return method(*args, **kwargs)
 
+    def call_method(
+        self, name: str, method: Callable[..., Any], args: Any, kwargs: Any, before_gathering: Callable[[], None]
+    ) -> Any:
+        """Runs a method that may not use the sharded parameters, and calls `before_gathering` if it turns out to."""
+        raise NotImplementedError
+
     def abandon_forward(self) -> None:
         """Cleans up after a call that raised."""
 

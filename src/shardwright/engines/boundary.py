@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any, Protocol, cast, runtime_checkable
+from typing import Any
 
 import torch
 from torch import nn
@@ -16,9 +16,8 @@ from torch import nn
 from shardwright._compat.autograd import in_backward
 from shardwright._compat.module_calls import APPLY, CALL
 from shardwright.distributed.progress import FORWARD, tracker
-from shardwright.engines import hooked_methods
 from shardwright.engines.base import Engine
-from shardwright.engines.full_tensors import load_whole
+from shardwright.engines.full_tensors import load_full_state_dict
 from shardwright.engines.methods import StateDicts, methods_of
 from shardwright.errors import ShardwrightError
 from shardwright.nested import map_tensors, move, tensors_in
@@ -38,28 +37,18 @@ def refuse_copy(*_: Any) -> None:
     )
 
 
-@runtime_checkable
-class CallsMethods(Protocol):
-    """An engine with sharded parameters that can tell when a method first gathers one."""
-
-    def call_method(
-        self, name: str, method: Callable[..., Any], args: Any, kwargs: Any, before_gathering: Callable[[], None]
-    ) -> Any: ...
-
-
 class Boundary:
     """Runs each outermost call of one prepared model."""
 
     def __init__(self, engine: Engine, compute: Compute, device: torch.device, moves_inputs: bool) -> None:
         self.engine: Engine | None = engine  # None in a copy of the model
         self.compute, self.device, self.moves_inputs = compute, device, moves_inputs
-        self.weight_dtypes = {info.dtype for info in engine.params}
+        self.param_dtypes = {info.dtype for info in engine.params}
         self.never_cast = {compute.dtype, torch.int64, torch.bool}  # dtypes of inputs
         self.inside = self.autocast_now = False
         self.evaluating = self.has_run_without_grad = False
         self.has_peers = engine.mesh.job.size > 1
         self.gathers = engine.capabilities.shards_params and engine.mesh.shard.size > 1
-        self.calls_methods = isinstance(engine, CallsMethods)
         self.state_dicts: StateDicts | None = None  # made when a method is first given a mapping
         self.method_has_gathered = False
 
@@ -71,7 +60,7 @@ class Boundary:
         dtype = tensor.dtype
         if dtype in self.compute.inputs:
             tensor = tensor.to(self.compute.dtype)
-        elif dtype is torch.float32 and dtype not in self.weight_dtypes and self.compute.dtype in HALVES:
+        elif dtype is torch.float32 and dtype not in self.param_dtypes and self.compute.dtype in HALVES:
             self.autocast_now = True  # narrowing it here would also round targets and time steps
         if self.moves_inputs and tensor.device != self.device:
             return move(tensor, self.device)
@@ -157,9 +146,7 @@ class Boundary:
                 self.require_all_ranks(engine)
                 tracker.enter(FORWARD, self.gathers)
 
-        if self.calls_methods:
-            return cast(CallsMethods, engine).call_method(name, method, args, kwargs, before_gathering)
-        return hooked_methods.call_method(engine, name, method, args, kwargs, before_gathering)
+        return engine.call_method(name, method, args, kwargs, before_gathering)
 
     def require_all_ranks(self, engine: Engine) -> None:
         """Waits for all ranks where an evaluation begins, since scripts often leave that to one of them."""
@@ -222,7 +209,7 @@ class _Apply(_Guarded):
 
     def __call__(self, change: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:
         boundary, engine = self.boundary, self.boundary.engine
-        trials = [torch.empty(0, dtype=dtype, device=boundary.device) for dtype in boundary.weight_dtypes]
+        trials = [torch.empty(0, dtype=dtype, device=boundary.device) for dtype in boundary.param_dtypes]
         results = [change(trial) for trial in trials]
         if all((old.dtype, old.device) == (new.dtype, new.device) for old, new in zip(trials, results, strict=True)):
             if engine and engine.capabilities.shards_optimizer:
@@ -233,7 +220,7 @@ class _Apply(_Guarded):
                 "a model with sharded weights cannot be moved or cast after prepare().",
                 "Pass device= or precision= to prepare(); sw.state_dict() and sw.export() give whole CPU weights.",
             )
-        boundary.device, boundary.weight_dtypes = results[0].device, {result.dtype for result in results}
+        boundary.device, boundary.param_dtypes = results[0].device, {result.dtype for result in results}
         if isinstance(vars(self.module).get("device"), torch.device):
             vars(self.module)["device"] = boundary.device
         return self.__wrapped__(change, *args, **kwargs)
@@ -247,7 +234,7 @@ class _LoadStateDict(_Guarded):
         if engine and assign:
             raise ShardwrightError("load_state_dict(assign=True) would replace prepared weights.", "Leave assign out.")
         if engine and engine.capabilities.shards_params:
-            return load_whole(engine, state_dict, strict)
+            return load_full_state_dict(engine, state_dict, strict)
         return self.__wrapped__(state_dict, strict, assign)
 
 

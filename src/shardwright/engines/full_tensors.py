@@ -1,4 +1,4 @@
-"""Whole tensors, from the parts that ranks keep, and back."""
+"""Puts full tensors together from the shards that ranks keep, and takes them apart."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -22,8 +22,8 @@ def average(tensors: list[torch.Tensor], mesh: Mesh) -> None:
         alike = [tensor for tensor in tensors if tensor.dtype == dtype]
         flat = torch.cat([tensor.reshape(-1) for tensor in alike]).div_(mesh.loss.size)
         dist.all_reduce(flat, group=mesh.loss.group)
-        for tensor, part in zip(alike, flat.split([tensor.numel() for tensor in alike]), strict=True):
-            tensor.copy_(part.view(tensor.shape))
+        for tensor, shard in zip(alike, flat.split([tensor.numel() for tensor in alike]), strict=True):
+            tensor.copy_(shard.view(tensor.shape))
 
 
 def gather_to_main(info: ParamInfo) -> torch.Tensor | None:
@@ -50,19 +50,19 @@ def gather_to_main(info: ParamInfo) -> torch.Tensor | None:
 
 
 def entries(module: nn.Module) -> dict[str, Any]:
-    """The state dict of a model, or of a part of one, with its `Weight` in place of each prepared parameter."""
-    # A state dict hook may hand on a parameter's `detach()`, which has a whole value only if the weight is not split.
+    """Returns the state dict of a model or submodule, with its record in place of each prepared parameter."""
+    # A state dict hook may hand on a `detach()`, which is the full value only if the parameter is not sharded.
     by_fqn = {key: found.tensor for found in survey_prepared(module) for key in found.fqns}
-    split = {key: info for key, tensor in by_fqn.items() if (info := param_info_of(tensor)) and info.spec.is_sharded}
+    sharded = {key: info for key, tensor in by_fqn.items() if (info := param_info_of(tensor)) and info.spec.is_sharded}
     items = {}
     for key, value in type(module).state_dict(module, keep_vars=True).items():
         info = param_info_of(value) if isinstance(value, torch.Tensor) else None
-        items[key] = info or split.get(key, value)
+        items[key] = info or sharded.get(key, value)
     return items
 
 
-def whole_items(items: dict[str, Any]) -> Iterator[tuple[str, Any]]:
-    """The entries on the host, one at a time. All ranks iterate; only the main rank's values mean anything."""
+def full_items(items: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yields the entries on the host, one at a time. All ranks iterate; only the main rank's values mean anything."""
     for key, value in items.items():
         if isinstance(value, TensorInfo):
             yield key, gather_to_main(value)
@@ -70,13 +70,13 @@ def whole_items(items: dict[str, Any]) -> Iterator[tuple[str, Any]]:
             yield key, local_tensor(value).to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
 
 
-def write(info: ParamInfo, whole: torch.Tensor) -> None:
-    part = info.engine.local_shard(info)
-    part.copy_(info.spec.select(whole).reshape(part.shape))
+def write(info: ParamInfo, full: torch.Tensor) -> None:
+    shard = info.engine.local_shard(info)
+    shard.copy_(info.spec.select(full).reshape(shard.shape))
 
 
-def load_whole(engine: Engine, state: Any, strict: bool = True, assign: bool = False) -> Any:
-    """`load_state_dict` for a model whose weights are split: each rank takes its part of the whole tensors."""
+def load_full_state_dict(engine: Engine, state: Any, strict: bool = True, assign: bool = False) -> Any:
+    """Does `load_state_dict` for a model with sharded parameters: each rank takes its shard of the full tensors."""
     state, taken = dict(state), []
     found = [(each, param_info_of(each.tensor)) for each in survey_prepared(engine.module)]
     infos = {key: info for each, info in found if info and info.engine is engine for key in each.fqns}

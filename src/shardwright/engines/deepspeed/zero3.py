@@ -16,6 +16,7 @@ from shardwright.engines.base import ParamInfo
 from shardwright.engines.collective_order import CollectiveOrder
 from shardwright.engines.deepspeed import released
 from shardwright.engines.deepspeed.common import Zero, config_for
+from shardwright.engines.deepspeed.methods import MethodCall
 from shardwright.loading.place import Staged, set_data
 from shardwright.paths import display_path
 from shardwright.planning.plan import ModelPlan
@@ -66,28 +67,48 @@ class Zero3(Zero):
             self.forward_order.visit(number, lambda: f"the forward of {display_path(path)}")
 
     def call(self, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if name in (MODULE_CALL, "generate"):
+            output = self.run_forward(partial(method, *args, **kwargs))
+        else:
+            output = self.run_forward(partial(self.gatherer.call_as_forward, method, args, kwargs))
+        if name != "generate":
+            self.check_end_of_forward()
+        return output
+
+    def call_method(
+        self, name: str, method: Callable[..., Any], args: Any, kwargs: Any, before_gathering: Callable[[], None]
+    ) -> Any:
+        if in_backward():  # a recomputation, for which the backward pass gathers
+            return self.run_forward(partial(method, *args, **kwargs))
+        call = MethodCall(self, name, args, kwargs, before_gathering)
+        try:
+            output = self.run_forward(partial(call.run, method))
+        finally:
+            if not call.has_used_model:
+                self.set_guard(True)  # no backward pass will follow
+        if call.has_used_model:
+            self.check_end_of_forward()
+        return output
+
+    def run_forward(self, forward: Callable[[], Any]) -> Any:
+        """Runs it between DeepSpeed's own preparation for a forward pass and its cleaning up."""
         if torch.is_inference_mode_enabled():  # DeepSpeed keeps some gathered parameters, which must serve training too
             with torch.inference_mode(False), torch.no_grad():
-                return self.call(name, method, args, kwargs)
+                return self.run_forward(forward)
         self.forward_order.restart()
         self.set_guard(False)
         token = self.gatherer.begin_forward()
         try:
             with environment(LOCAL_RANK=str(self.mesh.device.index or 0)):  # DeepSpeed takes it for the device's index
-                if name in (MODULE_CALL, "generate"):
-                    output = method(*args, **kwargs)
-                else:
-                    output = self.gatherer.call_as_forward(method, args, kwargs)
+                return forward()
         finally:
             self.gatherer.end_forward(token)
             self.set_guard(not torch.is_grad_enabled())
-        if self.mesh.shard.size > 1 and name != "generate" and torch.is_grad_enabled():
-            self.check_end_of_forward()
-        return output
 
     @torch.compiler.disable
     def check_end_of_forward(self) -> None:
-        self.forward_order.visit(-1, lambda: "the end of the forward pass")
+        if self.mesh.shard.size > 1 and torch.is_grad_enabled():
+            self.forward_order.visit(-1, lambda: "the end of the forward pass")
 
     def abandon_forward(self) -> None:
         self.set_guard(False)

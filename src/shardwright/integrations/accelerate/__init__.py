@@ -369,7 +369,7 @@ class Accelerator(accelerate.Accelerator):
             config = accelerator.unwrap_model(model).config
         """
         if not keep_fp32_wrapper and (boundary := boundary_of(model)):
-            boundary.compute = replace(boundary.compute, autocast=len(boundary.weight_dtypes) > 1, upcast=False)
+            boundary.compute = replace(boundary.compute, autocast=len(boundary.param_dtypes) > 1, upcast=False)
         return unwrap(model)
 
     def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> Any:

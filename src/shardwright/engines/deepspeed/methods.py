@@ -1,4 +1,4 @@
-"""Runs a method of a model whose engine gathers parameters in forward hooks, as ZeRO-3 does.
+"""Runs a method of a model under ZeRO-3, which gathers parameters in forward hooks.
 
 The root's hooks gather what the method reads, also for its backward, but they communicate. So they wait for the
 method's *first use* of the model: the call of a submodule, or the read of a parameter that is not gathered. A method
@@ -13,33 +13,15 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from shardwright._compat.autograd import in_backward
 from shardwright._compat.edits import EditWatch
 from shardwright._compat.module_calls import run_forward_hooks, run_forward_pre_hooks
 from shardwright._compat.modules import TensorTable, parameter_table, replace_parameter_table
 from shardwright.engines.base import Engine
 from shardwright.engines.methods import lost_edit
 
-_WITHOUT_ROOT_HOOKS = "generate"  # the name for which `Engine.call` leaves the root's hooks to the method
 
-
-def call_method(
-    engine: Engine, name: str, method: Callable[..., Any], args: Any, kwargs: Any, before_gathering: Callable[[], None]
-) -> Any:
-    """Returns the method's output. It refuses a method that edits a parameter, which is empty or a gathered copy."""
-    if in_backward():  # a recomputation, for which the backward pass gathers
-        return engine.call(_WITHOUT_ROOT_HOOKS, method, args, kwargs)
-    call = _Call(engine, name, args, kwargs, before_gathering)
-    try:
-        return engine.call(_WITHOUT_ROOT_HOOKS, call.run, (method,), {})
-    finally:
-        if not call.has_used_model:
-            with torch.no_grad():  # so that the engine waits for no backward pass
-                engine.call(_WITHOUT_ROOT_HOOKS, lambda: None, (), {})
-
-
-class _Call:
-    """One call of a method."""
+class MethodCall:
+    """One call of a method. It refuses one that edits a parameter, which is empty or a gathered copy."""
 
     def __init__(self, engine: Engine, name: str, args: Any, kwargs: Any, before_gathering: Callable[[], None]) -> None:
         self.engine, self.name, self.args, self.kwargs = engine, name, args, kwargs
