@@ -93,7 +93,9 @@ def test_what_any_engine_saved_resumes_in_column_shards(job):
 
 @on_ranks(2, ["fsdp"], ["cpu"])
 def test_format_1_opens_in_column_shards(job):
-    model, opt = job.start(Net, adamw)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("shardwright.planning.shards.EVEN_ENOUGH", 1)  # or rows would do for this model
+        model, opt = job.start(Net, adamw)
     assert model.head.weight.placements[0].dim == 1
     sw.load(SAMPLE.with_name("format-1"), model, opt)
     expected = job.build_alone(Net)
@@ -161,8 +163,8 @@ class Factored(torch.optim.Optimizer):
             param -= self.defaults["lr"] * param.grad / scale**0.5
 
 
-class TwoColumns(FewRows):
-    """On two ranks, a shard of either matrix has the shape of one of its statistics."""
+class TwoRows(FewRows):
+    """On two ranks, a shard of the first matrix has the shape of one of its statistics."""
 
     def __init__(self):
         nn.Module.__init__(self)
@@ -177,14 +179,15 @@ def test_a_statistic_with_the_shape_of_a_shard_is_not_taken_for_one(job):
     def factored(model):
         return Factored(model.parameters())
 
-    model, opt = job.start(TwoColumns, factored)
+    model, opt = job.start(TwoRows, factored)
     job.run(model, opt, [0])
     sw.save(job.folder, model, opt)
     for engine in ("fsdp", "fairscale"):
-        model, opt = job.start(TwoColumns, factored, engine=engine)
+        model, opt = job.start(TwoRows, factored, engine=engine)
         sw.load(job.folder, model, opt)
+        assert all(state["mean 0"].shape == (1, param.shape[1]) for param, state in opt.state.items())
         job.run(model, opt, [1, 2])
-        job.assert_weights(model, train_alone(TwoColumns, 2, factored))
+        job.assert_weights(model, train_alone(TwoRows, 2, factored))
 
 
 @on_ranks(2, ["ddp", "fairscale2"], ["cpu"])
