@@ -12,8 +12,6 @@ from harness import ALL, adamw, on_ranks
 from shardwright.engines.boundary import engine_of
 from zoo import plain
 
-ENGINES = [engine for engine in ALL if engine != "fsdp"]
-
 
 def use_and_delete(job, make, **options):
     """Trains, evaluates and saves a model. Returns the names of what has outlived one collection."""
@@ -36,7 +34,7 @@ def use_and_delete(job, make, **options):
     return alive + [name for name, storage in storages.items() if not storage.expired()]
 
 
-@on_ranks(2, ENGINES, ["cpu", "sim"], make=[plain.Net, plain.Captioner])
+@on_ranks(2, ALL, ["cpu", "sim"], make=[plain.Net, plain.Captioner])
 def test_a_deleted_model_is_freed_with_its_optimizer(job, make):
     assert use_and_delete(job, make) == []
 
@@ -53,7 +51,7 @@ def test_so_it_is_where_deepspeed_gathers_a_module_with_its_children(job):
     assert use_and_delete(job, plain.Net, config=config) == []
 
 
-@on_ranks(2, ENGINES, ["sim"])
+@on_ranks(2, ALL, ["sim"])
 def test_the_devices_memory_comes_back(job):
     if job.device_type != "sim":  # a real device's libraries keep workspaces from their first use
         use_and_delete(job, plain.Wide)

@@ -9,15 +9,13 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.hooks import RemovableHandle
 
-from shardwright._compat.patching import WeakHooks, environment, patched
+from shardwright._compat.patching import environment, patched
 from shardwright._compat.probes import require, require_attributes
 
 Config = dict[str, Any]  # what DeepSpeed's JSON file would hold
@@ -93,17 +91,6 @@ def initialize(module: nn.Module, trained: list[torch.Tensor], config: Config) -
     if trained:
         engine.optimizer.unregister_grad_acc_post_hooks()
     return engine
-
-
-@contextmanager
-def hooking_weakly(stage_module: object, hooks: WeakHooks) -> Iterator[None]:
-    """Inside the block, the gradient hooks that this module of DeepSpeed registers are held by `hooks` alone."""
-    with patched(stage_module, register_grad_hook=partial(_register_weakly, hooks)):
-        yield
-
-
-def _register_weakly(hooks: WeakHooks, param: torch.Tensor, hook: Any) -> RemovableHandle:
-    return param.register_post_accumulate_grad_hook(hooks.weaken(hook))
 
 
 def do_nothing(*_args: object, **_kwargs: object) -> None:

@@ -3,7 +3,6 @@
 That lets the user's own optimizer take the step, and a model train through any of its methods.
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +12,7 @@ from fairscale.nn.misc import ParamBucket
 from fairscale.optim import OSS
 from torch import nn
 
-from shardwright._compat.patching import WeakHooks, patched
+from shardwright._compat.patching import patched
 from shardwright._compat.probes import require, require_attributes
 
 _stock_add_param = ParamBucket.add_param
@@ -41,13 +40,6 @@ class Sharder:
         self._oss._broadcast_params()
 
 
-class _WeaklyHooked(ShardedDataParallel):
-    weak_hooks: WeakHooks
-
-    def _get_reduce_fn(self, *args: Any, **kwargs: Any) -> Callable[..., None]:
-        return self.weak_hooks.weaken(super()._get_reduce_fn(*args, **kwargs))
-
-
 class Reducer:
     """Leaves the mean of each gradient in `.grad` on its owner, and None on the other ranks.
 
@@ -58,7 +50,7 @@ class Reducer:
         self, params: list[torch.Tensor], sharders: list[Sharder], group: dist.ProcessGroup, as_they_come: bool
     ) -> None:
         self._as_they_come = as_they_come
-        self._wrapper = _WeaklyHooked(
+        self._wrapper = ShardedDataParallel(
             nn.ParameterList(params),
             [sharder._oss for sharder in sharders],
             group,
@@ -67,7 +59,6 @@ class Reducer:
             reduce_buffer_size=0,  # its buckets lose gradients that are set to None
             auto_refresh_trainable=False,
         )
-        self._wrapper.weak_hooks = WeakHooks()
         with patched(ParamBucket, add_param=_add_param):
             self._wrapper.refresh_trainable()  # which also moves the parameters to new buffers
 
@@ -88,7 +79,7 @@ class Reducer:
 
 def check() -> None:
     require_attributes(OSS, "_param_to_rank", "_broadcast_params")
-    require_attributes(ShardedDataParallel, "_get_reduce_fn", "_clear_counters", "_consume_work_handles")
+    require_attributes(ShardedDataParallel, "_clear_counters", "_consume_work_handles")
     assigned = ShardedDataParallel.__init__.__code__.co_names
     require({"_should_accumulate_grads", "_manual_reduce"} <= set(assigned), "ShardedDataParallel has these fields")
     bucket, param = ParamBucket(2, torch.float32, torch.device("cpu")), torch.ones(2, dtype=torch.float32, device="cpu")

@@ -9,12 +9,11 @@ from torch import nn
 from shardwright._compat.deepspeed import (
     Config,
     do_nothing,
-    hooking_weakly,
     import_for_checks,
     initialize,
     require_names,
 )
-from shardwright._compat.patching import WeakHooks, patched
+from shardwright._compat.patching import patched
 from shardwright._compat.probes import require_attributes
 
 _MODULE = "deepspeed.runtime.zero.stage_1_and_2"
@@ -36,11 +35,8 @@ class FlatBuffer:
 
     def __init__(self, params: list[torch.Tensor], config: Config, as_they_come: bool) -> None:
         stage = import_module(_MODULE)
-        self._params, self._as_they_come, self._hooks = params, as_they_come, WeakHooks()
-        with (
-            patched(stage.DeepSpeedZeroOptimizer, **dict.fromkeys(_SKIPPED, do_nothing)),
-            hooking_weakly(stage, self._hooks),
-        ):
+        self._params, self._as_they_come = params, as_they_come
+        with patched(stage.DeepSpeedZeroOptimizer, **dict.fromkeys(_SKIPPED, do_nothing)):
             self._engine = initialize(nn.ParameterList(params), params, config)
         self._engine.set_gradient_accumulation_boundary(True)  # stage 1 reduces only there
         self._zero = zero = self._engine.optimizer
@@ -80,9 +76,7 @@ class FlatBuffer:
 
 def check() -> None:
     import_for_checks()
-    stage = import_module(_MODULE)
-    zero = stage.DeepSpeedZeroOptimizer
-    require_attributes(stage, "register_grad_hook")
+    zero = import_module(_MODULE).DeepSpeedZeroOptimizer
     require_attributes(zero, "setup_buckets", "reduce_ready_partitions_and_remove_grads")
     require_names(zero.__init__, *_SKIPPED, "_grad_acc_hooks")
     require_names(zero.update_lp_params, "single_partition_of_fp32_groups", "parallel_partitioned_bit16_groups")

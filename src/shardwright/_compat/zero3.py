@@ -15,16 +15,16 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from shardwright._compat.deepspeed import (
     Config,
     do_nothing,
-    hooking_weakly,
     import_for_checks,
     initialize,
     require_names,
 )
-from shardwright._compat.patching import WeakHooks, patched
+from shardwright._compat.patching import patched
 from shardwright._compat.probes import require_attributes
 
 _PACKAGE = "deepspeed.runtime.zero"
@@ -64,6 +64,26 @@ def is_released(param: Any) -> bool:
     return not param.numel() and param.ds_numel > 0
 
 
+class _WeakHooks:
+    """Holds DeepSpeed's gradient hooks, which refer to the model, so that the parameters need not.
+
+    The garbage collector cannot see a cycle that passes through autograd, so the model would never be freed.
+    """
+
+    def __init__(self) -> None:
+        self._hooks: list[Callable[[torch.Tensor], None]] = []
+
+    def register(self, param: torch.Tensor, hook: Callable[[torch.Tensor], None]) -> RemovableHandle:
+        self._hooks.append(hook)
+        reference = weakref.ref(hook)
+
+        def call(tensor: torch.Tensor) -> None:
+            if (alive := reference()) is not None:
+                alive(tensor)
+
+        return param.register_post_accumulate_grad_hook(call)
+
+
 class Gatherer:
     """Hooks a model of converted parameters, so that each module gathers its own and gradients are reduce-scattered.
 
@@ -72,7 +92,7 @@ class Gatherer:
 
     def __init__(self, module: nn.Module, trained: list[torch.Tensor], config: Config, device: torch.device) -> None:
         self._params = list(module.parameters())
-        self._module, self._device, self._hooks = module, device, WeakHooks()
+        self._module, self._device, self._hooks = module, device, _WeakHooks()
         self._trained: list[Any] = trained
         self._engine = _initialize(module, trained, config, self._hooks)
         self._zero = self._engine.optimizer
@@ -202,7 +222,7 @@ class Gatherer:
                 bucket.buffer = None
 
 
-def _initialize(module: nn.Module, trained: list[torch.Tensor], config: Config, hooks: WeakHooks) -> Any:
+def _initialize(module: nn.Module, trained: list[torch.Tensor], config: Config, hooks: _WeakHooks) -> Any:
     stage = import_module(f"{_PACKAGE}.stage3")
     kind = stage.DeepSpeedZeroOptimizer_Stage3
     set_up, create_hooks = kind._setup_for_real_optimizer, kind.create_reduce_and_remove_grad_hooks
@@ -218,8 +238,7 @@ def _initialize(module: nn.Module, trained: list[torch.Tensor], config: Config, 
             create_hooks(zero)
 
     with (
-        hooking_weakly(stage, hooks),
-        patched(stage, defragment=_unallocated_buffer),
+        patched(stage, defragment=_unallocated_buffer, register_grad_hook=hooks.register),
         patched(
             kind,
             initialize_optimizer_states=do_nothing,
