@@ -115,7 +115,7 @@ def tables(results):
             table(("", "shardwright", "target"), [(k, ratio(v), verdict(v["ratio"]["median"], t)) for k, v, t in own]),
             table(("stage of `prepare`", *prepares), stages),
             scaling_table(results["scaling"]),
-            table(("ranks", "meetings in `prepare`", "in `save`", "share written by a rank", "manifest bytes"), growth),
+            table(("ranks", "barriers in `prepare`", "in `save`", "share written by a rank", "manifest bytes"), growth),
         ]
     )
 

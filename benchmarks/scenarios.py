@@ -179,22 +179,22 @@ def counts(shape):
         gc.collect()
         size, copied, held = bytes_of(model), books.bytes_in, torch.accelerator.memory_allocated()
         torch.accelerator.reset_peak_memory_stats()
-        meetings = world.control.barriers
+        barriers = world.control.barriers
         one = setup(model, "fsdp")
         found[name] = {
             "copied": (books.bytes_in - copied) / size,
             "peak": (torch.accelerator.max_memory_allocated() - held) / size,
         }
-        found[name]["prepare exchanges"] = world.control.barriers - meetings
+        found[name]["prepare exchanges"] = world.control.barriers - barriers
         require_engine(name, one, "fsdp")
         for _ in range(COUNTED_STEP):
             before = [getattr(books, key) for key in names]
             one(batch)
         found[name]["step"] = {key: getattr(books, key) - was for key, was in zip(names, before, strict=True)}
         if setup is ours:
-            folder, meetings = Path(sys.argv[1]).parent / "counted", world.control.barriers
+            folder, barriers = Path(sys.argv[1]).parent / "counted", world.control.barriers
             sw.save(folder, one.model, one.opt)
-            found[name]["save exchanges"] = world.control.barriers - meetings
+            found[name]["save exchanges"] = world.control.barriers - barriers
             found[name]["written"] = max(file.stat().st_size for file in folder.rglob("rank-*")) / (3 * size)
             found[name]["manifest"] = (folder / "shardwright.json").stat().st_size
         del model, one

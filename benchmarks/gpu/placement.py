@@ -68,7 +68,7 @@ class Case:
     def staging(self, settings=None):
         def work():
             staged = stage(self.plan.models[0], self.plan, settings)
-            return {tensor.found.key: value for tensor, value in staged.items()}
+            return {info.fqn: value for info, value in staged.items()}
 
         return work
 

@@ -4,6 +4,7 @@ import logging
 import sys
 import threading
 import time
+import weakref
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from datetime import timedelta
@@ -19,6 +20,7 @@ from harness import on_ranks, refusal, run_on_ranks, train_alone
 from harness.launched import TRAIN
 from harness.programs import finish, started
 from harness.ranks import free_port
+from shardwright.distributed import stacks
 from shardwright.distributed.progress import BACKWARD
 from shardwright.distributed.stalls import RankStatus, explain_stall, never_arrives
 from zoo.plain import Net
@@ -258,3 +260,12 @@ def test_of_many_ranks_that_ran_ahead_by_different_amounts_only_the_last_is_blam
     statuses[700] = RankStatus(position=(0, 6, 0), source_line="data.py:3")
     report = explain_stall(1, statuses)
     assert report.ranks == [700] and len(report.lines) == 3 and "data.py:3" in report.lines[-1]
+
+
+def test_a_sampled_stack_keeps_no_local_alive():
+    def work():
+        local = torch.ones(1)
+        return weakref.ref(local), stacks.stack_of(threading.get_ident())
+
+    reference, stack = work()
+    assert reference() is None and "work" in [call.code.co_name for call in stack]

@@ -56,9 +56,9 @@ def steady_step(job, model, opt, accumulate=1, steps=3):
 def test_a_steady_step_adds_nothing_to_the_hand_written_one(job):
     model, opt = job.start(WithConstants)
     steady_step(job, model, opt, steps=4)
-    meetings = sw.world().control.barriers
+    barriers = sw.world().control.barriers
     ours = steady_step(job, model, opt)
-    assert sw.world().control.barriers == meetings
+    assert sw.world().control.barriers == barriers
     model = job.build(WithConstants).to(job.device)
     if job.engine == "ddp":
         model = nn.parallel.DistributedDataParallel(model, [job.device], broadcast_buffers=False)
@@ -71,8 +71,8 @@ def test_a_steady_step_adds_nothing_to_the_hand_written_one(job):
 @on_ranks(2, ["ddp"])
 def test_with_the_audit_off_no_step_after_the_first_pays_for_it(job):
     model, opt = job.start(WithConstants, audit=False)
-    third, meetings = steady_step(job, model, opt), sw.world().control.barriers
-    assert steady_step(job, model, opt, steps=1) == third and sw.world().control.barriers == meetings
+    third, barriers = steady_step(job, model, opt), sw.world().control.barriers
+    assert steady_step(job, model, opt, steps=1) == third and sw.world().control.barriers == barriers
 
 
 @on_ranks(2, ["zero1", "zero2", "zero3"])

@@ -24,6 +24,7 @@ from shardwright._compat.deepspeed import (
     initialize,
     require_names,
 )
+from shardwright._compat.module_calls import CALL
 from shardwright._compat.patching import patched
 from shardwright._compat.probes import require_attributes
 
@@ -31,7 +32,6 @@ _PACKAGE = "deepspeed.runtime.zero"
 _GRADIENT_SHARDS = "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition"
 _GATHER_STREAM = "_DeepSpeedZeRoOffload__allgather_stream"
 
-MODULE_CALL = "_call_impl"  # the method behind `module(...)`, which runs the module's hooks
 
 _SCRIPT = nn.Module()  # the caller, in DeepSpeed's stack of running modules, of one that the script calls itself
 vars(_SCRIPT)["_external_params"] = {}
@@ -271,7 +271,7 @@ def check() -> None:
     require_attributes(offload, "FWD_MODULE_STACK")
     require_attributes(import_module("deepspeed").DeepSpeedEngine, "_forward_prologue", "_forward_epilogue")
     require_attributes(zero, "_grad_accumulation_dtype", "create_reduce_and_remove_grad_hooks", "backward_prologue")
-    require_attributes(nn.Module, MODULE_CALL)
+    require_attributes(nn.Module, CALL)
     require_names(zero.partition_grads, "_offload_boundary_param_ids", _GRADIENT_SHARDS)
     require_names(zero._setup_for_real_optimizer, "_create_fp32_partitions", "initialize_optimizer_states")
     require_names(offload.DeepSpeedZeRoOffload.__init__, _GATHER_STREAM, "persistent_parameters")

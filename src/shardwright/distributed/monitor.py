@@ -95,13 +95,13 @@ class Monitor:
             else:
                 running.pop(BACKWARD, None)  # nothing tells the tracker when a plain `loss.backward()` raises
             blocked = bool(tracker.barrier) or stacks.in_collective(stack, any(running.values()))
-            instruction = (id(stack[0]), stack[0].f_lasti) if stack else (0, 0)
+            instruction = stack[0].instruction if stack else (0, 0)
             if moves != self.moves:
                 self.moved_at = self.stirred_at = now
             elif instruction != self.instruction:
                 self.stirred_at = now
             # While the frame is held no other gets its id, so a loop of collectives cannot pass for one long wait.
-            self.frame = stack[0] if stack and blocked and moves == self.moves else None
+            self.frame = stacks.innermost_frame(threads[0]) if blocked and moves == self.moves else None
             self.moves, self.instruction = moves, instruction
             self.latest = RankStatus(
                 phase=next(reversed(running), None),
@@ -217,6 +217,6 @@ class Monitor:
 def _line_of(error: BaseException | None) -> str:
     trace, stack = error.__traceback__ if error else None, []
     while trace:
-        stack.append(trace.tb_frame)
+        stack.append(stacks.Call.of(trace.tb_frame))
         trace = trace.tb_next
     return stacks.script_line(stack[::-1])

@@ -3,7 +3,8 @@
 import os
 import sys
 import sysconfig
-from types import FrameType
+from types import CodeType, FrameType
+from typing import NamedTuple
 
 import torch
 
@@ -15,34 +16,57 @@ _ENGINES = (f"{os.sep}deepspeed{os.sep}", f"{os.sep}fairscale{os.sep}")
 _INSTALLED = (*(sysconfig.get_path(name) + os.sep for name in ("stdlib", "purelib", "platlib")), "<frozen")
 
 
-def stack_of(*threads: int) -> list[FrameType]:
-    """Returns the frames of these threads, one thread after the other, each from its innermost frame outwards."""
-    tops, frames = sys._current_frames(), []
+class Call(NamedTuple):
+    """What a frame was doing.
+
+    The frame itself is let go at once. While it is held, its locals outlive its return, and one of the compiler's
+    restores the grad mode only when it is freed.
+    """
+
+    code: CodeType
+    line: int
+    instruction: tuple[int, int]  # the frame's id, and the offset in its code
+
+    @classmethod
+    def of(cls, frame: FrameType) -> "Call":
+        return cls(frame.f_code, frame.f_lineno, (id(frame), frame.f_lasti))
+
+    @property
+    def file(self) -> str:
+        return self.code.co_filename
+
+
+def stack_of(*threads: int) -> list[Call]:
+    """Returns the calls of these threads, one thread after the other, each from its innermost call outwards."""
+    calls = []
     for thread in dict.fromkeys(threads):
-        frame = tops.get(thread)
+        frame = innermost_frame(thread)
         while frame is not None:
-            frames.append(frame)
+            calls.append(Call.of(frame))
             frame = frame.f_back
-    tops.clear()  # it holds this very frame, and the cycle would keep the others' tensors alive
-    return frames
+    return calls
 
 
-def script_line(stack: list[FrameType]) -> str:
-    """Returns file:line of the innermost frame in the user's own code, or else in a library that is built on torch."""
-    foreign = [frame for frame in stack if not frame.f_code.co_filename.startswith((_TORCH, _OURS))]
-    own = [frame for frame in foreign if not frame.f_code.co_filename.startswith(_INSTALLED)]
-    for frame in own or foreign:
-        return f"{frame.f_code.co_filename}:{frame.f_lineno}"
+def innermost_frame(thread: int) -> FrameType | None:
+    return sys._current_frames().get(thread)
+
+
+def script_line(stack: list[Call]) -> str:
+    """Returns file:line of the innermost call in the user's own code, or else in a library that is built on torch."""
+    foreign = [call for call in stack if not call.file.startswith((_TORCH, _OURS))]
+    own = [call for call in foreign if not call.file.startswith(_INSTALLED)]
+    for call in own or foreign:
+        return f"{call.file}:{call.line}"
     return ""
 
 
-def runs_backward(stack: list[FrameType]) -> bool:
-    return any(f.f_code.co_name in ("backward", "grad") and f.f_code.co_filename.startswith(_AUTOGRAD) for f in stack)
+def runs_backward(stack: list[Call]) -> bool:
+    return any(call.code.co_name in ("backward", "grad") and call.file.startswith(_AUTOGRAD) for call in stack)
 
 
-def in_collective(stack: list[FrameType], communicating: bool) -> bool:
-    """Whether the innermost frame is one that waits for collectives. DDP waits inside autograd's own call."""
-    file = stack[0].f_code.co_filename if stack else ""
+def in_collective(stack: list[Call], communicating: bool) -> bool:
+    """Whether the innermost call is one that waits for collectives. DDP waits inside autograd's own call."""
+    file = stack[0].file if stack else ""
     if file.startswith(_DISTRIBUTED):
         return True
     return communicating and (file.startswith((_AUTOGRAD, _OURS)) or any(name in file for name in _ENGINES))

@@ -16,7 +16,7 @@ class Replica(Wrapper):
 
     def stand_for(self, module: nn.Module) -> None:
         """Shares the module's tables, so that `module.` is in no name and what is registered here lands there."""
-        vars(self).update({name: vars(module)[name] for name in TABLES}, module=module, _built=True)
+        vars(self).update({name: vars(module)[name] for name in TABLES}, module=module, stands_in=True)
         del vars(self)["training"]
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
@@ -26,12 +26,12 @@ class Replica(Wrapper):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if "_built" not in vars(self):
+            if "stands_in" not in vars(self):
                 raise
             return getattr(self.module, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if "_built" in vars(self) and name not in vars(self) and name != "module":
+        if "stands_in" in vars(self) and name not in vars(self) and name != "module":
             setattr(self.module, name, value)
         else:
             super().__setattr__(name, value)

@@ -9,9 +9,10 @@ import torch
 
 from shardwright._compat.autograd import in_backward
 from shardwright._compat.deepspeed import starting
+from shardwright._compat.module_calls import CALL
 from shardwright._compat.modules import parameter_table
 from shardwright._compat.patching import environment
-from shardwright._compat.zero3 import MODULE_CALL, Converter, Gatherer, shard_of
+from shardwright._compat.zero3 import Converter, Gatherer, shard_of
 from shardwright.engines.base import ParamInfo
 from shardwright.engines.collective_order import CollectiveOrder
 from shardwright.engines.deepspeed import released
@@ -67,7 +68,7 @@ class Zero3(Zero):
             self.forward_order.visit(number, lambda: f"the forward of {display_path(path)}")
 
     def call(self, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        if name in (MODULE_CALL, "generate"):
+        if name in (CALL, "generate"):
             output = self.run_forward(partial(method, *args, **kwargs))
         else:
             output = self.run_forward(partial(self.gatherer.call_as_forward, method, args, kwargs))
