@@ -24,7 +24,7 @@ from shardwright.planning.report import Explanation, summary
 from shardwright.planning.suitability import require_suitable
 from shardwright.step import thaw
 from shardwright.step.changes import start_engine
-from shardwright.step.rebind import check_optimizer, rebind
+from shardwright.step.rebind import check_optimizer, check_outside_tensors, rebind
 from shardwright.step.scheduler import prepare_scheduler
 from shardwright.step.unprepared import guard_other_optimizers
 from shardwright.transforms.apply import apply_plan
@@ -43,7 +43,8 @@ def prepare(*objects: Any, **settings: Any) -> Any:
         **settings: The fields of `Options`, such as `engine`, `precision` and `accumulate`.
 
     Returns:
-        The prepared objects in the order given; a single one is not put in a tuple.
+        The prepared objects in the order given; a single one is not put in a tuple. Loaders are copies, and the others
+        are changed in place. An optimizer gains `will_step`, `stepped`, `steps` and `grad_norm`.
 
     Example:
         model, opt, loader = sw.prepare(model, opt, loader, engine="fsdp", precision="bf16")
@@ -152,7 +153,10 @@ def _check_engine(plan: Plan, given: Arguments) -> None:
             kind = engine_class(plan.capabilities)
         kind.check(plan.mesh)
     trained = {id(info.tensor): info for model in plan.models for info in model.tensors if info.trains}
+    planned = {id(info.tensor) for model in plan.models for info in model.tensors}
+    planned.update(*(model.survey.untied for model in plan.models))
     for optimizer in given.optimizers:
+        check_outside_tensors(optimizer, planned)
         require_suitable(optimizer, trained, plan)
         check_optimizer(optimizer)
 

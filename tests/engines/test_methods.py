@@ -247,3 +247,62 @@ def test_the_methods_by_which_transformers_stores_a_model_are_left_alone(job):
     added = vars(sw.unwrap(model)).keys() - vars(job.build_alone(real.llama)).keys()
     assert "generate" in added and not added & {"load_adapter", "resize_token_embeddings", "_init_weights"}
     assert len(added) < 30, added
+
+
+class Positions(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(4, 2))
+
+    def forward(self, x):
+        return self.table[: len(x)]
+
+
+class ReturnsViews(Positions):
+    def __init__(self):
+        super().__init__()
+        self.inner = nn.ModuleList([Positions(), Positions()])
+
+    def forward(self, x):
+        return super().forward(x), self.inner[0](x), self.inner[1](x)
+
+    def lookup(self, x):
+        return (self.table.detach(),)
+
+    def covariance(self, x):
+        with torch.autocast(x.device.type, enabled=False):
+            return x.T @ x
+
+
+@on_ranks(2, SHARDED_WEIGHTS, ["cpu"], name=["__call__", "lookup"])
+def test_an_evaluation_may_return_a_view_of_a_parameter(job, name):
+    model, alone, x = job.prepare(job.build(ReturnsViews)), job.build_alone(ReturnsViews), torch.ones(2)
+    with torch.no_grad():
+        outputs = getattr(model, name)(x)
+        assert all(output.untyped_storage().nbytes() for output in outputs)
+        torch.testing.assert_close(outputs, getattr(alone, name)(x))
+
+
+@on_ranks(2, ["ddp", "fsdp"], ["cpu"])
+def test_a_method_may_turn_autocast_off(job):
+    x = torch.linspace(0, 1, 6).view(3, 2)
+    assert torch.equal(job.prepare(ReturnsViews(), precision="bf16").covariance(x), x.T @ x)
+
+
+@on_ranks(2, ["zero3"], ["cpu"], initializer=["normal_", "uniform_", "ones_"])
+def test_zero3_refuses_torchs_initializers_in_the_loop(job, initializer):
+    model = job.prepare(job.build(Net))
+    with refusal("a parameter is empty"):
+        getattr(nn.init, initializer)(model.head.weight)
+
+
+@on_ranks(2, ["zero3"], ["cpu"], fresh=True)
+def test_zero3_sees_a_rank_end_a_method_early(job):
+    class Early(Net):
+        def run(self, x):
+            x = self.stem(x)
+            return x if job.rank else self.head(x)
+
+    model = job.prepare(job.build(Early))
+    with refusal("the end of the forward pass", "model.head"):
+        model.run(job.batch(model)["x"])

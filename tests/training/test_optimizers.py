@@ -223,3 +223,11 @@ def test_a_group_added_later_trains(job):
         optimizer.add_param_group({"params": each.stem.parameters(), "lr": 0.2})
     job.run(model, opt)
     job.assert_weights(model, job.run_alone(alone, alone_opt))
+
+
+@on_ranks(2, ["ddp", "fsdp"], ["cpu"])
+def test_a_tensor_outside_the_model_that_has_no_value_is_refused_before_anything_changes(job):
+    model, temperature = job.build(Net), torch.ones(1, device="meta", requires_grad=True)
+    with refusal("on the meta device", "parameter of the model"):
+        job.prepare(model, torch.optim.SGD([*model.parameters(), temperature]))
+    job.assert_untouched(model, Net)

@@ -31,7 +31,7 @@ _CONFIGS = ("config.json", "generation_config.json", "adapter_config.json")
 
 
 def export(model: nn.Module, path: str | os.PathLike[str], dtype: torch.dtype | str | None = None) -> None:
-    """Writes the weights as safetensors, in the layout that its `from_pretrained` reads. Every rank calls it.
+    """Writes the weights as safetensors, in the layout that `from_pretrained` reads. Every rank calls it.
 
     Args:
         model: A model, prepared or not, or one of its submodules. Of a peft model, the active adapter is written.

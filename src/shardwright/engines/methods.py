@@ -1,7 +1,7 @@
 """Which methods of a model are run as its forward is, and which of their arguments are inputs.
 
-Every method of the model's own classes is, whatever its name. Those that a library's base class defines to store, load
-and configure a model are not.
+The model's own classes have all their methods run that way, whatever their names. Those that a library's base class
+defines to store, load and configure a model are left alone.
 """
 
 import inspect

@@ -23,6 +23,8 @@ def _table(check: values.Check) -> Any:
 class Options:
     """The keyword arguments of `prepare`, as one checked and frozen value. docs/options.md has the details.
 
+    It lists and checks them. `prepare` itself takes them as keywords.
+
     Args:
         engine: "auto", "single", "ddp", "fsdp", "deepspeed" or "fairscale".
         zero_stage: 1 or 2 (the default), and for DeepSpeed also 3.

@@ -120,7 +120,7 @@ def _plan_model(
         owners = list(dict.fromkeys(_attribute(info, survey) for info in frozen))
         plan.warnings.append(
             f"{listing(map(display_path, owners))}: these weights require gradients but are not registered, and no "
-            "optimizer of this call holds them, so they are frozen. To train them, pass the optimizer that does, or "
+            "optimizer of this call holds them, so they are frozen. To train them, give this call that optimizer, or "
             f"hidden={dict.fromkeys(owners, 'train')}. If they are meant to be frozen, call requires_grad_(False) "
             "on them."
         )

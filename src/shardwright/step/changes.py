@@ -1,10 +1,11 @@
-"""Changes to a model after `prepare`. Each is adopted, or refused by name, so that nothing trains unsynchronized.
+"""Starts a model's engine, and follows later changes to the model, so that nothing trains unsynchronized.
 
-New parameters get a small engine of their own, which keeps them whole on every rank. Removed ones stay in the
-model's engine, and get no more gradients.
+Each change is adopted, or refused by name. New parameters get a small engine of their own, which keeps them unsharded.
+Removed ones stay in the model's engine, and get no more gradients.
 """
 
 import weakref
+from collections.abc import Iterable
 
 import torch
 from torch import nn
@@ -46,13 +47,24 @@ def start_engine(kind: type[Engine], model: ModelPlan, plan: Plan, staged: Stage
     return engine
 
 
+def require_replicable(tensors: Iterable[torch.Tensor]) -> None:
+    for tensor in tensors:
+        if is_dtensor(tensor):
+            raise ShardwrightError(
+                "a parameter was made from a sharded weight after prepare(), as weight_norm and other "
+                "parametrizations do.",
+                _BEFORE,
+            )
+        if tensor.is_meta:
+            raise ShardwrightError(
+                f"a parameter of shape {tuple(tensor.shape)} that no model was prepared with is on the meta device.",
+                "Give it a value, or make it a parameter of the model before prepare().",
+            )
+
+
 def replicate(tensors: dict[str, torch.Tensor], options: Options, mesh: Mesh) -> Engine:
     """Returns an engine that keeps these tensors unsharded, starting from rank 0's values. All ranks call it."""
-    if any(map(is_dtensor, tensors.values())):
-        raise ShardwrightError(
-            "a parameter was made from a sharded weight after prepare(), as weight_norm and other parametrizations do.",
-            _BEFORE,
-        )
+    require_replicable(tensors.values())
     holder = nn.Module()
     parameter_table(holder).update({path.replace(".", "/"): tensor for path, tensor in tensors.items()})
     capabilities = SINGLE if mesh.job.size == 1 else DDP

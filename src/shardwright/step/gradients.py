@@ -288,7 +288,7 @@ class GradientState:
     # The step
 
     def rescale(self, infos: Iterable[ParamInfo], grad_scale: float) -> None:
-        """Gives the weights this grad scale. It is the only place where gradients are divided."""
+        """Gives the gradients this grad scale. Besides the mean over ranks, nothing else divides them."""
         if grad_scale == 1 and not self.grad_scales:
             return
         by_factor: dict[float, list[ParamInfo]] = {}

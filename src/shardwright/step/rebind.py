@@ -1,5 +1,6 @@
 """Binds optimizers, in place, to the weights that the engines now run."""
 
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any
 
@@ -15,7 +16,7 @@ from shardwright.options import Options
 from shardwright.options.schema import STEP_OPTIONS
 from shardwright.planning.suitability import require_suitable
 from shardwright.planning.survey import PREPARED
-from shardwright.step.changes import claim_outside_tensors, replicate
+from shardwright.step.changes import claim_outside_tensors, replicate, require_replicable
 from shardwright.step.optimizer import PreparedOptimizer, stepper_of
 from shardwright.step.stepper import Stepper
 from shardwright.step.window import Window
@@ -42,6 +43,12 @@ def check_optimizer(optimizer: Optimizer) -> None:
         # Under FSDP the optimizer may still hold the tensors that the parameters have replaced.
         infos = {id(param): info for param in params if (info := param_info_of(param)) and info.engine is engine}
         require_suitable(optimizer, infos, engine.plan)
+
+
+def check_outside_tensors(optimizer: Optimizer, planned: Collection[int]) -> None:
+    """Raises unless the tensors that are in no model can be replicated. `planned` has the ids of this call's."""
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    require_replicable(param for param in params if id(param) not in planned and param_info_of(param) is None)
 
 
 def rebind(optimizer: Optimizer, options: Options, given: set[str], mesh: Mesh, loaders: list[Any]) -> None:

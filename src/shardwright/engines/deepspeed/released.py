@@ -22,7 +22,7 @@ class _Released(nn.Parameter):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name = name_of(function)
         with subclasses_disabled():
-            empty = any(type(tensor) is cls and is_released(tensor) for tensor in tensors_in(args))
+            empty = any(type(tensor) is cls and is_released(tensor) for tensor in tensors_in((args, kwargs)))
             refused = empty and name not in _NEED_NO_VALUES and _comes_from_the_script()
             result = None if refused and name == "data" else function(*args, **kwargs or {})
         if refused and (name in ("data", "__setitem__") or "foreach" in name or tensors_in(result)):

@@ -27,7 +27,7 @@ from shardwright.engines.fsdp.groups import Group
 from shardwright.engines.fsdp.reads import Reads
 from shardwright.engines.full_tensors import average
 from shardwright.loading.place import Staged
-from shardwright.nested import local_tensor, map_tensors
+from shardwright.nested import local_tensor, map_tensors, tensors_in
 from shardwright.paths import display_path
 from shardwright.planning.plan import ModelPlan
 
@@ -130,6 +130,7 @@ class Fsdp(Engine):
         finally:
             self.reads.in_model_call = False
         if name == "generate" or not torch.is_grad_enabled():
+            output = self._outliving_release(output)
             self.release()  # or `parameters()` would yield unsharded parameters until the next backward
         elif name == CALL or self.order.last is not None:
             self._end_forward()
@@ -159,6 +160,8 @@ class Fsdp(Engine):
                     stack.enter_context(group.managed.before_unshard(partial(before_unshard, group)))
                 output = method(*args, **kwargs)
             edits.keep_all()
+            if edits.any_kept or not torch.is_grad_enabled():
+                output = self._outliving_release(output)
         finally:
             self.reads.in_model_call, self.reads.edits = False, None
             if self.root_group is not None:
@@ -171,6 +174,10 @@ class Fsdp(Engine):
         else:
             self._end_forward()
         return output
+
+    def _outliving_release(self, output: Any) -> Any:
+        """Copies the outputs that are views of the root's unsharded parameters, whose memory is about to be freed."""
+        return _copy_aliases(output, self.root_group.unsharded.values()) if self.root_group else output
 
     def _end_forward(self) -> None:
         if self.mesh.job.size > 1:
@@ -256,6 +263,22 @@ def _register(info: ParamInfo, param: torch.Tensor) -> None:
         parameter_table(owner)[name] = param
 
 
-def _without_views(_module: nn.Module, _args: Any, output: Any) -> Any:
+def _without_views(module: nn.Module, _args: Any, output: Any) -> Any:
     """Copies a block's outputs that are views, where an in-place operator would drop FSDP's pre-backward hook."""
-    return map_tensors(output, lambda t: t.clone() if t.requires_grad and fsdp.is_view(t) else t)
+    output = map_tensors(output, lambda t: t.clone() if t.requires_grad and fsdp.is_view(t) else t)
+    if all(tensor.grad_fn is not None for tensor in tensors_in(output)):
+        return output
+    return _copy_aliases(output, module.parameters())
+
+
+def _copy_aliases(output: Any, unsharded: Iterable[torch.Tensor]) -> Any:
+    """Copies the outputs that share the memory of these parameters. Reading it once it is freed ends the process."""
+    if torch.compiler.is_compiling():
+        return output
+    addresses = {param.untyped_storage().data_ptr() for param in unsharded if not isinstance(param, DTensor)} - {0}
+    return map_tensors(output, lambda tensor: tensor.clone() if _address(tensor) in addresses else tensor)
+
+
+def _address(tensor: torch.Tensor) -> int:
+    is_plain = type(tensor) in (torch.Tensor, nn.Parameter) and tensor.layout == torch.strided
+    return tensor.untyped_storage().data_ptr() if is_plain else 0
