@@ -2,12 +2,13 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from shardwright.distributed.mesh import Mesh
 from shardwright.distributed.sharding import DimShard, FlatShard, Owned, Replicated
 from shardwright.distributed.world import World
+
+hypothesis = pytest.importorskip("hypothesis")
+st = hypothesis.strategies
 
 
 def test_a_hybrid_mesh_shards_among_neighbours():
@@ -17,8 +18,8 @@ def test_a_hybrid_mesh_shards_among_neighbours():
     assert {(dim.rank, dim.size) for dim in (mesh.job, mesh.data, mesh.loss)} == {(5, 12)}
 
 
-@settings(max_examples=150, derandomize=True, deadline=None)
-@given(st.lists(st.integers(0, 6), max_size=4), st.integers(1, 7), st.data())
+@hypothesis.settings(max_examples=150, derandomize=True, deadline=None)
+@hypothesis.given(st.lists(st.integers(0, 6), max_size=4), st.integers(1, 7), st.data())
 def test_the_boxes_of_all_ranks_hold_each_element_once_in_the_order_of_the_local_shard(sizes, ranks, data):
     full = torch.arange(torch.Size(sizes).numel()).view(sizes)
     mesh = Mesh(World(size=ranks), ranks)
