@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 from shardwright._compat.layers import is_flat_shard
 from shardwright.distributed.world import World
 from shardwright.errors import ShardwrightError, listing
+from shardwright.garbage import without_collections
 from shardwright.log import dtype_text
 from shardwright.nested import is_dtensor
 from shardwright.options import Options
@@ -23,7 +24,6 @@ from shardwright.planning.plan import ModelPlan, Plan
 from shardwright.planning.shards import choose_specs
 from shardwright.planning.survey import Survey
 from shardwright.planning.tensor_info import TensorInfo
-from shardwright.planning.walk import without_collections
 
 
 @without_collections()

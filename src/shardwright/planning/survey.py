@@ -17,9 +17,10 @@ from shardwright._compat.modules import (
     non_persistent_names,
     parameter_table,
 )
+from shardwright.garbage import without_collections
 from shardwright.paths import ancestors, fqn_of, join, matcher, no_match
 from shardwright.planning.tensor_info import TensorInfo
-from shardwright.planning.walk import walk, without_collections
+from shardwright.planning.walk import walk
 
 HIDDEN_CHILD = "_hidden"  # the child under which hidden things are registered
 PREPARED = "_shardwright"  # the attribute of a prepared model

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import logging
 import sys
 import types
@@ -27,18 +26,6 @@ _FOREIGN = (
 )
 _FOREIGN_NAMES = ("Trainer", "Tokenizer", "TokenizerBase", "Dataset", "DataModule", "Accelerator", "Fabric")
 _FOREIGN_PACKAGES = frozenset({"shardwright", "accelerate", "deepspeed", "fairscale", "datasets", "numpy", "pandas"})
-
-
-@contextlib.contextmanager
-def without_collections() -> Iterator[None]:
-    """Pauses the garbage collector, each round of which would scan a large model while it is being listed."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 def walk(
