@@ -20,6 +20,7 @@ from harness import on_ranks, refusal, run_on_ranks, train_alone
 from harness.launched import TRAIN
 from harness.programs import finish, started
 from harness.ranks import free_port
+from harness.stalled import until_rank_0_has_raised
 from shardwright.distributed import stacks
 from shardwright.distributed.progress import BACKWARD
 from shardwright.distributed.stalls import RankStatus, explain_stall, never_arrives
@@ -92,19 +93,6 @@ def stall_inside(job, phase):
         opt.register_step_pre_hook(stall_and_end)
     with pytest.raises(TimeoutError):
         job.run(model, opt, [2])
-
-
-def until_rank_0_has_raised(job, work):
-    """Runs work that is going to wait for ever on a thread, so that this rank can still end the test."""
-
-    def on_own_device():
-        if job.device_type != "cpu":  # a new thread starts on device 0, whose stream FSDP would wait for
-            torch.accelerator.set_device_index(job.device.index)
-        work()
-
-    threading.Thread(target=on_own_device, daemon=True).start()
-    while not (job.folder / "raised").exists():
-        time.sleep(0.05)
 
 
 @pytest.mark.sampled(1)

@@ -14,6 +14,7 @@ from shardwright._compat.probes import require
 from shardwright.errors import ShardwrightError
 
 _DATA: Any = vars(torch._C.TensorBase)["data"]
+_ALIAS = "_shardwright_data"
 _ENGINES = ("deepspeed.", "torch.distributed.", "shardwright.")  # they gather and free through `.data`
 
 
@@ -22,8 +23,16 @@ def _called_by_an_engine() -> bool:
     return caller.startswith(_ENGINES) and caller != __name__  # `check` plays the script
 
 
+def real_data(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns an alias with a version of its own, which counts edits in inference mode too."""
+    if not torch.is_inference_mode_enabled() or tensor.is_inference():
+        return _DATA.__get__(tensor)
+    with torch.inference_mode(False):
+        return _DATA.__get__(tensor)
+
+
 def _get_data(tensor: torch.Tensor) -> torch.Tensor:
-    return _DATA.__get__(tensor) if _called_by_an_engine() else tensor.detach()
+    return _DATA.__get__(tensor) if _called_by_an_engine() else vars(tensor).get(_ALIAS, tensor).detach()
 
 
 def _set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
@@ -32,10 +41,10 @@ def _set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
     elif value is not tensor:  # as it is in a `.to()` that changes nothing
         if value.shape != tensor.shape:
             raise ShardwrightError(
-                "a method of the model assigns to the `.data` of a sharded parameter, which cannot be replaced.",
+                "the model assigns to the `.data` of a sharded parameter, which cannot be replaced.",
                 "Pass the new values to model.load_state_dict(values, strict=False), or resize it before prepare().",
             )
-        tensor.detach().copy_(value.detach())
+        vars(tensor).get(_ALIAS, tensor).detach().copy_(value.detach())
 
 
 class _WatchedTensor(torch.Tensor):
@@ -79,6 +88,25 @@ class EditWatch:
     def end(self) -> None:
         if type(self.tensor) is _WATCHED.get(self.kind):
             self.tensor.__class__ = self.kind
+
+
+class StorageWatch:
+    """Watches a parameter that keeps its storage for good.
+
+    Its `.data` counts a version of its own, so that an edit through it spares a graph, as in plain PyTorch.
+    """
+
+    def __init__(self, param: nn.Parameter) -> None:
+        self.tensor, self.alias = param, real_data(param)
+        self.version = param._version + self.alias._version
+        if type(param) is nn.Parameter:
+            vars(param)[_ALIAS] = self.alias
+            param.__class__ = _WatchedParameter
+
+    def take_edit(self) -> bool:
+        """Returns whether the parameter was edited since the last time that this was asked."""
+        before, self.version = self.version, self.tensor._version + self.alias._version
+        return before != self.version
 
 
 def check() -> None:

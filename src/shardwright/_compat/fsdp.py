@@ -98,6 +98,16 @@ class ParameterGroup:
         post_backward = self._group.post_backward
         self._group.post_backward = lambda *_unused: wrapper(post_backward)
 
+    def wrap_reshard(self, wrapper: Wrapper) -> None:
+        """Wraps freeing the unsharded parameters, which is also called if they are freed already."""
+        self._group._to_sharded = partial(wrapper, self._group._to_sharded)
+
+    def gather_after_current_stream(self) -> None:
+        """Has the next all-gather, which runs on streams of its own, wait for the work that is queued so far."""
+        event = self._group.device_handle.Event()
+        event.record()
+        self._group._wait_all_gather_streams_on_event(event)
+
     @contextmanager
     def before_unshard(self, callback: Callable[[], None]) -> Iterator[None]:
         """Calls back before each request to gather the group, also if it is gathered already."""
@@ -152,7 +162,8 @@ def _require_use(function: Any, *names: str) -> None:
 
 def check() -> None:
     require_attributes(FSDPModule, "_get_fsdp_state")
-    require_attributes(FSDPParamGroup, "is_unsharded", "_to_sharded")
+    require_attributes(FSDPParamGroup, "is_unsharded", "_to_sharded", "_wait_all_gather_streams_on_event")
+    _require_use(FSDPParamGroup.reshard, "_to_sharded")
     require_attributes(FSDPStateContext(), "all_states", "iter_forward_root")
     _groups_of(FSDPState())
     _require_use(FSDPState._lazy_init, "_state_ctx", "all_states")

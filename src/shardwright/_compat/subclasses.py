@@ -22,7 +22,7 @@ def reads_attribute(function: object) -> bool:
 def name_of(function: Any) -> str:
     """Returns the name of the operator, or of the attribute that the function reads or assigns."""
     name = getattr(function, "__name__", "")  # a script may pass a callable object
-    return function.__self__.__name__ if name in ("__get__", "__set__") else name
+    return function.__self__.__name__ if name in ("__get__", "__set__", "__delete__") else name
 
 
 def check() -> None:

@@ -57,5 +57,6 @@ def engines_in(model: nn.Module) -> list[Engine]:
 def before_storing(engines: list[Engine], call: str) -> None:
     """Adopts the parameters that were added to the models, and raises on all ranks if they differ."""
     for engine in engines:
+        engine.confirm_edits()
         adopt_new_parameters(engine)
     audit(engines, f"in {call}")

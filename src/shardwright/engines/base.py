@@ -48,6 +48,8 @@ class GradientReports(Protocol):
 
     def attach(self, info: ParamInfo, leaf: torch.Tensor) -> torch.autograd.graph.Node: ...
 
+    def arrive(self, index: int, gradient: torch.Tensor | None) -> torch.Tensor | None: ...
+
     def before_forward(self, inputs: object) -> None: ...
 
     def after_forward(self, output: object) -> None: ...
@@ -214,6 +216,9 @@ class Engine:
     def editing(self) -> AbstractContextManager[None]:
         """Surrounds writes to `local_shard`."""
         return nullcontext()
+
+    def confirm_edits(self) -> None:
+        """Raises unless all ranks have made the edits to shards that this one has, since the last call."""
 
     def as_state(self, info: ParamInfo, elements: torch.Tensor) -> torch.Tensor:
         """Returns the local shard of `info.optim_spec` in the form that optimizer state has."""

@@ -150,6 +150,7 @@ class Boundary:
 
     def require_all_ranks(self, engine: Engine) -> None:
         """Waits for all ranks where an evaluation begins, since scripts often leave that to one of them."""
+        engine.confirm_edits()
         evaluating = not engine.module.training
         if evaluating and not self.evaluating:
             engine.mesh.control.barrier("a forward pass in eval mode", hint=_ALONE)

@@ -22,8 +22,8 @@ from shardwright._compat.modules import parameter_table
 from shardwright.distributed.sharding import DimShard
 from shardwright.engines.base import Engine, ParamInfo, register_alias
 from shardwright.engines.collective_order import CollectiveOrder
-from shardwright.engines.fsdp.edits import MethodEdits
 from shardwright.engines.fsdp.groups import Group
+from shardwright.engines.fsdp.loop import Loop
 from shardwright.engines.fsdp.reads import Reads
 from shardwright.engines.full_tensors import average
 from shardwright.loading.place import Staged
@@ -51,7 +51,9 @@ class Fsdp(Engine):
         self.root = fsdp.Root(root)
         self.groups = [Group(self, group, is_root=group is self.root.own_group) for group in self.root.groups]
         self.root_group = next((group for group in self.groups if group.is_root), None)
-        self.reads = Reads(self, model, self.groups, self.replicated)
+        self.loop = Loop(self, self.groups, self.replicated)
+        self.edits = self.loop.edits
+        self.reads = Reads(self, model, self.groups, self.replicated, self.edits)
         self.gradient_state.watch()
 
     def _shard_on_meta(self, model: ModelPlan, root: nn.Module) -> None:
@@ -124,14 +126,10 @@ class Fsdp(Engine):
 
     def call(self, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         self.order.restart()
-        self.reads.in_model_call = True
-        try:
-            output = method(*args, **kwargs)
-        finally:
-            self.reads.in_model_call = False
+        output = self._run(name, method, args, kwargs)
         if name == "generate" or not torch.is_grad_enabled():
             output = self._outliving_release(output)
-            self.release()  # or `parameters()` would yield unsharded parameters until the next backward
+            self.release()  # no backward pass will free the root's parameters
         elif name == CALL or self.order.last is not None:
             self._end_forward()
         return output
@@ -139,41 +137,59 @@ class Fsdp(Engine):
     def call_method(
         self, name: str, method: Callable[..., Any], args: Any, kwargs: Any, before_gathering: Callable[[], None]
     ) -> Any:
-        """As `call`, but a method that gathers nothing leaves no trace, and edits to parameters are kept."""
-        edits, gathered = MethodEdits(self, name, self.root_group), False
+        """As `call`, but a method that gathers nothing leaves no trace."""
+        gathered = False
 
         def before_unshard(group: Group) -> None:
             nonlocal gathered
-            edits.keep_group(group)
             if not gathered and (group.managed.is_in_use() or not group.managed.is_unsharded()):
                 gathered = True
                 before_gathering()
+            self.edits.keep_group(group)
 
         last_visited = self.order.last
         self.order.restart()
-        self.reads.in_model_call, self.reads.edits = True, edits
-        if self.root_group is not None:
-            self.root_group.on_first_gather = edits.watch_root
         try:
             with ExitStack() as stack:
                 for group in self.groups:
                     stack.enter_context(group.managed.before_unshard(partial(before_unshard, group)))
-                output = method(*args, **kwargs)
-            edits.keep_all()
-            if edits.any_kept or not torch.is_grad_enabled():
+                output = self._run(name, method, args, kwargs)
+            if not torch.is_grad_enabled():
                 output = self._outliving_release(output)
         finally:
-            self.reads.in_model_call, self.reads.edits = False, None
-            if self.root_group is not None:
-                self.root_group.on_first_gather = None
-            edits.end()
-            if edits.any_kept or (gathered and not torch.is_grad_enabled()):
+            if gathered and not torch.is_grad_enabled():
                 self.release()
         if self.order.last is None:
             self.order.last = last_visited
         else:
             self._end_forward()
         return output
+
+    def _run(self, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        self._enter_model(name)
+        try:
+            output = method(*args, **kwargs)
+            self._keep_edits()
+        finally:
+            self._leave_model()
+        return output
+
+    @torch.compiler.disable
+    def _enter_model(self, name: str) -> None:
+        self.loop.gathered.clear()
+        self.edits.method, self.reads.in_model_call = name, True
+        self.reads.register_root(unsharded=True)
+
+    @torch.compiler.disable
+    def _keep_edits(self) -> None:
+        self.edits.keep_all()
+        self.loop.restore_replicated(self.replicated)
+
+    @torch.compiler.disable
+    def _leave_model(self) -> None:
+        self.reads.in_model_call = False
+        self.edits.forget_copies()
+        self.reads.register_root(unsharded=False)
 
     def _outliving_release(self, output: Any) -> Any:
         """Copies the outputs that are views of the root's unsharded parameters, whose memory is about to be freed."""
@@ -196,6 +212,9 @@ class Fsdp(Engine):
                 info.tensor.grad = self.as_shared_state(info, gradient)
             else:
                 local_tensor(info.tensor.grad).add_(gradient)
+        self.edits.keep_all()
+        self.edits.forget_copies()
+        self.loop.reduce_gradients()
 
     def count_sent(self, arrived: set[int]) -> int:
         return sum(group.managed.backward_collectives() for group in self.groups)
@@ -210,6 +229,7 @@ class Fsdp(Engine):
 
     def abandon_backward(self, arrived: set[int]) -> None:
         self.abandon_forward()
+        self.loop.drop_gradients()
         for plain in self.replicated.values():
             plain.grad = None
         for param in (self.params[index].tensor for index in arrived):
@@ -224,21 +244,32 @@ class Fsdp(Engine):
 
     def release(self) -> None:
         """Frees the unsharded parameters. Afterwards the shards may be written."""
-        if self.reads.edits is not None:
-            self.reads.edits.keep_all()
+        self._keep_edits()
         self._reshard()
         self.wait_for_uploads()
 
     @contextmanager
     def stepping(self) -> Iterator[None]:
         self.release()
-        with implicit_replication():  # the optimizer may also hold plain tensors, of another model or of none
+        # The optimizer may also hold plain tensors, of another model or of none.
+        with implicit_replication(), self.loop.stock_dtensors():
             yield
 
     @contextmanager
     def editing(self) -> Iterator[None]:
         self.release()
-        yield
+        try:
+            yield
+        finally:
+            self.loop.note_writes()
+
+    def confirm_edits(self) -> None:
+        self.loop.confirm_edits()
+
+    def local_shard(self, info: ParamInfo) -> torch.Tensor:
+        if weight := self.loop.weights.get(info):
+            weight.before_read()
+        return super().local_shard(info)
 
     def as_state(self, info: ParamInfo, elements: torch.Tensor) -> torch.Tensor:
         shard = super().as_state(info, elements)

@@ -1,31 +1,52 @@
-"""Keeps the edits that a method of the model makes to parameters.
+"""Keeps the edits that the model's own code makes to its parameters, in `forward` or in a method.
 
-What a method reads is a gathered *copy*, which FSDP would drop. So each copy is watched, and this rank's slice of an
-edited one is written to the shard before the parameter is gathered again.
+What that code reads is a gathered *copy*, which FSDP would drop. So each copy is watched, and this rank's slice of an
+edited one is written to the shard before the copy is freed. That is exact only if all ranks made the same edit, which
+is checked.
 """
+
+from collections.abc import Callable
+from functools import partial
 
 import torch
 
-from shardwright._compat.edits import EditWatch
+from shardwright._compat.edits import EditWatch, StorageWatch, real_data
+from shardwright._compat.module_calls import CALL
+from shardwright.distributed.fingerprint import fingerprint
 from shardwright.engines.base import Engine, ParamInfo
 from shardwright.engines.fsdp.groups import Group
-from shardwright.engines.full_tensors import write
 from shardwright.engines.methods import lost_edit
+from shardwright.errors import ShardwrightError
+from shardwright.paths import display_path
+
+_EVERY_RANK = (
+    "Each rank keeps only its shard of the result, so all must make the same edit. Compute it from values that the "
+    "ranks share, as sw.gather and sw.mean give, or keep what each rank updates by itself in a buffer."
+)
 
 
-class MethodEdits:
-    """The copies that one call of a method has been given."""
+class Edits:
+    """The gathered copies of one model's parameters."""
 
-    def __init__(self, engine: Engine, name: str, root: Group | None) -> None:
-        self.engine, self.name, self.root = engine, name, root
-        self.unsharded: dict[ParamInfo, EditWatch] = {}  # the root's, which `parameters()` also yields
-        self.copies: dict[Group, dict[ParamInfo, list[EditWatch]]] = {}
-        self.any_kept = False
-        self.watch_root()
+    def __init__(self, engine: Engine, groups: list[Group], write: Callable[[ParamInfo, torch.Tensor], None]) -> None:
+        self.engine, self.write = engine, write
+        self.method = CALL  # the one that is running, or ran last
+        self.root = next((group for group in groups if group.is_root), None)
+        self.unsharded: dict[ParamInfo, StorageWatch] = {}  # FSDP's own copies
+        self.copies: dict[Group, dict[ParamInfo, list[EditWatch]]] = {}  # those made for reads outside a block
+        for group in groups:
+            group.on_first_gather = partial(self._watch_group, group)
+            group.managed.wrap_reshard(partial(self._reshard, group))
 
-    def watch_root(self) -> None:
-        if self.root is not None:
-            self.unsharded = {info: EditWatch(param) for info, param in self.root.unsharded.items()}
+    def _watch_group(self, group: Group) -> None:
+        self.unsharded |= {info: StorageWatch(param) for info, param in group.unsharded.items()}
+
+    def _reshard(self, group: Group, reshard: Callable[[], None]) -> None:
+        try:
+            if group.managed.is_unsharded():
+                self.keep_group(group)
+        finally:
+            reshard()
 
     def watch_copy(self, group: Group, info: ParamInfo, copy: torch.Tensor) -> None:
         if copy is not group.unsharded[info]:
@@ -33,35 +54,31 @@ class MethodEdits:
 
     def before_read(self, group: Group, info: ParamInfo) -> None:
         """Brings the parameter up to date, and lets go of other blocks' copies, which could add up to the model."""
-        self._keep(group, info)
-        if not (group.is_root or torch.is_grad_enabled()):
+        self.keep(group, info)
+        if not group.is_root:
             for other in list(self.copies):
-                self.keep_group(other)
-
-    def keep_group(self, group: Group) -> None:
-        for info in list(self.copies.get(group, ())):
-            self._keep(group, info)
-        if group is self.root:
-            for info in self.unsharded:
-                self._keep(group, info)
+                self._keep_copies(other)
 
     def keep_all(self) -> None:
         for group in list(self.copies):
-            self.keep_group(group)
-        if self.root is not None:
+            self._keep_copies(group)
+        if self.root is not None and self.root.managed.is_unsharded():
             self.keep_group(self.root)
 
-    def end(self) -> None:
-        for watch in self.unsharded.values():
-            watch.end()
-        for copies in self.copies.values():
-            for watches in copies.values():
-                for watch in watches:
-                    watch.end()
+    def keep_group(self, group: Group) -> None:
+        if group in self.copies:
+            self._keep_copies(group)
+        for info in group.unsharded:
+            if self.unsharded[info].take_edit():
+                self._write_back(group, info, group.unsharded[info])
 
-    def _keep(self, group: Group, info: ParamInfo) -> None:
+    def _keep_copies(self, group: Group) -> None:
+        for info in list(self.copies.get(group, ())):
+            self.keep(group, info)
+
+    def keep(self, group: Group, info: ParamInfo) -> None:
         if info in self.unsharded and self.unsharded[info].take_edit():
-            self._write_back(group, info, self.unsharded[info].tensor)
+            self._write_back(group, info, group.unsharded[info])
         copies = self.copies.get(group)
         if not copies or info not in copies:
             return
@@ -74,19 +91,28 @@ class MethodEdits:
         if not copies:
             del self.copies[group]
 
+    def forget_copies(self) -> None:
+        for copies in self.copies.values():
+            for watches in copies.values():
+                for watch in watches:
+                    watch.end()
+        self.copies.clear()
+
+    def overwrite(self, group: Group, info: ParamInfo, full: torch.Tensor) -> None:
+        """Gives FSDP's copy the values that the shards have been given."""
+        real_data(group.unsharded[info]).copy_(full.detach())
+
     def _write_back(self, group: Group, info: ParamInfo, edited: torch.Tensor) -> None:
-        engine, unsharded = self.engine, group.unsharded[info]
-        self.any_kept = True
+        method, unsharded = "forward" if self.method == CALL else self.method, group.unsharded[info]
         if unsharded.dtype != info.dtype:
-            raise lost_edit(self.name, info, "FSDP gathers it in 16 bits")
+            raise lost_edit(method, info, "FSDP gathers it in 16 bits")
         if edited.numel() and not edited.untyped_storage().nbytes():
-            raise lost_edit(self.name, info, "FSDP has freed that copy already")
-        engine.wait_for_uploads()
-        with torch.no_grad():
-            write(info, edited)
-            if group.managed.is_unsharded() and edited is not unsharded:
-                unsharded.copy_(edited)
-        if info in self.unsharded:
-            self.unsharded[info].take_edit()
-        if engine.mesh.device.type != "cpu":  # the next all-gather runs on another stream
-            torch.accelerator.synchronize(engine.mesh.device)
+            raise lost_edit(method, info, "FSDP has freed that copy already")
+        mesh, path = self.engine.mesh, display_path(info.path)
+        if mesh.job.size > 1:
+            low, high = mesh.control.barrier(f"the model's edit of {path}", fingerprint(edited), hint=_EVERY_RANK)
+            if low != high:
+                raise ShardwrightError(f"model.{method}() edits {path} differently on different ranks.", _EVERY_RANK)
+        self.write(info, edited)
+        if group.managed.is_unsharded() and edited is not unsharded:
+            self.overwrite(group, info, edited)

@@ -14,7 +14,7 @@ from shardwright._compat.autograd import in_backward
 from shardwright._compat.module_calls import in_module_call
 from shardwright._compat.modules import parameter_table, replace_parameter_table
 from shardwright.engines.base import Engine, ParamInfo
-from shardwright.engines.fsdp.edits import MethodEdits
+from shardwright.engines.fsdp.edits import Edits
 from shardwright.engines.fsdp.groups import Group, Member
 from shardwright.paths import ancestors
 from shardwright.planning.dtypes import Compute
@@ -29,10 +29,15 @@ class Reads:
     """Answers the reads of one model's parameter attributes."""
 
     def __init__(
-        self, engine: Engine, model: ModelPlan, groups: list[Group], replicated: dict[ParamInfo, torch.Tensor]
+        self,
+        engine: Engine,
+        model: ModelPlan,
+        groups: list[Group],
+        replicated: dict[ParamInfo, torch.Tensor],
+        edits: Edits,
     ) -> None:
         self.in_model_call = False
-        self.edits: MethodEdits | None = None  # while a method of the model runs
+        self.edits, self.root = edits, edits.root
         self.fsdp_reads = False
         compiles = engine.options.compile
         for group in groups:
@@ -46,7 +51,30 @@ class Reads:
                 if not (compiles and (info.block or not model.blocks)):  # the compiler must see a plain dict
                     _install(info, partial(self._read, group, member, narrowed))
         for info, plain in replicated.items():
-            _install(info, _ReplicatedReader(plain))
+            _install(info, _ReplicatedReader(plain, self._is_for_model))
+        if self.root is not None:
+            self.root.managed.wrap_wait_for_unshard(self._wait_for_root)
+
+    def register_root(self, unsharded: bool) -> None:
+        """Chooses which of the root's parameters the modules hold while it is gathered.
+
+        It stays gathered from a forward pass to its backward, but the loop must find the sharded ones there.
+        """
+        if self.root is not None and self.root.managed.is_unsharded():
+            for info, param in self.root.unsharded.items():
+                for owner, name in info.owners:
+                    table = parameter_table(owner)
+                    if dict.get(table, name) is (info.tensor if unsharded else param):
+                        table[name] = param if unsharded else info.tensor
+
+    def _wait_for_root(self, wait: Callable[[], None]) -> None:
+        wait()
+        assert self.root is not None
+        self.register_root(unsharded=self.in_model_call or self.root.managed.is_in_use())
+
+    def _is_for_model(self) -> bool:
+        """Returns whether it is the model's code that reads a parameter, and not the training loop."""
+        return self.in_model_call or torch.compiler.is_compiling() or in_backward() or in_module_call()
 
     def _for_fsdp(self, action: Callable[[], None]) -> None:
         """FSDP must read what is registered. So must a `__setattr__` that it calls, such as an RNN's."""
@@ -61,23 +89,22 @@ class Reads:
             return value
         sharded = member.managed.sharded
         if value is sharded or not group.managed.is_in_use():
-            if not (self.in_model_call or in_backward() or in_module_call()):
-                return sharded  # to the training loop
-            if self.edits is not None and not torch.compiler.is_compiling():
-                return self._read_in_method(self.edits, group, member.info, narrowed)
-            value = _gather(group, member.info, torch.is_grad_enabled())
+            if not self._is_for_model():
+                return sharded
+            return self._read_outside_block(group, member.info, narrowed)
         if narrowed and not torch.is_autocast_enabled(group.managed.device.type):
             return value.to(member.info.dtype)
         return value
 
-    def _read_in_method(self, edits: MethodEdits, group: Group, info: ParamInfo, narrowed: bool) -> torch.Tensor:
-        edits.before_read(group, info)
+    @torch.compiler.disable
+    def _read_outside_block(self, group: Group, info: ParamInfo, narrowed: bool) -> torch.Tensor:
+        self.edits.before_read(group, info)
         with_grad = torch.is_grad_enabled()
         with torch.inference_mode(False), torch.set_grad_enabled(with_grad):  # an inference tensor counts no edits
             value = _gather(group, info, with_grad)
             if narrowed and not torch.is_autocast_enabled(group.managed.device.type):
                 value = value.to(info.dtype)
-        edits.watch_copy(group, info, value)
+        self.edits.watch_copy(group, info, value)
         return value
 
 
@@ -101,17 +128,17 @@ def _is_always_autocast(info: ParamInfo, compute: Compute) -> bool:
 
 
 class _ReplicatedReader:
-    """Reads a replicated parameter as the plain tensor behind its DTensor. Freezing either of the two freezes both."""
+    """Gives the model the plain tensor behind a replicated DTensor. Freezing either of the two freezes both."""
 
-    def __init__(self, plain: torch.Tensor) -> None:
-        self.plain, self.requires_grad = plain, plain.requires_grad
+    def __init__(self, plain: torch.Tensor, is_for_model: Callable[[], bool]) -> None:
+        self.plain, self.requires_grad, self.is_for_model = plain, plain.requires_grad, is_for_model
 
     def __call__(self, registered: torch.Tensor) -> torch.Tensor:
         if self.plain.requires_grad != registered.requires_grad:
             self.requires_grad = not self.requires_grad
             self.plain.requires_grad_(self.requires_grad)
             registered.requires_grad_(self.requires_grad)
-        return self.plain
+        return self.plain if self.is_for_model() else registered
 
 
 class _GatheringParameterTable(dict[str, Any]):
