@@ -409,7 +409,7 @@ def test_a_model_that_edits_its_weights_in_forward(job):
 @pytest.mark.slow
 @on_ranks(2, ["fsdp"], ["cpu"], timeout=200)
 def test_a_compiled_model_that_edits_its_weights_in_forward(job):
-    assert_same(job, loop(), EditsItself, compile={"backend": "aot_eager"})
+    assert_same(job, loop(), EditsItself, compile=True)
 
 
 @on_ranks(2, ["fsdp"], ["cpu"])
