@@ -23,7 +23,6 @@ class Habit:
     needs: tuple[str, ...] = ()
     excludes: tuple[str, ...] = ()  # habits or groups
     engines: Collection[str] = ALL
-    excludes_on_fsdp: tuple[str, ...] = ()
     chance: float = 0.12
     may_refuse: Callable[[dict, str], bool] = lambda habits, engine: False
 
@@ -71,6 +70,11 @@ HABITS = {
     "sim": Habit("runs on simulated devices", excludes=("fused", "grad_scaler")),
     # Optimizers and schedulers. Without these it is SGD with momentum, at a constant rate.
     "adamw": Habit("uses AdamW", chance=0.3),
+    "matrix_wise": Habit(
+        "has an optimizer that needs whole tensors",
+        excludes=("adamw", "fused", "closure_twice"),
+        may_refuse=lambda habits, engine: engine in ZERO or "offload" in habits,
+    ),
     "fused": Habit(
         "uses a fused optimizer",
         excludes=("freeze", "branch"),  # torch's fused SGD fails on a weight whose first gradient comes late
@@ -114,6 +118,9 @@ HABITS = {
     "two_backwards": Habit("runs two backward passes for each opt.step()"),
     "two_forwards": Habit("runs two forward passes for each backward"),
     "no_sync": Habit("uses no_sync unless the step is real", needs=("accumulate",), chance=0.08),
+    "hook": Habit("masks a gradient in a hook, set {} prepare()", ("before", "after")),
+    "penalty": Habit("adds an L2 penalty to the loss", may_refuse=on("zero3")),
+    "head_in_loop": Habit("applies the head's weight in the loop", chance=0.08, may_refuse=on("zero3")),
     # The loop
     "split": Habit("splits each batch into {} micro-batches", (2,)),
     "prefetch": Habit("prefetches the loader {} ahead", (1, 2)),
@@ -137,6 +144,7 @@ HABITS = {
     "reentrant": Habit("checkpoints its blocks, reentrant", group="recomputing", may_refuse=reentrant_may_be_refused),
     "nonreentrant": Habit("checkpoints its blocks, not reentrant", group="recomputing"),
     "spectral_norm": Habit("has spectral norm"),
+    "edit_in_forward": Habit("clamps a weight in its forward", chance=0.08, may_refuse=on("zero3")),
     "tied": Habit("ties two weights"),
     "unused": Habit("has an unused parameter"),
     "branch": Habit("has a layer that only some batches use", needs=("find_unused",), chance=0.08),
@@ -144,14 +152,11 @@ HABITS = {
     "late_buffer": Habit("leaves the buffer alone in the first epoch", needs=("buffer",), chance=0.05),
     # Edits after prepare()
     "freeze": Habit("freezes a block after step {}, for two steps", (0, 1, 2)),
-    "edit": Habit("edits a weight in place after each step", engines=set(ALL) - {"zero3"}, chance=0.08),
-    "edit_data": Habit("assigns to .data after each step", engines=set(ALL) - {"fsdp", "zero3"}, chance=0.08),
-    "new_head": Habit(
-        "replaces the head after step {}",
-        (0, 1, 2),
-        may_refuse=on("zero3"),
-        excludes_on_fsdp=("torch_clip", "grad_scaler"),  # torch raises on its plain gradients beside sharded ones
-    ),
+    "edit": Habit("edits a weight {} after each step", ("in place", "by row", "by mask"), may_refuse=on("zero3")),
+    "edit_data": Habit("assigns to .data after each step", chance=0.08, may_refuse=on("zero3")),
+    "edit_unsharded": Habit("edits a weight on rank 0 inside sw.unsharded after each step", chance=0.08),
+    "anchor": Habit("moves towards another prepared model after each step", chance=0.08, may_refuse=on("zero3")),
+    "new_head": Habit("replaces the head after step {}", (0, 1, 2), may_refuse=on("zero3")),
     "add_param_group": Habit("adds the head to the old optimizer", needs=("new_head",), chance=0.06),
     # The checkpoint
     "background": Habit("saves in the background", chance=0.2),

@@ -61,6 +61,8 @@ class Net(nn.Module):
             self.register_buffer("center", None if habits["buffer"] == "from None" else torch.zeros(WIDTH))
 
     def forward(self, x, rows, epoch=0, fails=None):
+        if "edit_in_forward" in self.habits and torch.is_grad_enabled():
+            self.blocks[0].layer.weight.data.clamp_(-0.35, 0.35)
         if "buffer" in self.habits:
             if self.training and torch.is_grad_enabled() and (epoch > 0 or "late_buffer" not in self.habits):
                 self.move_center(x.mean(0))
@@ -73,7 +75,7 @@ class Net(nn.Module):
         x = self.run_block(1, x)
         if "branch" in self.habits and int(rows[0]) % 3 == 0:
             x = x + self.branch(x)
-        return self.head(x)
+        return x if "head_in_loop" in self.habits else self.head(x)
 
     def run_block(self, index, x):
         if torch.is_grad_enabled() and self.habits.keys() & {"reentrant", "nonreentrant"}:
@@ -127,7 +129,30 @@ def summed_losses(program, model, batch, epoch, fails=None):
         output = model(batch["x"] * scale, batch["rows"], epoch, fails)
         if "two_forwards" in program.habits:
             output = output - 0.5 * model(batch["x"].flip(1), batch["rows"], epoch)
-        yield ((output - batch["y"]).square().mean(1) * batch["mask"]).sum()
+        if "head_in_loop" in program.habits:
+            output = nn.functional.linear(output, model.head.weight, model.head.bias)
+        losses = (output - batch["y"]).square().mean(1)
+        if "penalty" in program.habits:
+            losses = losses + 0.05 * (model.stem.weight.square().sum() + model.blocks[1].layer.bias.norm())
+        yield (losses * batch["mask"]).sum()
+
+
+def mask_gradient(model):
+    model.stem.weight.register_hook(lambda gradient: gradient.tril())
+
+
+class MatrixWise(torch.optim.Optimizer):
+    """Shortens each tensor's gradient by its norm, and so cannot be stepped in parts."""
+
+    def step(self, closure=None):
+        loss = closure() if closure else None
+        for group in self.param_groups:
+            for param in group["params"]:
+                if param.grad is not None:
+                    velocity = self.state[param].setdefault("velocity", torch.zeros_like(param))
+                    velocity.mul_(0.8).add_(param.grad / (1 + param.grad.norm()))
+                    param.data.sub_(velocity, alpha=group["lr"])
+        return loss
 
 
 class StepsTwice(torch.optim.Optimizer):
@@ -146,6 +171,8 @@ class AdamWTwice(StepsTwice, torch.optim.AdamW):
 
 def make_optimizer(program, model):
     twice, fused = "closure_twice" in program.habits, program.habits.get("fused")
+    if "matrix_wise" in program.habits:
+        return MatrixWise(model.parameters(), {"lr": 0.03})
     if "adamw" in program.habits:  # with a large epsilon, since Adam magnifies rounding where a gradient is near 0
         return (AdamWTwice if twice else torch.optim.AdamW)(model.parameters(), lr=0.01, eps=1e-3, fused=fused)
     kind = SGDTwice if twice else torch.optim.SGD
@@ -169,10 +196,26 @@ def set_frozen(program, model, steps):
         model.blocks[0].requires_grad_(steps - program.habits["freeze"] not in (0, 1))
 
 
-def edit_weights(program, model):
-    if "edit" in program.habits:
-        with torch.no_grad():
-            model.stem.weight.mul_(0.95)
+def make_anchor(program):
+    return build(program, seed=500).requires_grad_(False) if "anchor" in program.habits else None
+
+
+def shrink_a_column(model):
+    model.blocks[0].layer.weight.data[:, 1] *= 0.8
+
+
+def edit_weights(program, model, anchor):
+    weight, how = model.stem.weight, program.habits.get("edit")
+    with torch.no_grad():
+        if how == "in place":
+            weight.mul_(0.95)
+        elif how == "by row":
+            weight[2:4] *= 0.9
+        elif how == "by mask":
+            weight[torch.eye(WIDTH, dtype=torch.bool, device=weight.device)] = 0.1
+    if anchor is not None:
+        for param, target in zip(model.blocks[0].parameters(), anchor.blocks[0].parameters(), strict=True):
+            param.data.lerp_(target.data, 0.05)
     if "edit_data" in program.habits:
         model.head.bias.data = model.head.bias.data * 0.9
 

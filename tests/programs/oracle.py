@@ -18,6 +18,9 @@ class Oracle:
     def __init__(self, program):
         self.program, self.habits, self.ranks = program, program.habits, program.ranks[0]
         self.model = plain.build(program, seed=0)
+        self.anchor = plain.make_anchor(program)
+        if "hook" in self.habits:
+            plain.mask_gradient(self.model)
         self.start_optimizer()
         self.steps, self.saved_at = 0, None
         self.empty_window()
@@ -116,7 +119,9 @@ class Oracle:
         self.steps, self.optimizer_steps = self.steps + 1, self.optimizer_steps + 1
         if "step_scheduler" in self.habits:
             self.scheduler.step()
-        plain.edit_weights(self.program, self.model)
+        plain.edit_weights(self.program, self.model, self.anchor)
+        if "edit_unsharded" in self.habits:
+            plain.shrink_a_column(self.model)
         self.edit_model()
         if "ema" in self.habits:
             for name, param in self.model.named_parameters():

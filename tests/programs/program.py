@@ -37,7 +37,6 @@ class Program:
         return len(groups) == len(set(groups)) and all(
             present.issuperset(habit.needs)
             and present.isdisjoint(habit.excludes)
-            and ("fsdp" not in self.engines or present.isdisjoint(habit.excludes_on_fsdp))
             and set(self.engines).issubset(habit.engines)
             for habit in habits
         )

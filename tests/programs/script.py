@@ -26,9 +26,12 @@ class Script:
         self.job, self.program, self.habits, self.head_seed = job, program, program.habits, seed
         self.steps = 0
         options = {name: value for name, value in self.habits.items() if HABITS[name].option}
-        if {"find_unused", "activation_checkpointing"} <= options.keys():
-            options["blocks"] = [plain.Block]  # find_unused turns the search for blocks off
+        self.anchor = plain.make_anchor(program)
+        if self.anchor is not None:
+            self.anchor = job.prepare(self.anchor, **{name: options[name] for name in options.keys() & {"offload"}})
         model = plain.build(program, seed)
+        if self.habits.get("hook") == "before":
+            plain.mask_gradient(model)
         loader = DataLoader(plain.samples(program), batch_size=plain.GLOBAL_BATCH // job.size)
         if "unprepared" in self.habits:
             self.model, self.loader = job.prepare(model, loader, **options)
@@ -37,6 +40,8 @@ class Script:
             opt = plain.make_optimizer(program, model)
             objects = model, opt, loader, plain.make_scheduler(program, opt)
             self.model, self.opt, self.loader, self.scheduler = job.prepare(*objects, **options)
+        if self.habits.get("hook") == "after":
+            plain.mask_gradient(self.model)
         self.ema = sw.EMA(self.model, plain.EMA_DECAY) if "ema" in self.habits else None
         self.scaler = torch.amp.GradScaler(job.device_type) if "grad_scaler" in self.habits else None
         self.edit_model()
@@ -152,7 +157,11 @@ class Script:
             self.zero_grad()
         if stepped:
             self.steps += 1
-            plain.edit_weights(self.program, sw.unwrap(self.model))
+            plain.edit_weights(self.program, sw.unwrap(self.model), self.anchor)
+            if "edit_unsharded" in self.habits:
+                with sw.unsharded(self.model):
+                    if self.job.rank == 0:
+                        plain.shrink_a_column(self.model)
             self.edit_model()
         if self.ema:
             self.ema.update()

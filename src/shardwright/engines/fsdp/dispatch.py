@@ -160,9 +160,7 @@ def _differentiate(function: Function, args: Args, kwargs: Kwargs) -> Any:
                 return [get_gradient_edge(tensor)]
             return [torch.autograd.graph.GradientEdge(accumulator_of(leaf), 0) for leaf in weight.leaves()]
 
-    outputs = map_tensors(
-        args[0], lambda each: each.full_tensor() if isinstance(each, _OURS) else each
-    )
+    outputs = map_tensors(args[0], lambda each: each.full_tensor() if isinstance(each, _OURS) else each)
     inputs = args[1] if function is torch.autograd.grad else kwargs.pop("inputs", None)
     return function(outputs, **kwargs, inputs=inputs and [edge for each in inputs for edge in edges(each)])
 
