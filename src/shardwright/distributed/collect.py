@@ -1,19 +1,22 @@
-"""Values from all ranks, for metrics and logs.
+"""Values from all ranks, for metrics, logs and losses.
 
 A *leaf* is a part of a gathered value that is joined as one, and its *path* says where in the value it lies.
 """
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 
+from shardwright.distributed.gather_grad import GatheredRows, connect
 from shardwright.distributed.mesh import Mesh
 from shardwright.distributed.world import World, current_world
 from shardwright.errors import ShardwrightError
+from shardwright.log import warn
 from shardwright.nested import is_dtensor, raw_bytes, rebuild_mapping, rebuild_sequence, tensors_in
 
 
@@ -25,6 +28,9 @@ class PaddedLoader(Protocol):
 
     def _without_padding(self, leaves: dict[str, Any]) -> dict[str, Any]:
         """Cuts each leaf to that batch's real rows. It returns no leaves for the placeholder of an empty batch."""
+
+
+_warned: World | None = None  # the job that has been told of a cut graph
 
 
 @functools.lru_cache(maxsize=1)
@@ -65,7 +71,7 @@ def mean(value: Any, weight: float | torch.Tensor | None = None) -> Any:
     return result if is_tensor else result.tolist()
 
 
-def gather(value: Any, loader: PaddedLoader | None = None) -> Any:
+def gather(value: Any, loader: PaddedLoader | None = None, grad: bool | None = None) -> Any:
     """Joins every rank's value, in rank order. Every rank calls it.
 
     Args:
@@ -73,16 +79,21 @@ def gather(value: Any, loader: PaddedLoader | None = None) -> Any:
             object becomes a list with one entry a rank.
         loader: A prepared loader. The value then has one row for each sample of its current batch, and the rows that
             are padding are left out. A rank whose collator dropped every sample passes `None`, or a value with no rows.
+        grad: With `True`, gradients flow back to the rank that made each row, and every rank must call `backward()`.
+            Otherwise tensors are detached. Unless it is `False`, detaching more than a scalar warns once.
 
     Returns:
-        The joined value, with the same structure and with tensors detached, on every rank.
+        The joined value, with the same structure, on every rank.
 
     Example:
         predictions = sw.gather(logits.argmax(-1), loader=loader)
+        logits = images @ sw.gather(texts, grad=True).T
     """
     mesh = _mesh_of(current_world())
     leaves: dict[str, Any] = {}
     with mesh.control.propagating_errors("gather()"):
+        if grad is not None and not isinstance(grad, bool):
+            raise ShardwrightError(f"gather(grad={grad!r}) is not valid.", "Use True or False.")
         if loader is not None and not hasattr(loader, "_without_padding"):
             raise ShardwrightError("gather(loader=) was given a loader that is not prepared.", "Pass it to prepare().")
         _map_leaves(value, "value", loader is not None, leaves.setdefault)
@@ -91,14 +102,20 @@ def gather(value: Any, loader: PaddedLoader | None = None) -> Any:
             leaves, batch_number = loader._without_padding(leaves), loader._batch_number()
     absent = loader is not None and not leaves
     mine = None if absent else {path: _describe(leaf) for path, leaf in leaves.items()}
-    reports = mesh.control.gather("gather()", (batch_number, mine))
-    for rank, (number, _) in enumerate(reports):
+    tracks = bool(grad) and torch.is_grad_enabled()
+    reports = mesh.control.gather("gather()", (batch_number, tracks, mine))
+    for rank, (number, they_track, _) in enumerate(reports):
+        if they_track != reports[0][1]:
+            raise ShardwrightError(
+                f"gather() keeps gradients on only one of ranks 0 and {rank}.",
+                "Pass the same grad= on every rank, and call it under no_grad() on all ranks or on none.",
+            )
         if number != reports[0][0]:
             raise ShardwrightError(
                 f"gather(loader=) was called for batch {reports[0][0]} on rank 0 and batch {number} on rank {rank}.",
                 "Call it for every batch on every rank. Where the collator left a batch empty, pass None.",
             )
-    present = {rank: theirs for rank, (_, theirs) in enumerate(reports) if theirs is not None}
+    present = {rank: theirs for rank, (_, _, theirs) in enumerate(reports) if theirs is not None}
     if not present:
         return value
     if len(present) < mesh.data.size:  # the ranks that passed None need the structure that the others will return
@@ -112,8 +129,37 @@ def gather(value: Any, loader: PaddedLoader | None = None) -> Any:
                 f"gather() was given {list(notes[0])} on rank 0 and {list(theirs)} on rank {rank}.",
                 "Pass the same structure on every rank.",
             )
-    joined = {path: _join(path, leaves[path], [theirs[path] for theirs in notes], mesh) for path in notes[0]}
+    by_path = {path: [theirs[path] for theirs in notes] for path in notes[0]}
+    joined = {path: _join(path, leaves[path], by_path[path], mesh) for path in by_path}
+    in_graph = [path for path in by_path if any(note.in_graph for note in _tensors(by_path[path]))]
+    if tracks and in_graph:
+        joined |= _with_gradients({path: by_path[path] for path in in_graph}, leaves, joined, mesh)
+    elif grad is None:
+        _warn_if_cut([path for path in in_graph if any(note.numel > 1 for note in _tensors(by_path[path]))], mesh)
     return _map_leaves(value, "value", loader is not None, lambda path, _: joined[path])
+
+
+def _with_gradients(
+    notes: dict[str, list[Any]], leaves: dict[str, Any], joined: dict[str, Any], mesh: Mesh
+) -> dict[str, torch.Tensor]:
+    """Returns the joined tensor for each path in `notes`, connected to this rank's graph."""
+    if mesh.data.size == 1:
+        return {path: torch.atleast_1d(leaves[path]).clone() for path in notes}
+    gathered = []
+    for path, by_rank in notes.items():
+        start = sum(note.rows for note in _tensors(by_rank[: mesh.data.rank]))
+        gathered.append(GatheredRows(local=leaves[path], joined=joined[path], start=start))
+    return dict(zip(notes, connect(gathered, mesh), strict=True))
+
+
+def _warn_if_cut(paths: list[str], mesh: Mesh) -> None:
+    global _warned
+    if paths and mesh.is_main and _warned is not mesh.world:
+        _warned = mesh.world
+        warn(
+            f"gather() detaches {paths[0]}, so a loss on the result does not train what made it. "
+            "Pass grad=True to keep the gradients, or grad=False if none are wanted."
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,13 +168,26 @@ class _TensorRows:
 
     rows: int
     row: tuple[tuple[int, ...], torch.dtype, str]  # a row's shape, dtype and device type
+    in_graph: bool = False  # autograd is recording, and the tensor requires a gradient
+
+    @property
+    def numel(self) -> int:
+        return self.rows * math.prod(self.row[0])
+
+
+def _tensors(notes: list[Any]) -> list[_TensorRows]:
+    return [note for note in notes if isinstance(note, _TensorRows)]
 
 
 def _describe(leaf: Any) -> Any:
     """Returns what is sent of a leaf on the host."""
     if not isinstance(leaf, torch.Tensor):
         return leaf
-    return _TensorRows(rows=len(leaf) if leaf.dim() else 1, row=(tuple(leaf.shape[1:]), leaf.dtype, leaf.device.type))
+    return _TensorRows(
+        rows=len(leaf) if leaf.dim() else 1,
+        row=(tuple(leaf.shape[1:]), leaf.dtype, leaf.device.type),
+        in_graph=leaf.requires_grad and torch.is_grad_enabled(),
+    )
 
 
 def _blank(path: str, leaf: Any) -> Any:
@@ -151,10 +210,10 @@ def _map_leaves(value: Any, path: str, by_sample: bool, leaf: Callable[[str, Any
 
 def _join(path: str, mine: Any, notes: list[Any], mesh: Mesh) -> Any:
     """Joins one leaf. `notes` holds each rank's description of it."""
-    if not any(isinstance(note, _TensorRows) for note in notes):
+    if not _tensors(notes):
         return [item for note in notes for item in note] if all(isinstance(n, list) for n in notes) else notes
     # A rank with no rows cannot know their shape, so it takes the others'.
-    fullest = max((note for note in notes if isinstance(note, _TensorRows)), key=lambda note: note.rows)
+    fullest = max(_tensors(notes), key=lambda note: note.rows)
     empty = [note.rows == 0 if isinstance(note, _TensorRows) else isinstance(note, list) and not note for note in notes]
     notes = [
         _TensorRows(rows=0, row=fullest.row) if is_empty else note for note, is_empty in zip(notes, empty, strict=True)
