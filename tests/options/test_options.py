@@ -208,3 +208,30 @@ def test_deepspeeds_tuning_keys_change_no_number(job, tuning):
     config = job.folder / f"{job.rank}.json"
     config.write_text(json.dumps({"zero_optimization": {"stage": job.options["zero_stage"], **tuning}}))
     job.assert_trains_as_alone(Net, config=config, accumulate=2)
+
+
+@pytest.mark.parametrize(
+    ("options", "fix"),
+    [
+        ({"engine": "zero3"}, "engine='deepspeed', zero_stage=3"),
+        ({"engine": "deepspeed_stage_2"}, "engine='deepspeed', zero_stage=2"),
+        ({"precision": torch.bfloat16}, "precision='bf16'"),
+        ({"precision": "float16"}, "precision='fp16'"),
+        ({"fresh": True}, "a list of paths"),
+        ({"fresh": ["head", torch.nn.Linear]}, "a list of paths"),
+    ],
+)
+def test_a_likely_mistake_is_told_what_to_write(options, fix):
+    with refusal(fix):
+        sw.Options(**options)
+
+
+def test_fresh_is_read_from_arguments_variables_and_files(read, monkeypatch):
+    assert read("fresh: [score, head]").fresh == sw.Options(fresh={"head", "score"}).fresh == ("head", "score")
+    monkeypatch.setenv("SHARDWRIGHT_FRESH", "score, head")
+    assert resolve({}).fresh == ("head", "score")
+
+
+def test_explain_checks_the_paths_of_fresh():
+    with refusal("fresh: 'haed' matches nothing"):
+        sw.explain(Net(), weights="file", fresh="haed")

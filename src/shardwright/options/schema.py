@@ -35,6 +35,7 @@ class Options:
         max_grad_norm: The global norm to which gradients are clipped before each step.
         hidden: "train" or "ignore", for each path to a module or tensor that is not registered on the model.
         weights: A file, a folder or a hub name, from which a model on the meta device is filled.
+        fresh: The paths of modules or tensors that are initialized, and not read from `weights`.
         blocks: The classes, class names or paths of the modules that are gathered, checkpointed or compiled as one.
         shard_size: The number of ranks that split one copy of the model, for hybrid sharding. By default, all.
         offload: What is kept in host memory: "optimizer" or "all".
@@ -52,15 +53,16 @@ class Options:
         options = sw.Options(engine="fsdp", precision="bf16")  # a mistyped name or value raises
     """
 
-    engine: str = _option("auto", values.one_of("auto", "single", "ddp", "fsdp", "deepspeed", "fairscale"))
+    engine: str = _option("auto", values.engine)
     zero_stage: int | None = _option(None, values.stage)
     device: str = _option("auto", values.device)
-    precision: str = _option("auto", values.one_of("auto", "fp32", "bf16", "fp16", "bf16-true"))
+    precision: str = _option("auto", values.precision)
     dtypes: Mapping[str, torch.dtype | str] = _table(partial(values.dtype, also=("keep",)))
     accumulate: int = _option(1, values.count)
     max_grad_norm: float | None = _option(None, values.positive)
     hidden: Mapping[str, str] = _table(values.one_of("train", "ignore"))
     weights: str | None = _option(None, values.path)
+    fresh: tuple[str, ...] = _option((), values.model_paths)
     blocks: tuple[str | type, ...] | None = _option(None, values.blocks)
     shard_size: int | None = _option(None, values.count)
     offload: str | None = _option(None, values.one_of("optimizer", "all"))
@@ -93,7 +95,7 @@ NAMES = tuple(_CHECKS)
 CLIPS_BY_DEFAULT = "deepspeed_clips_by_default"
 STEP_OPTIONS = ("accumulate", "max_grad_norm")  # an optimizer may have its own
 NORMALIZE_OPTIONS = (
-    *("device", "precision", "dtypes", "hidden", "weights"),
+    *("device", "precision", "dtypes", "hidden", "weights", "fresh"),
     *("blocks", "activation_checkpointing", "compile", "config"),
 )
 
@@ -103,6 +105,7 @@ _ELSEWHERE = {
     "gradient_accumulation_steps": "accumulate",
     "gradient_checkpointing": "activation_checkpointing",
     "gradient_clipping": "max_grad_norm",
+    "ignore_mismatched_sizes": "fresh",
     "strategy": "engine",
     "backend": "engine",
 }

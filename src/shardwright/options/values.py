@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -39,6 +40,23 @@ def one_of(*choices: str) -> Check:
         raise _invalid(name, value, suggest(value, choices))
 
     return checked
+
+
+def engine(name: str, value: Any) -> str:
+    if staged := re.fullmatch(r"(?:deepspeed[-_ ]?)?(?:zero|stage)[-_ ]?([123])", str(value).strip().lower()):
+        raise _invalid(name, value, f"Use engine='deepspeed', zero_stage={staged[1]}.")
+    return one_of("auto", "single", "ddp", "fsdp", "deepspeed", "fairscale")(name, value)
+
+
+def precision(name: str, value: Any) -> str:
+    fixes = {
+        "bfloat16": "Use precision='bf16' for mixed precision with fp32 masters, or 'bf16-true' for 16-bit weights.",
+        "float16": "Use precision='fp16', which is mixed precision with fp32 masters.",
+        "float32": "Use precision='fp32'.",
+    }
+    if fix := fixes.get(str(value).strip().lower().removeprefix("torch.")):
+        raise _invalid(name, value, fix)
+    return one_of("auto", "fp32", "bf16", "fp16", "bf16-true")(name, value)
 
 
 def flag(name: str, value: Any) -> bool:
@@ -122,6 +140,13 @@ def blocks(name: str, value: Any) -> tuple[str | type, ...]:
     if not isinstance(items, (list, tuple, set, frozenset)) or not all(isinstance(i, (str, type)) for i in items):
         raise _invalid(name, value, "Use a list of module classes, class names or paths.")
     return tuple(sorted(items, key=str))
+
+
+def model_paths(name: str, value: Any) -> tuple[str, ...]:
+    items = _parts(value) if isinstance(value, str) else () if value is None else value
+    if not isinstance(items, (list, tuple, set, frozenset)) or not all(isinstance(i, str) and i for i in items):
+        raise _invalid(name, value, "Use a list of paths, such as ['classifier']; as text, `path,path`.")
+    return tuple(sorted(set(items)))
 
 
 def _parts(text: str) -> list[str]:
