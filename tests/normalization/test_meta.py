@@ -96,8 +96,7 @@ def private_bytes():
         return next(int(line.split()[1]) * 1024 for line in status if line.startswith("RssAnon"))
 
 
-@on_ranks(4, ["fsdp", "zero3"], ["cpu"], fresh=True)
-def test_on_four_ranks_none_holds_more_than_a_third_of_the_model(job):
+def assert_loads_a_third_at_most(job, make, layers_more=0):
     import os
     import threading
 
@@ -105,7 +104,7 @@ def test_on_four_ranks_none_holds_more_than_a_third_of_the_model(job):
         pytest.skip("needs Linux's memory accounts")
     written(job, lambda: save_file(large().state_dict(), job.folder / "model.safetensors"))
     job.start(Net)
-    model, samples, done = on_meta(large), [private_bytes()], threading.Event()
+    model, samples, done = on_meta(make), [private_bytes()], threading.Event()
 
     def sample():
         while not done.wait(0.001):
@@ -114,4 +113,17 @@ def test_on_four_ranks_none_holds_more_than_a_third_of_the_model(job):
     threading.Thread(target=sample, daemon=True).start()
     job.prepare(model, sgd(model), weights=job.folder)
     done.set()
-    assert max(samples) - samples[0] <= 0.33 * 24 * 2048 * 2048 * 4
+    assert max(samples) - samples[0] <= (0.33 * 24 + layers_more) * 2048 * 2048 * 4
+
+
+@on_ranks(4, ["fsdp", "zero3"], ["cpu"], fresh=True)
+def test_on_four_ranks_none_holds_more_than_a_third_of_the_model(job):
+    assert_loads_a_third_at_most(job, large)
+
+
+@pytest.mark.slow
+@on_ranks(4, ["fsdp"], ["cpu"], fresh=True, env={"MALLOC_MMAP_THRESHOLD_": "1048576"})
+def test_pissa_starts_with_a_few_layers_more_than_that(job):
+    peft = pytest.importorskip("peft")
+    config = peft.LoraConfig(target_modules=r"\d+", init_lora_weights="pissa_niter_1")
+    assert_loads_a_third_at_most(job, lambda: peft.get_peft_model(large(), config), layers_more=6)

@@ -117,7 +117,7 @@ def _run_initializers(fqn: str, modules: dict[str, nn.Module]) -> None:
     owner: Any = next((owner for owner in owners if _takes(type(owner), INIT_WEIGHTS, 1)), None)
     if owner is not None:
         getattr(owner, INIT_WEIGHTS)(module)
-    if hasattr(kind, "reset_lora_parameters"):
+    if _takes(kind, "reset_lora_parameters", 2):
         for adapter in module.r:
             module.reset_lora_parameters(adapter, True)
     _fill_rotary_frequencies(module)

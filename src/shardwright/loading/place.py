@@ -15,9 +15,12 @@ from shardwright.distributed.control import digest
 from shardwright.distributed.fingerprint import compare, fingerprint
 from shardwright.distributed.mesh import Mesh
 from shardwright.errors import ShardwrightError
+from shardwright.loading.adapters import AdapterStarts
 from shardwright.loading.files import Position, Stored, open_weights
+from shardwright.loading.fresh import check_fresh, find_fresh
 from shardwright.loading.initialize import initialize
-from shardwright.loading.keys import match_keys
+from shardwright.loading.keys import Match, match_keys
+from shardwright.loading.names import Names
 from shardwright.loading.transfer import MIB, Settings, Transfer, choose_settings
 from shardwright.log import progress
 from shardwright.nested import raw_bytes
@@ -37,22 +40,33 @@ def stage(model: ModelPlan, plan: Plan, settings: Settings | None = None) -> Sta
     """
     control, source = plan.mesh.control, plan.options.weights
     with control.propagating_errors("prepare()"):
-        stored = match_keys(model, open_weights(source), source) if source else {}
+        check_fresh(plan)
+        names, match = Names(model.survey), Match()
+        fresh, adapters = find_fresh(names, plan.options.fresh), AdapterStarts(model, control)
+        if source:
+            match = match_keys(model, open_weights(source), source, names, fresh, adapters.own_tensors)
+        stored = match.stored
         unstored = [info for info in model.tensors if info not in stored]
         check = fingerprint if control.size > 1 else lambda info: int(not info.is_meta)
         prints = [check(info.tensor) for info in unstored]
     first, differs = compare(prints, control)
     blank = [info for info, theirs in zip(unstored, first, strict=True) if not theirs]
     sent = [info for info, theirs, other in zip(unstored, first, differs, strict=True) if theirs and other]
-    seed = control.broadcast(digest(torch.get_rng_state().tolist())) if blank else 0
+    seed = control.broadcast(digest(torch.get_rng_state().tolist())) if blank or stored else 0
 
     stager = _Stager(model, plan.mesh, settings or transfer_settings(model, plan))
+    stager.pair(names.originals, set(blank))
+    if (blank or stored) and adapters.groups:  # first, since an adapter's start may change its base
+        with control.propagating_errors("prepare()"), stager.transfer, torch.no_grad():
+            adapters.start(stored, set(blank), fresh.tensors, seed, stager.take_initialized)
+        sent = [info for info in sent if info not in stager.staged]
     with control.propagating_errors("prepare()"), stager.transfer, torch.no_grad():
         stager.fill(stored, set(blank), set(sent))
-        if blank:
+        if blank := stager.to_initialize(blank):
             initialize(model, blank, seed, stager.take_initialized)
     for info in sent:
         stager.send(info)
+    model.warnings += [*match.warnings, *adapters.warnings]
     return stager.staged
 
 
@@ -76,9 +90,20 @@ class _Stager:
         self.model, self.mesh = model, mesh
         self.transfer = Transfer(mesh.device, settings)
         self.staged: Staged = {}
+        self.equals: dict[TensorInfo, list[TensorInfo]] = {}  # blank tensors that must start with one value
+
+    def pair(self, originals: dict[TensorInfo, TensorInfo], blank: set[TensorInfo]) -> None:
+        """Notes the original of each blank copy. A copy comes first, since the model's initializers reach that one."""
+        for copy, original in originals.items():
+            if copy in blank and original in blank:
+                self.equals[copy] = self.equals.setdefault(original, [original])
+                self.equals[copy].insert(0, copy)
+
+    def to_initialize(self, blank: list[TensorInfo]) -> list[TensorInfo]:
+        return [info for info in blank if info not in self.staged and self.equals.get(info, [info])[0] is info]
 
     def fill(self, stored: dict[TensorInfo, Stored], blank: set[TensorInfo], sent: set[TensorInfo]) -> None:
-        tensors = [info for info in self.model.tensors if info not in blank]
+        tensors = [info for info in self.model.tensors if info not in blank and info not in self.staged]
         with progress("loading weights", sum(t.nbytes for t in tensors), self.mesh.is_main) as advance:
             for info in tensors:
                 old = info.tensor
@@ -124,7 +149,8 @@ class _Stager:
         self.take(info, stored.read(), reusable=False, temporary=stored.computed, position=stored.position)
 
     def take_initialized(self, info: TensorInfo, value: torch.Tensor) -> None:
-        self.take(info, value, reusable=True, temporary=True)
+        for each in self.equals.get(info, [info]):
+            self.take(each, value, reusable=each is info, temporary=True)
 
     def take(
         self,
