@@ -17,7 +17,7 @@ SIGNATURES = {
     "device_of": "model",
     "explain": "*objects, world_size=None, **settings",
     "export": "model, path, dtype=None",
-    "gather": "value, loader=None",
+    "gather": "value, loader=None, grad=None",
     "load": "path, *objects, missing_ok=False",
     "mean": "value, weight=None",
     "normalize": "*objects, **settings",
@@ -32,7 +32,7 @@ OPTIONS = {
     **dict.fromkeys(["engine", "device", "precision"], "auto"),
     **dict.fromkeys("zero_stage max_grad_norm weights blocks shard_size offload comm_hook timeout config".split()),
     **dict.fromkeys(["activation_checkpointing", "compile", "sync_batchnorm", "find_unused"], False),
-    **{"dtypes": {}, "hidden": {}, "accumulate": 1, "shard_data": True, "audit": True},
+    **{"dtypes": {}, "hidden": {}, "fresh": (), "accumulate": 1, "shard_data": True, "audit": True},
 }
 AS_FLAGS = [f"--{name.replace('_', '-')}" for name in OPTIONS]
 FLAGS = {

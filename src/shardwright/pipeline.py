@@ -14,6 +14,7 @@ from shardwright.engines import ENGINES, engine_class
 from shardwright.engines.base import Engine
 from shardwright.engines.boundary import install
 from shardwright.errors import ShardwrightError
+from shardwright.loading.fresh import check_fresh
 from shardwright.loading.place import Staged, stage
 from shardwright.log import logger, warn
 from shardwright.options import NORMALIZE_OPTIONS, Options, resolve, values
@@ -83,7 +84,7 @@ def normalize(*objects: Any, **settings: Any) -> Any:
 
     Args:
         *objects: Modules and optimizers.
-        **settings: Of the options, `device`, `precision`, `dtypes`, `hidden`, `weights`, `blocks`,
+        **settings: Of the options, `device`, `precision`, `dtypes`, `hidden`, `weights`, `fresh`, `blocks`,
             `activation_checkpointing`, `compile` and `config`.
 
     Returns:
@@ -132,7 +133,9 @@ def explain(*objects: Any, world_size: int | None = None, **settings: Any) -> Ex
     if given.earlier:
         raise ShardwrightError("explain() was given something that is prepared already.", "Call it before prepare().")
     world = world_alone(options.device, None if world_size is None else values.count("world_size", world_size))
-    return Explanation(make_plan(given.surveys(options), given.optimizers, options, world, ENGINES, must_fit=False))
+    plan = make_plan(given.surveys(options), given.optimizers, options, world, ENGINES, must_fit=False)
+    check_fresh(plan)
+    return Explanation(plan)
 
 
 def _start(settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> tuple[Options, World]:

@@ -13,6 +13,7 @@ import torch
 
 from shardwright._compat.autograd import accumulator_of, pass_id
 from shardwright._compat.tensors import multiply_each_, uncoalesced_entries
+from shardwright.distributed.gather_grad import pass_crosses_ranks
 from shardwright.distributed.progress import BACKWARD, tracker
 from shardwright.engines.base import Engine, ParamInfo
 from shardwright.errors import ShardwrightError, listing
@@ -210,7 +211,7 @@ class GradientState:
                     "but was prepared for dense ones.",
                     "Leave out sparse=True, or make it the weight of an nn.Embedding(sparse=True) under engine='ddp'.",
                 )
-            if current.scaling is not None and current.scaling.weightless is not False:
+            if current.scaling is not None and current.scaling.weightless is not False and not pass_crosses_ranks():
                 gradient = _zeroed(gradient, current.scaling.weightless)
         return self.engine.on_gradient(self.engine.params[index], gradient, repeated)
 
