@@ -1,10 +1,13 @@
 """Autograd's running backward pass, and the nodes that add to `.grad`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
 from shardwright._compat.probes import require
+
+_ended = -1  # a pass that autograd still counts as running, since we are in its last callback
 
 
 def pass_id() -> int:
@@ -13,7 +16,18 @@ def pass_id() -> int:
 
 
 def in_backward() -> bool:
-    return pass_id() != -1
+    return pass_id() not in (-1, _ended)
+
+
+@contextmanager
+def after_the_pass() -> Iterator[None]:
+    """Has code in a pass's last callback count as the training loop's, for `in_backward`."""
+    global _ended
+    before, _ended = _ended, pass_id()
+    try:
+        yield
+    finally:
+        _ended = before
 
 
 def queue_callback(callback: Callable[[], None]) -> None:

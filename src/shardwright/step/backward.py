@@ -28,6 +28,11 @@ class LossScaling:
 class Member(Protocol):
     """A model that a backward pass has reached."""
 
+    takes_turns: bool  # its ranks may be at different collectives until they have all called `reduce`
+
+    def align(self) -> None:
+        """Brings the ranks of a member that `takes_turns` together."""
+
     def reduce(self) -> None:
         """The last gradient has arrived."""
 
@@ -36,6 +41,12 @@ class Member(Protocol):
 
     def ended(self, finished: "BackwardPass") -> None:
         """Every member has been reduced."""
+
+    def left(self) -> None:
+        """The pass is over for every member."""
+
+    def spoil(self, failed: "BackwardPass") -> None:
+        """A hook of the script's raised after the engines had finished."""
 
     def abandon(self, failed: "BackwardPass") -> None:
         """The pass raised."""
@@ -49,6 +60,7 @@ class BackwardPass:
     callback: "weakref.ref[Callable[[], None]]"  # autograd drops it when the pass raises
     members: list[Member] = field(default_factory=list)
     stepped: bool = False  # an optimizer that it reached has called `step()` since
+    roll_called: bool = False  # the ranks know whether all of them have new gradient hooks
 
 
 running: BackwardPass | None = None
@@ -72,6 +84,8 @@ def join(member: Member) -> BackwardPass:
 
 def _reduce() -> None:
     assert running is not None
+    if len(running.members) > 1:
+        running.members.sort(key=lambda member: not member.takes_turns)
     for member in running.members:
         member.reduce()
     queue_callback(_end)
@@ -82,11 +96,19 @@ def _end() -> None:
     finished, running = running, None
     assert finished is not None
     members, finished.members = finished.members, []
-    for member in members:
-        member.reduced()
+    try:
+        for member in members:
+            member.reduced()
+    except BaseException:
+        tracker.leave(BACKWARD, finished=False)
+        for member in members:
+            member.spoil(finished)
+        raise
     for member in members:
         member.ended(finished)
     tracker.leave(BACKWARD)
+    for member in members:
+        member.left()
 
 
 def has_failed() -> bool:

@@ -5,7 +5,7 @@ micro-batches' true gradients: fp16's loss scale during a backward pass, and 1 /
 """
 
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Protocol, cast
 
@@ -19,7 +19,9 @@ from shardwright.errors import ShardwrightError, listing
 from shardwright.nested import tensors_in
 from shardwright.paths import display_path
 from shardwright.step import backward
-from shardwright.step.backward import BackwardPass
+from shardwright.step.backward import BackwardPass, LossScaling
+from shardwright.step.hooked_pass import HookedPass
+from shardwright.step.hooks import HookRegistry
 from shardwright.step.iterations import resumed_records
 from shardwright.step.scaler import Scaler
 
@@ -31,6 +33,9 @@ class Listener(Protocol):
     """An optimizer's accumulation window."""
 
     scaler: Scaler | None
+    size: int
+    micro_step: int
+    is_due: Callable[[], bool] | None
 
     def is_superseded(self) -> bool: ...
 
@@ -63,6 +68,8 @@ class GradientState:
         self.all_windows: list[Listener] = []  # held strongly, since ranks do not collect garbage at the same time
         self.has_scaler = False  # one of the windows has
         self.in_no_sync = False
+        self.hooks = HookRegistry(engine, self)  # the script's
+        self.takes_turns = engine.capabilities.gathers_by_block and engine.options.find_unused
         # One process on a CPU has nothing to place or synchronize, until it has hooks.
         self.follows_forwards = not engine.capabilities.one_process or engine.mesh.device.type != "cpu"
 
@@ -71,6 +78,7 @@ class GradientState:
         self.running = False
         self.sync = False  # it reduces, since a step is due
         self.arrived: set[int] = set()
+        self.hooked: HookedPass | None = None
 
         # Since the last step.
         self.used: set[int] = set()  # got a gradient on this rank
@@ -121,6 +129,7 @@ class GradientState:
         node = self.nodes[index] = accumulator_of(leaf)
         node.metadata[STATE] = reference  # type: ignore[index]
         node.register_prehook(arrive)
+        self.hooks.add_leaf(info, leaf, node)
         return node
 
     def reattach(self, info: ParamInfo) -> None:
@@ -161,20 +170,12 @@ class GradientState:
         """Hooks the outputs, which the outer backward pass reaches before any inner one."""
         if not (self.nodes and torch.is_grad_enabled()):
             return
-        reference, capabilities, passes = weakref.ref(self), self.engine.capabilities, set[int]()
+        reference, passes = weakref.ref(self), set[int]()
 
         def reach(_gradients: object) -> None:
             passes.add(pass_id())
-            if capabilities.shards_params and (
-                torch.is_grad_enabled() or (len(passes) > 1 and not capabilities.repeats_backward)
-            ):
-                which = "one with create_graph=True" if torch.is_grad_enabled() else "a second through the same graph"
-                raise ShardwrightError(
-                    f"{capabilities.spelled} frees the weights during a backward pass, so it cannot run {which}.",
-                    "These can: engine='ddp', engine='fairscale', engine='deepspeed' with zero_stage=2.",
-                )
             if (state := reference()) is not None:
-                state.join()
+                state.reach(again=len(passes) > 1)
 
         for tensor in tensors_in(output):
             if tensor.grad_fn is not None:
@@ -183,6 +184,17 @@ class GradientState:
                     tensor.grad_fn.metadata[STATE] = reference  # type: ignore[index]
 
     # The backward pass
+
+    def reach(self, again: bool) -> None:
+        """A backward pass has come to the model, `again` if an earlier one went through the same graph."""
+        capabilities = self.engine.capabilities
+        if capabilities.shards_params and (torch.is_grad_enabled() or (again and not capabilities.repeats_backward)):
+            which = "one with create_graph=True" if torch.is_grad_enabled() else "a second through the same graph"
+            raise ShardwrightError(
+                f"{capabilities.spelled} frees the weights during a backward pass, so it cannot run {which}.",
+                "These can: engine='ddp', engine='fairscale', engine='deepspeed' with zero_stage=2.",
+            )
+        self.join()
 
     def join(self) -> BackwardPass:
         if backward.has_failed():
@@ -194,12 +206,19 @@ class GradientState:
             backward.recover()
         return backward.join(self)
 
-    def arrive(self, index: int, gradient: torch.Tensor | None) -> torch.Tensor | None:
-        """Notes a gradient on its way to `.grad`, and returns what is to be added there."""
+    def ensure_begun(self) -> BackwardPass:
+        """Returns the running pass, and begins it for this model if no gradient has arrived yet."""
         current = backward.running
         if current is None or not self.running or backward.has_failed():
             current = self.join()
             self.begin(current)
+        return current
+
+    def arrive(self, index: int, gradient: torch.Tensor | None) -> torch.Tensor | None:
+        """Notes a gradient on its way to `.grad`, and returns what is to be added there."""
+        current = backward.running
+        if current is None or not self.running or backward.has_failed():
+            current = self.ensure_begun()
         repeated = index in self.arrived
         self.arrived.add(index)
         if gradient is not None:
@@ -212,6 +231,8 @@ class GradientState:
                 )
             if current.scaling is not None and current.scaling.weightless is not False:
                 gradient = _zeroed(gradient, current.scaling.weightless)
+            if self.hooked is not None:
+                gradient = self.hooked.withhold(self.engine.params[index], gradient)
         return self.engine.on_gradient(self.engine.params[index], gradient, repeated)
 
     def begin(self, current: BackwardPass) -> None:
@@ -221,10 +242,38 @@ class GradientState:
         engine, windows = self.engine, self.windows
         self.passes, self.running, self.arrived = self.passes + 1, True, set()
         self.sync = not self.in_no_sync and (not windows or any(window.will_step for window in windows))
-        tracker.enter(BACKWARD, self.sync or engine.capabilities.shards_gradients)
+        communicates = self.sync or engine.capabilities.shards_gradients
+        tracker.enter(BACKWARD, communicates)
         self.carried_over, self.partial = self.still_held(self.carried_over), self.still_held(self.partial)
+        for member in current.members:
+            if member.takes_turns:  # no rank may reduce before all have rescaled, or compare hooks while it is needed
+                member.align()
+                break
         engine.begin_backward(self.sync)
         self.rescale(engine.params, current.scaling.scale if current.scaling else 1.0)
+        if self.hooks.has_peers and not current.roll_called:
+            current.roll_called = True
+            self.hooks.call_roll(communicates)
+        self.hooked = None
+        if self.hooks.are_in_use():
+            self.begin_hooks(current.scaling or LossScaling())
+
+    def align(self) -> None:
+        self.engine.align()
+
+    def begin_hooks(self, scaling: LossScaling) -> None:
+        engine = self.engine
+        is_scaled = backward.is_scaled() or any(_micro_batches(window) > 1 for window in self.windows)
+        if shared := self.hooks.choose_shared(is_scaled):
+            leaves_unreduced = engine.defers_reduction and (self.unreduced or not self.sync)
+            self.hooked = HookedPass(engine, shared, scaling, self.micro_batches_of, leaves_unreduced)
+
+    def micro_batches_of(self, info: ParamInfo) -> int:
+        """Returns the number of micro-batches over which the parameter's next step averages."""
+        windows = self.windows
+        if len(windows) > 1:
+            windows = [window for window in windows if info in window.params_of(self.engine)] or windows
+        return max(map(_micro_batches, windows), default=1)
 
     def still_held(self, indexes: set[int]) -> set[int]:
         """Returns the parameters whose `.grad` the script has not set to None by hand."""
@@ -239,6 +288,10 @@ class GradientState:
     def reduced(self) -> None:
         if self.running:
             self.engine.after_backward()
+            if self.hooked is not None:
+                self.hooked.run_gradient_hooks(self.arrived & self.used)
+                if not self.sync:
+                    self.hooked.run_post_hooks_inside_window(self.rescale)
 
     def ended(self, finished: BackwardPass) -> None:
         if not self.running:  # as after `autograd.grad`, which adds to no `.grad`
@@ -253,18 +306,35 @@ class GradientState:
         finally:
             self.running = False
 
+    def left(self) -> None:
+        hooked, self.hooked = self.hooked, None
+        if hooked is not None and self.sync:
+            hooked.run_post_hooks_before_step()
+
+    def spoil(self, failed: BackwardPass) -> None:
+        self.note_failure(failed)
+        self.restore_after_hooks()
+
+    def restore_after_hooks(self) -> None:
+        hooked, self.hooked = self.hooked, None
+        if hooked is not None:
+            hooked.restore()
+
     def abandon(self, failed: BackwardPass) -> None:
-        engine = self.engine
+        self.note_failure(failed)
+        if sent := self.engine.count_sent(self.arrived):
+            self.require_failure_on_all_ranks(sent)
+        self.engine.abandon_backward(self.arrived)
+        self.restore_after_hooks()
+
+    def note_failure(self, failed: BackwardPass) -> None:
         if not self.running:
             self.arrived = set()
         self.running = False
         for window in self.windows:
             window.backward_failed(failed)
-        if not engine.capabilities.one_process:  # where a partial gradient is what plain PyTorch has too
+        if not self.engine.capabilities.one_process:  # where a partial gradient is what plain PyTorch has too
             self.partial |= self.arrived
-        if sent := engine.count_sent(self.arrived):
-            self.require_failure_on_all_ranks(sent)
-        engine.abandon_backward(self.arrived)
 
     def require_failure_on_all_ranks(self, sent: int) -> None:
         hint = (
@@ -369,6 +439,12 @@ class GradientState:
 
 def state_of(engine: Engine) -> GradientState:
     return cast(GradientState, engine.gradient_state)
+
+
+def _micro_batches(window: Listener) -> int:
+    if window.is_due:  # `Accelerator` has divided the loss
+        return 1
+    return window.micro_step + 1 if window.will_step else window.size
 
 
 def _zeroed(gradient: torch.Tensor, where: bool | torch.Tensor) -> torch.Tensor:

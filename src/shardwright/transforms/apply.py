@@ -2,6 +2,7 @@
 
 from torch.optim import Optimizer
 
+from shardwright._compat.gradient_hooks import reconnect
 from shardwright.loading.place import Staged, place
 from shardwright.planning.plan import Plan
 from shardwright.transforms.batch_norm import synchronize_batch_norm
@@ -21,6 +22,8 @@ def apply_plan(plan: Plan, staged: list[Staged], optimizers: list[Optimizer]) ->
         register_hidden(model)
         remove_device_dispatch(model)
         place(model, values)
+        for info in model.tensors:
+            reconnect(info.tensor)
         separate_dtypes(model, mesh.device)
         if options.sync_batchnorm and mesh.loss.size > 1:
             synchronize_batch_norm(model, mesh.device)
