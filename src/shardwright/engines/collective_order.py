@@ -10,8 +10,7 @@ from shardwright.distributed.control import ControlChannel
 from shardwright.distributed.progress import tracker
 
 _HINT = (
-    "Some ranks use a module or parameter that others skip. Pass find_unused=True; with FSDP, also leave modules "
-    "that may be skipped out of blocks=."
+    "Some ranks use a module or parameter that others skip. Pass find_unused=True, which all engines but ZeRO-3 take."
 )
 
 

@@ -20,6 +20,7 @@ from shardwright.engines.replica import Replica
 from shardwright.engines.sparse import no_rows, sparse_mean
 from shardwright.loading.place import Staged
 from shardwright.planning.plan import ModelPlan
+from shardwright.planning.survey import PREPARED
 
 
 class Ddp(Engine):
@@ -34,6 +35,8 @@ class Ddp(Engine):
         self.buckets: list[set[int]] = []  # of indexes
         self.late: dict[ParamInfo, torch.Tensor] = {}
         self.sync = False
+        # Parameters outside a model wait for the end of the pass, since that model's ranks may be at different blocks.
+        self.waits = False
         # An ordered set. The reducer would hand sparse gradients to the backend as they are, which NCCL refuses.
         self.sparse = dict.fromkeys(info for info in self.trained if info.has_sparse_gradient)
         if self.trained:  # DDP refuses a frozen model, which has nothing to reduce
@@ -61,7 +64,8 @@ class Ddp(Engine):
         reference = weakref.ref(self)
 
         def mark_ready(*_: object) -> None:
-            if (engine := reference()) is not None and (position := engine.unmarked.pop(index, None)) is not None:
+            engine = reference()
+            if engine is not None and not engine.waits and (position := engine.unmarked.pop(index, None)) is not None:
                 engine.reducer.mark_ready(position)
 
         return mark_ready
@@ -69,6 +73,7 @@ class Ddp(Engine):
     def begin_backward(self, sync: bool) -> None:
         self.sync = sync and bool(self.positions or self.sparse)
         if sync and self.positions:
+            self.waits = self.options.find_unused and PREPARED not in vars(self.module)
             self.reducer.begin()
             self.unmarked = dict(self.positions)
 
@@ -97,7 +102,7 @@ class Ddp(Engine):
             self.average_directly(list(self.sparse))
 
     def count_sent(self, arrived: set[int]) -> int:
-        return sum(bucket <= arrived for bucket in self.buckets) if self.sync else 0
+        return sum(bucket <= arrived for bucket in self.buckets) if self.sync and not self.waits else 0
 
     def abandon_backward(self, arrived: set[int]) -> None:
         if self.count_sent(arrived):  # a bucket on its way would overwrite the next gradients

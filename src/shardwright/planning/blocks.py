@@ -24,13 +24,11 @@ def find_blocks(survey: Survey, options: Options) -> tuple[str, ...]:
         chosen = {fqn for wanted in options.blocks for fqn in _named(wanted, modules)}
     else:
         chosen = _declared(survey)
-        # Ranks must call blocks in one order, which `find_unused` says that guessed ones may not be.
-        if not options.find_unused:
-            holding = {above for fqn in chosen for above in ancestors(fqn)}
-            candidates = {fqn: modules[fqn] for fqn in modules if fqn in weighted}
-            chosen |= _repeated(candidates, survey.by_fqn) - holding
-            # A model that is nothing but single layers, as attributes, is taken for a container of them.
-            chosen = chosen or _repeated(candidates, modules)
+        holding = {above for fqn in chosen for above in ancestors(fqn)}
+        candidates = {fqn: modules[fqn] for fqn in modules if fqn in weighted}
+        chosen |= _repeated(candidates, survey.by_fqn) - holding
+        # A model that is nothing but single layers, as attributes, is taken for a container of them.
+        chosen = chosen or _repeated(candidates, modules)
     chosen &= weighted
     return tuple(fqn for fqn in modules if fqn in chosen and chosen.isdisjoint(ancestors(fqn)[1:]))
 

@@ -4,13 +4,15 @@ There is one group for the root and one for each block. `_compat/fsdp.py` define
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import nn
 
-from shardwright._compat import fsdp
+from shardwright._compat import fsdp, fsdp_control
 from shardwright.engines.base import Engine, ParamInfo, param_info_of, register_alias
+from shardwright.engines.fsdp.turns import Turns
 
 
 class Member(NamedTuple):
@@ -28,6 +30,7 @@ class Group:
         self.members = [Member(info=_info_of(param), managed=param) for param in managed.params]
         self.unsharded: dict[ParamInfo, nn.Parameter] = {}  # empty until the first all-gather
         self.on_first_gather: Callable[[], None] | None = None
+        self.turns: Turns | None = None  # where ranks may skip blocks
         managed.wrap_wait_for_unshard(self._wait_for_unshard)
         managed.wrap_post_backward(self._post_backward)
 
@@ -52,17 +55,39 @@ class Group:
             self.on_first_gather()
 
     def _post_backward(self, reduce: Callable[[], None]) -> None:
-        """Fills in zeros for unused parameters and widens 16-bit gradients, so that all ranks reduce alike."""
-        if (self.managed.is_in_backward() and self.engine.gradient_state.running) or self.has_gradients():
-            for info, managed in self.members:
-                unsharded = self.unsharded[info]
-                if unsharded.grad is None:
-                    if unsharded.requires_grad:
-                        managed.reduce_instead(torch.zeros(info.shape, dtype=info.dtype, device=self.managed.device))
-                elif unsharded.dtype != info.dtype:
-                    managed.reduce_instead(unsharded.grad.to(info.dtype))
-                    unsharded.grad = None
+        if self.turns is not None:
+            if self.has_gradients():
+                self.turns.before_reduction(self)
+                self._complete_gradients()
+        elif (self.managed.is_in_backward() and self.engine.gradient_state.running) or self.has_gradients():
+            self._complete_gradients()
         reduce()
+
+    def _complete_gradients(self) -> None:
+        """Fills in zeros for unused parameters and widens 16-bit gradients, so that all ranks reduce alike."""
+        for info, managed in self.members:
+            unsharded = self.unsharded[info]
+            if unsharded.grad is None:
+                if unsharded.requires_grad:
+                    managed.reduce_instead(torch.zeros(info.shape, dtype=info.dtype, device=self.managed.device))
+            elif unsharded.dtype != info.dtype:
+                managed.reduce_instead(unsharded.grad.to(info.dtype))
+                unsharded.grad = None
+
+    def take_turns(self, turns: Turns) -> None:
+        """From now on, each of the group's collectives waits until all ranks have chosen it."""
+        self.turns = turns
+        fsdp_control.before_all_gather(self.managed, partial(turns.before_gather, self))
+
+    def join_gather(self) -> None:
+        """Sends this rank's shards to the ranks that need the group."""
+        fsdp_control.join_all_gather(self.managed)
+
+    def join_reduction(self) -> None:
+        """Takes part in other ranks' reduction of the group, with the gradients that this one has so far."""
+        self._complete_gradients()
+        with fsdp_control.out_of_turn(self.managed) as reduce:
+            reduce()
 
     def has_gradients(self) -> bool:
         """Returns whether any gradient waits to be reduced."""
