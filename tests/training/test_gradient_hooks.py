@@ -108,7 +108,7 @@ def test_under_fp16_a_hook_sees_no_scale_and_hides_no_overflow(job):
         assert opt.steps == 0
 
 
-@on_ranks(2, ["single", "ddp", "fsdp", "zero3"], ["cpu"])
+@on_ranks(2, ["single", "ddp", "fsdp", "zero3"])
 def test_a_hook_outlives_loading_and_casting(job):
     alone, path = job.build_alone(plain.Net), job.folder / "model.safetensors"
     if job.rank == 0:
@@ -146,6 +146,23 @@ def test_a_hook_runs_if_any_rank_used_the_weight_and_sees_the_weighted_mean(job)
         ((alone(**first) + 3 * alone(**second)) / 4).backward()
         opt.step()
         opt.zero_grad()
+    job.assert_weights(model, alone)
+
+
+class Penalized(plain.Net):
+    def loss(self, batch):
+        return self(**batch) + self.stem.weight.square().sum() + self.head.weight.flip(1).cumsum(1).sum() / 100
+
+
+@on_ranks(2, ["fsdp"], ["cpu"])
+def test_a_hook_sees_what_the_loops_own_use_of_the_weight_adds(job):
+    (model, opt), alone = job.start(Penalized), job.build_alone(Penalized)
+    for each in (model, alone):
+        each.stem.weight.register_hook(normalize)
+        each.head.weight.register_hook(normalize)
+    job.run(model, opt, [0], loss=Penalized.loss)
+    (sum(alone.loss(batch) for batch in batches_for(alone, 0, 2)[0]) / 2).backward()
+    sgd(alone).step()
     job.assert_weights(model, alone)
 
 

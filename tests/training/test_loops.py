@@ -222,11 +222,12 @@ def test_stepping_inside_the_backward_pass(job, prepared):
 
     for weight in model.parameters():
         weight.register_post_accumulate_grad_hook(step)
-    if job.engine == "single":
-        model(**job.batch(model)).backward()
-        job.assert_weights(model, train_alone(Net, 1, lambda model: torch.optim.SGD(model.parameters(), 0.1), steps=1))
+    if job.engine != "zero2":
+        for step in range(3):
+            model(**job.batch(model, step)).backward()
+        job.assert_weights(model, train_alone(Net, job.size, lambda model: torch.optim.SGD(model.parameters(), 0.1)))
     else:
-        with refusal("inside the backward pass" if prepared or job.engine != "zero2" else "was not prepared"):
+        with refusal("inside the backward pass" if prepared else "was not prepared"):
             model(**job.batch(model)).backward()
 
 

@@ -53,12 +53,12 @@ def divert(tensor: torch.Tensor, kind: int, into: Hooks | None = None) -> Table:
     """Returns the tensor's `Table` for `into`, which by default is its old dict, since old handles refer to that."""
     with subclasses_disabled():
         old = getattr(tensor, _ATTRIBUTES[kind])
-        if isinstance(old, Table) and old.diverted is into:
-            return old
         if into is None:
             into = old.diverted if isinstance(old, Table) else {} if old is None else old
-        table = Table(into)
-        setattr(tensor, _ATTRIBUTES[kind], table)
+            table = Table(into)
+        else:
+            table = old if isinstance(old, Table) and old.diverted is into else Table(into)
+        setattr(tensor, _ATTRIBUTES[kind], table)  # also an old one, as in `reconnect`
     return table
 
 

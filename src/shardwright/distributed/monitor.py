@@ -112,6 +112,7 @@ class Monitor:
                 turns=tracker.turns,
                 arrivals=tracker.arrivals,
                 barriers=tracker.barriers,
+                backward=tracker.backward,
                 blocked=blocked,
                 gave_up=self.reported is not None,
                 idle=round(now - self.moved_at, 2),

@@ -4,6 +4,7 @@ A *phase* is a forward pass, a backward pass or an optimizer step. One that *com
 unless every rank runs it too. `monitor.py` publishes this state, and `stalls.py` compares it between ranks.
 """
 
+import sys
 import threading
 from collections.abc import Callable
 
@@ -30,6 +31,7 @@ class Tracker:
         self.turns = 0  # of `CollectiveOrder`, in the latest pass
         self.barrier = ""  # the place of the barrier that this rank waits in
         self.arrivals = self.barriers = 0  # barriers come to, and completed
+        self.backward = (-1, 0, 0)  # the number of the latest backward pass that has begun
 
     def enter(self, phase: int, communicates: bool) -> None:
         """Notes that a phase begins. Entering an open phase again can only add that it communicates."""
@@ -61,6 +63,13 @@ class Tracker:
                 raise named from error
         finally:
             self.leave(phase, finished=False)
+
+    def number_backward(self, communicates: bool) -> tuple[int, int, int]:
+        """Returns a growing number for the pass that begins, on which ranks agree again at each that communicates."""
+        level = self.barriers, self.communicated[BACKWARD]
+        if communicates:
+            return *level, sys.maxsize
+        return *level, self.backward[2] + 1 if self.backward[:2] == level else 0
 
     def take_turn(self) -> None:
         """Notes that the innermost phase starts one more of the collectives that all ranks take in one order."""

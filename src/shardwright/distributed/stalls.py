@@ -35,6 +35,7 @@ class RankStatus:
     still: float = 0  # seconds at the same instruction
     heartbeat: int = 0
     interval: float = 0  # seconds to the next heartbeat
+    backward: tuple[int, ...] = (-1, 0, 0)
 
 
 @dataclass(frozen=True)

@@ -54,6 +54,8 @@ class GradientReports(Protocol):
 
     def after_forward(self, output: object) -> None: ...
 
+    def reach(self, again: bool) -> None: ...
+
     def zero_grad(self, set_to_none: bool) -> bool: ...
 
     def no_sync(self) -> AbstractContextManager[None]: ...
@@ -137,6 +139,9 @@ class Engine:
     def leaves(self) -> Iterable[tuple[ParamInfo, torch.Tensor]]:
         """Returns the tensors to which autograd gives the gradients, each with its parameter."""
         return ((info, info.tensor) for info in self.params)
+
+    def align(self) -> None:
+        """Waits for the ranks that are at other collectives of the backward pass, if the engine lets ranks part."""
 
     def begin_backward(self, sync: bool) -> None:
         """Gets ready for the first gradient of a backward pass. Without `sync`, reducing may be put off."""

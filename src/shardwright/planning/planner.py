@@ -114,8 +114,9 @@ def _plan_model(
     blocks = find_blocks(survey, options)
     plan = ModelPlan(survey=survey, compute=compute, blocks=blocks, adopted=adopted, frozen=frozen)
     if options.activation_checkpointing and not plan.blocks and any(info.trains for info in tensors):
-        why = "with find_unused=True none are guessed" if options.find_unused else "the model has no repeated modules"
-        raise ShardwrightError(f"activation_checkpointing needs blocks, and {why}.", "Name them with blocks=.")
+        raise ShardwrightError(
+            "activation_checkpointing needs blocks, and the model has no repeated modules.", "Name them with blocks=."
+        )
     if frozen:
         owners = list(dict.fromkeys(_attribute(info, survey) for info in frozen))
         plan.warnings.append(

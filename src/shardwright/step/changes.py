@@ -39,10 +39,11 @@ def start_engine(kind: type[Engine], model: ModelPlan, plan: Plan, staged: Stage
     """Builds an engine with its gradient state, and has it wrap the model."""
     with torch.inference_mode(False), torch.enable_grad():
         engine = kind(model, plan)
-        engine.gradient_state = GradientState(engine)
+        state = engine.gradient_state = GradientState(engine)
         if engine.holds_storage:
             hold_recurrent_weights(engine.module)
-        engine.wrap(model, staged)
+        with state.hooks.taking_over(model.tensors):
+            engine.wrap(model, staged)
     engine.changes = Changes(engine, model)
     return engine
 

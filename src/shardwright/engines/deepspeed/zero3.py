@@ -13,11 +13,13 @@ from shardwright._compat.module_calls import CALL
 from shardwright._compat.modules import parameter_table
 from shardwright._compat.patching import environment
 from shardwright._compat.zero3 import Converter, Gatherer, shard_of
+from shardwright._compat.zero3_backward import begin_backward_of, keep_through_recomputation
 from shardwright.engines.base import ParamInfo
 from shardwright.engines.collective_order import CollectiveOrder
 from shardwright.engines.deepspeed import released
 from shardwright.engines.deepspeed.common import Zero, config_for
 from shardwright.engines.deepspeed.methods import MethodCall
+from shardwright.engines.side_entries import SideEntries
 from shardwright.loading.place import Staged, set_data
 from shardwright.paths import display_path
 from shardwright.planning.plan import ModelPlan
@@ -43,6 +45,9 @@ class Zero3(Zero):
             self.set_optim_shard(info, info.spec, self.local_shard(info))
         self.watch_gradients(as_they_come=True)
         self.publish_shards()
+        keep_through_recomputation(self.gatherer)
+        weighted = [module for module in self.module.modules() if any(True for _ in module.parameters())]
+        self.side_entries = SideEntries(self, weighted, partial(begin_backward_of, self.gatherer))
         self.forward_order = CollectiveOrder(self.mesh.control)
         if self.mesh.shard.size > 1:
             for number, (path, module) in enumerate(model.survey.modules.items()):

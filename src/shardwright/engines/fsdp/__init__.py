@@ -11,11 +11,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import CPUOffloadPolicy, OffloadPolicy, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FSDPModule, OffloadPolicy, fully_shard
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.experimental import implicit_replication
 
-from shardwright._compat import fsdp
+from shardwright._compat import fsdp, fsdp_control
 from shardwright._compat.dtensor import dtensor_like
 from shardwright._compat.module_calls import CALL
 from shardwright._compat.modules import parameter_table
@@ -25,7 +25,9 @@ from shardwright.engines.collective_order import CollectiveOrder
 from shardwright.engines.fsdp.groups import Group
 from shardwright.engines.fsdp.loop import Loop
 from shardwright.engines.fsdp.reads import Reads
+from shardwright.engines.fsdp.turns import BEGIN_BACKWARD, END_BACKWARD, Turns
 from shardwright.engines.full_tensors import average
+from shardwright.engines.side_entries import SideEntries
 from shardwright.loading.place import Staged
 from shardwright.nested import local_tensor, map_tensors, tensors_in
 from shardwright.paths import display_path
@@ -54,6 +56,14 @@ class Fsdp(Engine):
         self.loop = Loop(self, self.groups, self.replicated)
         self.edits = self.loop.edits
         self.reads = Reads(self, model, self.groups, self.replicated, self.edits)
+        gathered = [module for module in self.module.modules() if isinstance(module, FSDPModule)]
+        self.side_entries = SideEntries(self, gathered, fsdp_control.begin_backward_of)
+        self.turns: Turns | None = None
+        if self.options.find_unused and self.mesh.job.size > 1:
+            self.turns = Turns(self.mesh.control, self.groups)
+            self.turns.guard_collectives(self.module)
+            for group in self.groups:
+                group.take_turns(self.turns)
         self.gradient_state.watch()
 
     def _shard_on_meta(self, model: ModelPlan, root: nn.Module) -> None:
@@ -88,7 +98,7 @@ class Fsdp(Engine):
                 block = model.survey.by_fqn[fqn]
                 block.register_forward_hook(_without_views)
                 shard(block, params)
-                if self.mesh.job.size > 1:
+                if self.mesh.job.size > 1 and not self.options.find_unused:
                     block.register_forward_pre_hook(self._order_check(number, fqn), prepend=True)
 
     def _register_dtensors(self, staged: Staged) -> None:
@@ -169,6 +179,8 @@ class Fsdp(Engine):
         self._enter_model(name)
         try:
             output = method(*args, **kwargs)
+            if self.turns:
+                self.turns.end_call()
             self._keep_edits()
         finally:
             self._leave_model()
@@ -177,6 +189,8 @@ class Fsdp(Engine):
     @torch.compiler.disable
     def _enter_model(self, name: str) -> None:
         self.loop.gathered.clear()
+        if self.turns:
+            self.turns.method = name
         self.edits.method, self.reads.in_model_call = name, True
         self.reads.register_root(unsharded=True)
 
@@ -196,13 +210,20 @@ class Fsdp(Engine):
         return _copy_aliases(output, self.root_group.unsharded.values()) if self.root_group else output
 
     def _end_forward(self) -> None:
-        if self.mesh.job.size > 1:
+        if self.mesh.job.size > 1 and not self.turns:
             self.order.visit(-1, lambda: "the end of the forward pass")
+
+    def align(self) -> None:
+        if self.turns:
+            self.turns.meet(BEGIN_BACKWARD)
 
     def end_backward(self, sync: bool, arrived: set[int]) -> None:
         # Gradients may come after their block was reduced, or with no block's hook to see them.
         if any(group.has_gradients() for group in self.groups):
             self.root.finish_backward()
+        if self.turns:
+            self.turns.meet(END_BACKWARD)
+            self.root.finish_backward()  # which waits for the reductions that this rank has served
         plain_params = self.replicated.values()
         gradients = [torch.zeros_like(plain) if plain.grad is None else plain.grad for plain in plain_params]
         average(gradients, self.mesh)

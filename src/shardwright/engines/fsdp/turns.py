@@ -17,6 +17,7 @@ import torch
 from torch import nn
 
 from shardwright._compat.autograd import in_backward
+from shardwright._compat.module_calls import CALL
 from shardwright.distributed.control import ControlChannel
 from shardwright.errors import ShardwrightError
 from shardwright.transforms.batch_norm import SyncBatchNorm
@@ -64,7 +65,7 @@ class Turns:
         self.remaining = {group: len(groups) - index for index, group in enumerate(groups)}
         self.seen: set[Served] = set()
         self.gathered: list[Served] = []  # in the running forward pass
-        self.generating = False
+        self.method = CALL  # the model's that is running, or ran last
 
     def guard_collectives(self, model: nn.Module) -> None:
         """Brings the ranks together before collectives that are not FSDP's, where one could not serve another."""
@@ -84,6 +85,12 @@ class Turns:
 
     def before_reduction(self, group: Served) -> None:
         self._wait_for(_wish(_REDUCE, _FIELD - self.remaining[group], self.numbers[group]))
+
+    @torch.compiler.disable
+    def end_call(self) -> None:
+        """Ends a call of the model. One rank alone may call a method that gathers nothing."""
+        if self.gathered or self.method in (CALL, "forward", "generate"):
+            self.end_forward()
 
     @torch.compiler.disable
     def end_forward(self) -> None:
@@ -132,7 +139,7 @@ class Turns:
             output.register_hook(partial(self._before_batch_norm, module))
 
     def _after_token(self, *_: Any) -> None:
-        if self.generating and self.gathered:
+        if self.method == "generate" and self.gathered:
             self.end_forward()
 
 
