@@ -74,6 +74,8 @@ def test_auto_shards_what_does_not_fit_in_half_and_refuses_what_cannot_fit(job):
     assert choice(stack())["engine"] == "ddp"
     assert (plan := choice(stack(layers=16)))["engine"] == "fsdp" and "more than half" in plan["reason"]
     assert choice(stack(layers=24), lambda model: torch.optim.Adafactor(model.parameters()))["engine"] == "fairscale"
+    plan = choice(stack(layers=96), lambda model: torch.optim.Adafactor(model.parameters()), world_size=8)
+    assert plan["engine"] == "fsdp" and plan["fits"]  # the weights alone are more than a device holds
     sw.world()
     with job.counting() as counts, refusal("does not fit", "on 4 ranks", "offload='optimizer'"):
         job.start(lambda: stack(layers=64), adamw, engine="auto")

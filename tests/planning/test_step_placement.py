@@ -75,8 +75,8 @@ def native(model):
 
 @on_ranks(2, ["fsdp"], ["cpu"])
 def test_native_code_is_never_given_a_dtensor(job):
-    for offload in (None, "all"):
-        with refusal("Native", "cannot step DTensors", "offload='optimizer'"):
-            job.start(Net, native, offload=offload)
-    job.assert_trains_as_alone(Net, native, offload="optimizer")
-    job.assert_trains_as_alone(Net, native, engine="ddp")
+    for offload in (None, "optimizer"):
+        job.assert_trains_as_alone(Net, native, offload=offload)
+    model = job.prepare(job.build(Net))
+    with refusal("Native", "cannot step DTensors", "Pass it to prepare()"):
+        job.run(model, native(model))

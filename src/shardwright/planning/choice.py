@@ -12,6 +12,7 @@ from shardwright.options import Options
 from shardwright.paths import display_path
 from shardwright.planning.capabilities import Capabilities
 from shardwright.planning.memory import memory_of
+from shardwright.planning.owners import OwnedMemory
 from shardwright.planning.plan import Memory, ModelPlan, Plan
 from shardwright.planning.shards import count_classes
 from shardwright.planning.suitability import optimizer_obstacle
@@ -26,7 +27,7 @@ class Chooser:
     ) -> None:
         self.models, self.options, self.world, self.engines = models, options, world, engines
         self.tensors = list({id(t.tensor): t for model in models for t in model.tensors}.values())
-        self.classes = count_classes(self.tensors)
+        self.classes, self.owned = count_classes(self.tensors), OwnedMemory(self.tensors)
         self.obstacles = {capabilities: self._obstacle(capabilities) for capabilities in engines}
 
     def plan(self) -> Plan:
@@ -58,7 +59,15 @@ class Chooser:
         return Mesh(world, ranks or self.options.shard_size or world.size)
 
     def memory(self, capabilities: Capabilities, ranks: int | None = None, offload: str | None = None) -> Memory:
-        return memory_of(self.classes, capabilities, self.mesh(capabilities, ranks), offload or self.options.offload)
+        mesh, offload = self.mesh(capabilities, ranks), offload or self.options.offload
+        memory = memory_of(self.classes, capabilities, mesh, offload)
+        if not capabilities.uses_dtensors:
+            return memory
+        owned, shards = self.owned, mesh.shard.size
+        uneven, whole, buffers = owned.uneven_state(shards), owned.whole_tensors(shards), owned.buffers(shards)
+        if offload:
+            return replace(memory, host=memory.host + uneven + whole, step=buffers)
+        return replace(memory, optimizer=memory.optimizer + uneven, step=whole + buffers)
 
     def _able(self) -> list[Capabilities]:
         return [capabilities for capabilities in self.engines if not self.obstacles[capabilities]]
@@ -136,19 +145,20 @@ class Chooser:
         for capabilities in self.engines:
             if capabilities.shards_params and not self._obstacle(capabilities):
                 counts = (n for n in (*range(1, 65), *range(72, 16385, 8)) if n >= plan.ranks)
-                if ranks := next((n for n in counts if self.memory(capabilities, n).total <= capacity), None):
+                if ranks := next((n for n in counts if self.memory(capabilities, n).needed <= capacity), None):
                     fixes.append(f"{capabilities.spelled} on {ranks} rank{'s' if ranks > 1 else ''}")
                 for offload in ("optimizer", "all"):
-                    if self.memory(capabilities, None, offload).total <= capacity and plan.device.type != "cpu":
+                    if self.memory(capabilities, None, offload).needed <= capacity and plan.device.type != "cpu":
                         fixes.append(f"{capabilities.spelled} with offload={offload!r}")
                         break
                 break
         memory = plan.memory
         raise ShardwrightError(
             f"the model does not fit: {plan.capabilities.label} on {plan.ranks} × {plan.device.type} needs "
-            f"{size_text(memory.total)} a rank before activations, and the device has {size_text(capacity)}.",
+            f"{size_text(memory.needed)} a rank before activations, and the device has {size_text(capacity)}.",
             f"Weights take {size_text(memory.weights)}, gradients {size_text(memory.gradients)} "
             f"and optimizer state {size_text(memory.optimizer)}.",
+            f"The optimizer's step takes {size_text(memory.step)} for whole tensors." if memory.step else "",
             f"It would fit with {', or with '.join(fixes)}." if fixes else "Train fewer weights, or use bf16-true.",
         )
 

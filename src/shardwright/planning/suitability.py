@@ -2,10 +2,13 @@
 
 The choice of an engine asks `optimizer_obstacle`. `require_suitable` asks it again for each optimizer that is prepared
 or steps, whenever its model was prepared, and adds the trial that needs the ranks. Both run before anything changes.
+
+Under FSDP an optimizer steps whole tensors on their owners, or else the DTensors themselves. It gets DTensors if it is
+known to be elementwise, and if owners cannot serve it but a trial shows that DTensors do.
 """
 
 from collections.abc import Mapping
-from typing import Any
+from dataclasses import replace
 
 import torch
 from torch.optim import Optimizer
@@ -15,97 +18,118 @@ from shardwright.distributed.sharding import DimShard
 from shardwright.errors import ShardwrightError
 from shardwright.paths import display_path
 from shardwright.planning.capabilities import Capabilities
-from shardwright.planning.optimizers import OptimizerRequirements, alike, requirements_of, trial
+from shardwright.planning.optimizers import OptimizerRequirements, requirements_of, same
 from shardwright.planning.plan import Plan
 from shardwright.planning.tensor_info import TensorInfo
+from shardwright.planning.trial import Trial
 
 _NO_KERNEL = "raises NotImplementedError"
+_PREPARE_IT = "Pass it to prepare(), which gives it whole tensors: opt = prepare(opt)."
 
 
 def optimizer_obstacle(
-    requirements: OptimizerRequirements, path: str, capabilities: Capabilities, offload: str | None
+    requirements: OptimizerRequirements,
+    path: str,
+    capabilities: Capabilities,
+    offload: str | None,
+    by_owners: bool | None = None,
 ) -> str | None:
-    """Returns why the optimizer cannot step the parameter at `path` under this engine, or None if it can."""
+    """Returns why the optimizer cannot step the parameter at `path` under this engine, or None if it can.
+
+    `by_owners` says whether FSDP gives it whole tensors, where more than this one group has decided that.
+    """
     if not capabilities.shards_optimizer:
         return None
-    gets_dtensors = capabilities.uses_dtensors and offload != "optimizer"
-    if not requirements.separable:
+    by_owners = capabilities.uses_dtensors and (requirements.takes_owners if by_owners is None else by_owners)
+    gets_dtensors = capabilities.uses_dtensors and offload != "optimizer" and not by_owners
+    # Every rank has a shard of every tensor under FSDP, and under the other engines only of some.
+    keeps_places = requirements.skips_placeholders if by_owners else capabilities.uses_dtensors
+    if not (requirements.separable or (requirements.coupled_at_times and gets_dtensors)):
         why = f"must see all weights: {requirements.failure or 'its update of one tensor depends on the others'}"
     elif offload and requirements.not_on_host:
         why = f"cannot step in host memory, as offload={offload!r} has it do: {requirements.not_on_host}"
+    elif requirements.positional and not keeps_places:
+        why = "must see all weights: its update of a tensor depends on that tensor's place in the group"
     elif requirements.raw_memory and gets_dtensors:
-        why = "has native code that cannot step DTensors. With offload='optimizer' it gets plain tensors"
-    elif not requirements.elementwise and capabilities.optim_sharding.cuts_tensors and not gets_dtensors:
-        why = "gives other numbers on flat shards than on whole tensors"
+        why = "has native code that cannot step DTensors"
+    elif not requirements.elementwise and capabilities.optim_sharding.cuts_tensors and not (gets_dtensors or by_owners):
+        why = "gives other numbers on flat shards than on whole tensors, at once or after a warm-up"
+    elif requirements.communicates and by_owners:
+        why = "makes collectives of its own, which need the same tensors on every rank"
     else:
         return None
     return f"{requirements.name} (for {display_path(path)}) {why}"
 
 
-def require_suitable(optimizer: Optimizer, by_id: Mapping[int, TensorInfo], plan: Plan) -> None:
+def require_suitable(
+    optimizer: Optimizer, by_id: Mapping[int, TensorInfo], plan: Plan, by_owners: bool | None = None
+) -> None:
     """Raises if the optimizer cannot step the parameters that run under `plan`. All ranks call it.
 
-    `by_id` gives their records, by the id of the tensor that the optimizer holds.
+    `by_id` gives their records, by the id of the tensor that the optimizer holds. `by_owners` says whether FSDP gives
+    it whole tensors, if that is settled: one that is not prepared gets none.
     """
     capabilities, offload = plan.capabilities, plan.options.offload
     if not capabilities.shards_optimizer:
         return
+    groups = []
     for group in optimizer.param_groups:
-        held = [by_id[id(param)] for param in group["params"] if id(param) in by_id]
-        if not held:
-            continue
-        planned = held[0].requirements if plan.models else None  # an engine's own plan keeps no models
-        requirements = planned or requirements_of(optimizer, group, plan.mesh.device)
-        if why := optimizer_obstacle(requirements, held[0].path, capabilities, offload):
-            raise _refusal(capabilities, why, _other_engines(requirements))
-        if capabilities.uses_dtensors and offload != "optimizer":
+        if held := [by_id[id(param)] for param in group["params"] if id(param) in by_id]:
+            groups.append((group, held, requirements_of(optimizer, group, plan.mesh.device)))
+    could_take_owners = capabilities.uses_dtensors and all(each.takes_owners for *_, each in groups)
+    if by_owners is None:
+        by_owners = could_take_owners
+    for group, held, requirements in groups:
+        fix = _PREPARE_IT if could_take_owners and not by_owners else other_engines(requirements)
+        if why := optimizer_obstacle(requirements, held[0].path, capabilities, offload, by_owners):
+            raise refusal(capabilities, why, fix)
+        if capabilities.uses_dtensors and offload != "optimizer" and not by_owners:
             dims = {info.spec.dim for info in held if isinstance(info.spec, DimShard)}
             for dim in sorted({min(dim, 1) for dim in dims}):  # the trial's tensor is a matrix
-                _require_dtensor_step(optimizer, group, requirements, plan, dim)
+                _require_dtensor_step(optimizer, requirements, bool(group.get("fused")), plan, dim, fix)
 
 
 def _require_dtensor_step(
-    optimizer: Optimizer, group: dict[str, Any], requirements: OptimizerRequirements, plan: Plan, dim: int
+    optimizer: Optimizer, requirements: OptimizerRequirements, fused: bool, plan: Plan, dim: int, fix: str
 ) -> None:
     """An optimizer that needs whole matrices may still be right on DTensors, which gather as needed."""
     where = "on sharded columns" if dim else "on sharded rows"
-    if not requirements.elementwise and (why := _fails_on_dtensors(optimizer, group, plan.mesh, dim)):
-        fix = (
-            "Prepare it together with its model, which is then sharded by rows."
-            if dim
-            else _other_engines(requirements)
-        )
-        raise _refusal(plan.capabilities, f"{where}, {requirements.name} {why}", fix)
-    if group.get("fused") and _fails_on_dtensors(optimizer, group, plan.mesh, dim, fused=True) == _NO_KERNEL:
-        why = f"{where}, torch has no fused {requirements.name}"
-        raise _refusal(plan.capabilities, why, "Leave out fused=True.")
+    for trial in requirements.trials:
+        if not requirements.elementwise and (why := _fails_on_dtensors(optimizer, trial, plan.mesh, dim)):
+            raise refusal(plan.capabilities, f"{where}, {requirements.name} {why}", fix)
+        if fused and _fails_on_dtensors(optimizer, trial, plan.mesh, dim, fused=True) == _NO_KERNEL:
+            raise refusal(
+                plan.capabilities, f"{where}, torch has no fused {requirements.name}", "Leave out fused=True."
+            )
 
 
-def _fails_on_dtensors(optimizer: Optimizer, group: dict[str, Any], mesh: Mesh, dim: int, fused: bool = False) -> str:
+def _fails_on_dtensors(optimizer: Optimizer, trial: Trial, mesh: Mesh, dim: int, fused: bool = False) -> str:
     from torch.distributed.tensor import Replicate, Shard, distribute_tensor  # which takes half a second
     from torch.distributed.tensor.experimental import implicit_replication
 
-    device_mesh = mesh.device_mesh
+    device_mesh, trial = mesh.device_mesh, replace(trial, device=mesh.device)
     placements = [*(Replicate() for _ in range(device_mesh.ndim - 1)), Shard(dim)]
 
     def shard(tensor: torch.Tensor) -> list[torch.Tensor]:
-        return [distribute_tensor(tensor.to(mesh.device), device_mesh, placements, src_data_rank=None)]
+        return [distribute_tensor(tensor, device_mesh, placements, src_data_rank=None)]
 
     try:
-        (full,), _ = trial(optimizer, group, lambda tensor: [tensor.to(mesh.device)])
+        full = trial.run(optimizer, neighbour="after")
         with implicit_replication():
-            (sharded,), _ = trial(optimizer, group, shard, fused)
-        why = "" if alike(sharded.full_tensor(), full) else "gives other numbers"  # type: ignore[attr-defined]
+            sharded = replace(trial, settings={"fused": True} if fused else {}).run(optimizer, shard, "after")
+        why = "" if same(sharded, full) else "gives other numbers"
     except Exception as error:
         why = f"raises {type(error).__name__}"
     return next(filter(None, mesh.control.gather("prepare()", why)), "")
 
 
-def _other_engines(requirements: OptimizerRequirements) -> str:
-    if requirements.separable:
-        return "These can: engine='fairscale', which shards whole tensors, and engine='ddp'."
-    return "These can: engine='ddp'."
+def other_engines(requirements: OptimizerRequirements) -> str:
+    able = ["engine='fsdp'"] if requirements.takes_owners else []
+    if requirements.separable and not requirements.positional:
+        able.append("engine='fairscale'")
+    able.append("engine='ddp'")
+    return f"These can: {', '.join(able)}."
 
 
-def _refusal(capabilities: Capabilities, why: str, fix: str) -> ShardwrightError:
+def refusal(capabilities: Capabilities, why: str, fix: str) -> ShardwrightError:
     return ShardwrightError(f"{capabilities.spelled} cannot run this: {why}.", fix)

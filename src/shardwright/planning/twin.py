@@ -29,7 +29,7 @@ _SHARED = (
     *(io.IOBase, logging.Logger, type(threading.Lock()), type(threading.RLock())),
     *(nn.Module, nn.Parameter, torch.dtype, torch.device, torch.Stream, torch.Event, torch.distributed.ProcessGroup),
 )
-_REPLACED = ("step", "state", "param_groups", "_stepper")
+_REPLACED = ("step", "state", "param_groups", "_stepper", "_shardwright_window")
 _LARGEST_COPY = 1 << 16  # elements; a larger tensor belongs to the real weights, which the twin does not step
 
 
