@@ -1,6 +1,7 @@
 """torch's schedulers, step hooks and GradScaler go by the marks that a prepared optimizer sets."""
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from shardwright._compat import optimizers
 
@@ -16,6 +17,25 @@ def test_a_marked_step_is_wrapped_neither_in_hooks_nor_by_a_scheduler():
     optimizer.register_step_pre_hook(lambda *_: calls.append(None))
     torch.optim.lr_scheduler.StepLR(optimizer, 1)
     assert optimizer.step() == "deferred" and not calls and "step" not in vars(optimizer)
+
+
+def test_hooks_that_are_moved_outside_run_once_around_several_steps():
+    optimizer, calls = torch.optim.SGD([torch.zeros(1)]), []
+    optimizer.register_step_pre_hook(lambda *_: calls.append("before"))
+    handle = register_optimizer_step_post_hook(lambda *_: calls.append("after"))
+    try:
+        optimizers.with_hooks_outside(optimizer, lambda: calls.extend([optimizer.step(), optimizer.step()]))()
+        optimizer.step()
+    finally:
+        handle.remove()
+    assert calls == ["before", None, None, "after", "before", "after"]
+
+
+def test_an_edit_through_an_alias_raises_a_tensors_version():
+    param = torch.zeros(1, requires_grad=True)
+    before = optimizers.version_of(param)
+    param.detach().add_(1)
+    assert optimizers.version_of(param) > before
 
 
 def test_a_grad_scaler_shows_itself_and_leaves_the_gradients_scaled():

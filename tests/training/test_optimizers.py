@@ -120,9 +120,9 @@ def eight_bit(model):
 
 @on_ranks(2, ALL, ["cpu"], optimizer=[unknown, adafactor, muon, real.galore, eight_bit])
 def test_a_matrix_wise_or_8_bit_optimizer_gives_the_same_numbers_or_is_refused(job, optimizer):
-    if job.engine in FLAT or (job.engine == "fsdp" and optimizer in (adafactor, muon, eight_bit)):
+    if job.engine in FLAT:
         model = job.build(Wide)
-        with refusal("engine='fairscale'", "engine='ddp'"):
+        with refusal("engine='fsdp'", "engine='fairscale'", "engine='ddp'"):
             job.prepare(model, optimizer(model))
         job.assert_untouched(model, Wide)
     else:
@@ -144,7 +144,7 @@ class Several:
 
 @on_ranks(2, ALL)
 def test_several_optimizers_share_one_model(job):
-    whole = job.engine not in (*FLAT, "fsdp")
+    whole = job.engine not in FLAT
 
     def both(model):
         others = torch.optim.AdamW([weight for weight in model.parameters() if weight.dim() != 2], 0.01, eps=1e-3)

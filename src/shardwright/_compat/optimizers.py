@@ -1,5 +1,7 @@
 """The marks by which torch's optimizers, schedulers and GradScaler know about each other."""
 
+import functools
+import importlib
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -29,6 +31,33 @@ def step_without_hooks(optimizer: Optimizer) -> Callable[..., Any]:
     return step
 
 
+def _step_hook_tables(optimizer: Optimizer) -> list[dict[int, Any]]:
+    module: Any = importlib.import_module("torch.optim.optimizer")
+    own = [vars(optimizer).get(name, {}) for name in ("_optimizer_step_pre_hooks", "_optimizer_step_post_hooks")]
+    return [*own, module._global_optimizer_pre_hooks, module._global_optimizer_post_hooks]
+
+
+def with_hooks_outside(optimizer: Optimizer, step: Callable[..., Any]) -> Callable[..., Any]:
+    """Returns `step` inside the optimizer's step hooks. They do not run again where it calls the optimizer's own."""
+
+    def without_hooks(_optimizer: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        tables = [(table, dict(table)) for table in _step_hook_tables(optimizer)]
+        for table, _ in tables:
+            table.clear()
+        try:
+            return step(*args, **kwargs)
+        finally:
+            for table, hooks in tables:
+                table.update(hooks)
+
+    return functools.partial(Optimizer.profile_hook_step(without_hooks), optimizer)
+
+
+def version_of(tensor: torch.Tensor) -> int:
+    """Returns a number that every in-place operator on the tensor raises."""
+    return tensor._version
+
+
 def is_hook_table(attribute: str) -> bool:
     """Whether an optimizer keeps registered hooks under this name."""
     return attribute.endswith("_hooks")
@@ -51,6 +80,9 @@ def check() -> None:
     step_without_hooks(optimizer)(optimizer)
     require(not calls, "an optimizer's hooks run in a wrapper around its step")
     require(any(is_hook_table(name) and value for name, value in vars(optimizer).items()), "hooks lie in these tables")
+    with_hooks_outside(optimizer, optimizer.step)()
+    require(len(calls) == 1, "hooks can be moved out of an optimizer's step")
+    require(version_of(torch.zeros(1, device="cpu").add_(1)) == 1, "a tensor counts its edits")
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
     require(is_scheduler_wrapper(vars(optimizer).get("step")), "a scheduler marks the step that it wraps")
     vars(optimizer)[STEP_WAS_CALLED] = True

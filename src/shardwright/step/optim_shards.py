@@ -4,7 +4,7 @@ An optimizer shard is what `optim_spec` gives this rank of a parameter: the para
 """
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from shardwright.distributed.device import CPU
 from shardwright.engines.base import ParamInfo, param_info_of
 from shardwright.nested import is_dtensor, local_tensor, map_tensors
+from shardwright.planning.trial import tags_of
 from shardwright.transforms.optimizer_state import follow
 
 
@@ -31,13 +32,21 @@ def needs_swap(infos: list[ParamInfo]) -> bool:
 
 
 @contextmanager
-def swapped(optimizer: Optimizer) -> Iterator[None]:
-    """Has the optimizer's groups and state hold the optimizer shards, in place of the model's parameters."""
+def swapped(optimizer: Optimizer, owned: Collection[ParamInfo], in_step: bool = True) -> Iterator[None]:
+    """Has the optimizer's groups and state hold the optimizer shards, in place of the model's parameters.
+
+    Those that are `owned` are left to `Owners`. A step leaves out a tensor that it would copy in vain.
+    """
     groups, state = optimizer.param_groups, optimizer.state
-    params = [group["params"] for group in groups]
+    params, names = [group["params"] for group in groups], [group.get("param_names") for group in groups]
+    tensors = [[_tensor_to_step(param, owned, in_step) for param in members] for members in params]
     pairs = [
-        [(p, optim_shard) for p in members if (optim_shard := _tensor_to_step(p)) is not None] for members in params
+        [(param, tensor) for param, tensor in zip(members, stepped, strict=True) if tensor is not None]
+        for members, stepped in zip(params, tensors, strict=True)
     ]
+    for group, named, stepped in zip(groups, names, tensors, strict=True):
+        if named:
+            group["param_names"] = [name for name, tensor in zip(named, stepped, strict=False) if tensor is not None]
     optimizer.state = defaultdict(dict, {key: value for key, value in state.items() if isinstance(key, str)})
     for group, members in zip(groups, pairs, strict=True):
         group["params"] = [optim_shard for _, optim_shard in members]
@@ -45,31 +54,45 @@ def swapped(optimizer: Optimizer) -> Iterator[None]:
     try:
         yield
     finally:
-        stepped, optimizer.state = optimizer.state, state
-        state.update({key: value for key, value in stepped.items() if isinstance(key, str)})
-        for group, before, members in zip(groups, params, pairs, strict=True):
+        after, optimizer.state = optimizer.state, state
+        state.update({key: value for key, value in after.items() if isinstance(key, str)})
+        for group, before, named, members in zip(groups, params, names, pairs, strict=True):
             group["params"] = before
+            if named:
+                group["param_names"] = named
             for param, optim_shard in members:
-                if optim_shard in stepped:
-                    state[param] = stepped[optim_shard]
+                if optim_shard in after:
+                    state[param] = after[optim_shard]
                 info = param_info_of(param)
-                if info and info.optim_shard is not None and optim_shard is not info.optim_shard:
+                if info and info.optim_shard is not None and optim_shard is not info.optim_shard and info not in owned:
                     local_tensor(info.optim_shard).copy_(optim_shard.detach())
 
 
-def _tensor_to_step(param: torch.Tensor) -> torch.Tensor | None:
+def _tensor_to_step(param: torch.Tensor, owned: Collection[ParamInfo], in_step: bool) -> torch.Tensor | None:
     info = param_info_of(param)
     assert info is not None
+    if info in owned:
+        return param
     optim_shard, gradient = info.optim_shard, info.engine.gradient(info)
     if optim_shard is None or not (
         is_offloaded(info) or (gradient is not None and gradient.dtype != optim_shard.dtype)
     ):
         return optim_shard
-    if gradient is None or not gradient.numel():
+    has_gradient = gradient is not None and gradient.numel() > 0
+    if not (has_gradient or (info.trains and not in_step)):
         return None
     stand_in = nn.Parameter(local_tensor(optim_shard).to(state_device(info)))
-    stand_in.grad = gradient.to(stand_in)
+    vars(stand_in).update(tags_of(param))
+    if gradient is not None:
+        stand_in.grad = gradient.to(stand_in)
     return stand_in
+
+
+def copy_tags(infos: list[ParamInfo]) -> None:
+    """Gives the optimizer shards the attributes that the script has put on their parameters."""
+    for info in infos:
+        if info.optim_shard is not None and info.optim_shard is not info.tensor:
+            vars(info.optim_shard).update(tags_of(info.tensor))
 
 
 def conform(optimizer: Optimizer) -> None:

@@ -1,11 +1,12 @@
 """The prepared optimizer: the user's own object, whose class gains a step that means the same on every engine."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from shardwright._compat.optimizers import STEP_WAS_CALLED, mark_as_wrapped
 from shardwright.errors import ShardwrightError
-from shardwright.step import optim_shards
+from shardwright.nested import is_dtensor, tensors_in
 from shardwright.step.stepper import Stepper
 
 _LAYOUT = "shardwright_layout"
@@ -24,7 +25,10 @@ class PreparedOptimizer:
     mark_as_wrapped(step)  # torch's hooks already wrap the inner step, and so run on real steps alone
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if self._stepper.zero_grad(set_to_none):
+        if self._stepper.call:
+            with self._stepper.call.paused():
+                PreparedOptimizer.zero_grad(self, set_to_none)
+        elif self._stepper.zero_grad(set_to_none):
             inner = super().zero_grad  # type: ignore[misc]
             if set_to_none:  # some optimizers take no such argument
                 inner()
@@ -32,34 +36,55 @@ class PreparedOptimizer:
                 inner(set_to_none=False)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        super().add_param_group(param_group)  # type: ignore[misc]
-        self._stepper.bind(self._stepper.optimizer)
+        stepper = self._stepper
+        with stepper.outside_methods():
+            super().add_param_group(param_group)  # type: ignore[misc]
+            try:
+                stepper.bind(stepper.optimizer)
+            except ShardwrightError:
+                stepper.optimizer.param_groups.pop()
+                raise
 
     def state_dict(self) -> dict[str, Any]:
-        state, layout = super().state_dict(), self._stepper.layout  # type: ignore[misc]
+        with self._stepper.outside_methods():
+            state, layout = super().state_dict(), self._stepper.layout  # type: ignore[misc]
         return {**state, _LAYOUT: layout} if layout else state
 
     def load_state_dict(self, state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-        saved, layout = state_dict.get(_LAYOUT), self._stepper.layout
-        if saved is not None and saved != layout:
+        stepper = self._stepper
+        saved, layout = state_dict.get(_LAYOUT), stepper.layout
+        if saved not in (None, layout, stepper.shard_layout):
             raise ShardwrightError(
                 f"this optimizer state is the part of {saved}, and cannot be loaded into {layout or 'a whole one'}.",
                 "Use sw.save() and sw.load(), which carry state between ranks and engines.",
             )
         whole = {name: value for name, value in state_dict.items() if name != _LAYOUT}
-        super().load_state_dict(whole, *args, **kwargs)  # type: ignore[misc]
-        optim_shards.conform(self._stepper.optimizer)
+        has_dtensors = bool(stepper.owners) and any(map(is_dtensor, tensors_in(whole, objects=True)))
+        if stepper.owners and saved is None and not has_dtensors:
+            whole = stepper.owners.without_others_state(whole)
+        with stepper.outside_methods():
+            super().load_state_dict(whole, *args, **kwargs)  # type: ignore[misc]
+            stepper.conform(has_plain_shards=saved not in (None, layout) and not has_dtensors)
 
     def __getattr__(self, name: str) -> Any:
         """Here and not in properties, so that an optimizer's own attribute of the same name is left alone."""
         if name in ("will_step", "stepped", "steps", "grad_norm"):
             return getattr(self._stepper.window, name)
+        if name == "state" and self._stepper.call and self._stepper.call.is_watching:
+            self._stepper.call.expose()
+            return vars(self)[name]
         if hasattr(super(), "__getattr__"):
             return super().__getattr__(name)  # type: ignore[misc]
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return object.__new__, (self._unprepared,), self._unprepared.__getstate__(self)
+
+
+def state_placement(optimizer: Any) -> AbstractContextManager[None]:
+    """Returns a context in which `optim_spec` and `optim_shard` describe this optimizer's state."""
+    stepper = stepper_of(optimizer)
+    return stepper.owners.placed() if stepper else nullcontext()
 
 
 def stepper_of(optimizer: Any) -> Stepper | None:

@@ -11,13 +11,14 @@ from shardwright.distributed.control import digest
 from shardwright.distributed.fingerprint import fingerprint
 from shardwright.distributed.mesh import Mesh
 from shardwright.engines.base import Engine, all_engines, param_info_of
-from shardwright.nested import local_tensor, map_tensors, tensors_in
+from shardwright.nested import is_dtensor, local_tensor, map_tensors, tensors_in
 from shardwright.options import Options
 from shardwright.options.schema import STEP_OPTIONS
 from shardwright.planning.suitability import require_suitable
 from shardwright.planning.survey import PREPARED
 from shardwright.step.changes import claim_outside_tensors, replicate, require_replicable
 from shardwright.step.optimizer import PreparedOptimizer, stepper_of
+from shardwright.step.optimizer_methods import follow_methods
 from shardwright.step.stepper import Stepper
 from shardwright.step.window import Window
 from shardwright.subclassing import prepared_class
@@ -36,13 +37,16 @@ def models_of(optimizer: Optimizer) -> list[Engine]:
     return engines or [engine for engine in others if not held.isdisjoint(map(id, engine.module.parameters()))]
 
 
-def check_optimizer(optimizer: Optimizer) -> None:
-    """Raises if the optimizer does not suit the engines of models that were prepared earlier. All ranks call it."""
+def check_optimizer(optimizer: Optimizer, by_owners: bool | None = None) -> None:
+    """Raises if the optimizer does not suit the engines of models that were prepared earlier. All ranks call it.
+
+    `by_owners` says whether FSDP gives it whole tensors, if that is settled.
+    """
     params = [param for group in optimizer.param_groups for param in group["params"]]
     for engine in engines_of(optimizer):
         # Under FSDP the optimizer may still hold the tensors that the parameters have replaced.
         infos = {id(param): info for param in params if (info := param_info_of(param)) and info.engine is engine}
-        require_suitable(optimizer, infos, engine.plan)
+        require_suitable(optimizer, infos, engine.plan, by_owners)
 
 
 def check_outside_tensors(optimizer: Optimizer, planned: Collection[int]) -> None:
@@ -58,9 +62,19 @@ def rebind(optimizer: Optimizer, options: Options, given: set[str], mesh: Mesh, 
         inherited = next((other for other in models if other.precision == "fp16"), models[0])
         mine = replace(inherited, **{name: getattr(options, name) for name in STEP_OPTIONS if name in given})
         _share_state(optimizer, mesh)
-        vars(optimizer)["_stepper"] = Stepper(optimizer, Window(mine, mesh, loaders), _bind)
+        vars(optimizer)["_stepper"] = Stepper(optimizer, Window(mine, mesh, loaders), _bind_again)
         kind: Any = type(optimizer)
         optimizer.__class__ = prepared_class(PreparedOptimizer, kind)
+        follow_methods(type(optimizer), kind)
+    _bind(optimizer)
+
+
+def _bind_again(optimizer: Optimizer) -> None:
+    """Follows a change to the groups of a prepared optimizer."""
+    stepper = stepper_of(optimizer)
+    assert stepper is not None
+    is_settled = stepper.owners or stepper.owners.on_shards
+    check_optimizer(optimizer, bool(stepper.owners) if is_settled else None)
     _bind(optimizer)
 
 
@@ -73,14 +87,15 @@ def _bind(optimizer: Optimizer) -> None:
         tensors = {f"outside_tensor_{index}": tensor for index, tensor in enumerate(outside)}
         stepper.outside.append(replicate(tensors, stepper.window.options, stepper.window.mesh))
         claim_outside_tensors()
+    replaced = {}
     for group in optimizer.param_groups:
         for index, param in enumerate(group["params"]):
             info = param_info_of(param)
             if info and info.tensor is not param:
-                group["params"][index] = info.tensor
+                group["params"][index], replaced[info] = info.tensor, param
                 if param in optimizer.state:
                     optimizer.state[info.tensor] = optimizer.state.pop(param)
-    stepper.refresh()
+    stepper.refresh(replaced)
 
 
 def _share_state(optimizer: Optimizer, mesh: Mesh) -> None:
@@ -89,10 +104,9 @@ def _share_state(optimizer: Optimizer, mesh: Mesh) -> None:
         return
     params = [param for group in optimizer.param_groups for param in group["params"]]
     states = [optimizer.state.get(param) for param in params]
-    low, high = mesh.control.barrier(
-        "prepare()", digest([fingerprint(local_tensor(t)) for t in tensors_in(states, objects=True)])
-    )
-    if low == high:
+    tensors = tensors_in(states, objects=True)
+    low, high = mesh.control.barrier("prepare()", digest([fingerprint(local_tensor(t)) for t in tensors]))
+    if low == high or any(map(is_dtensor, tensors)):  # those come from steps that the ranks took together
         return
     for param, state in zip(params, states, strict=True):
         if state := mesh.control.broadcast(map_tensors(state, torch.Tensor.cpu, objects=True)):

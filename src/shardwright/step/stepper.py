@@ -1,7 +1,7 @@
 """One call of a prepared optimizer's `step`, which means the same on every engine."""
 
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any
 
 import torch
@@ -15,11 +15,15 @@ from shardwright._compat.optimizers import (
     take_over_unscaling,
 )
 from shardwright.distributed.progress import STEP, tracker
-from shardwright.engines.base import Engine, param_info_of
+from shardwright.engines.base import Engine, ParamInfo, param_info_of
 from shardwright.errors import ShardwrightError
 from shardwright.log import warn
+from shardwright.planning.known_optimizers import known_as
 from shardwright.step import audit, backward, optim_shards
 from shardwright.step.closures import Closure
+from shardwright.step.optimizer_methods import MethodCall
+from shardwright.step.owners import Owners
+from shardwright.step.retrial import Retrial
 from shardwright.step.window import Window
 
 _EAGER_MOVES = 3
@@ -36,6 +40,11 @@ class Stepper:
     def __init__(self, optimizer: Optimizer, window: Window, bind: Callable[[Optimizer], None]) -> None:
         self.optimizer, self.window, self.bind = optimizer, window, bind
         self.outside: list[Engine] = []  # for the tensors that belong to no model
+        self.owners = Owners(optimizer)
+        self.retrial: Retrial | None = None
+        self.exposed = False  # the optimizer holds the tensors that it steps
+        self.call: MethodCall | None = None  # of another method of the optimizer, which is running
+        self.tried_methods: set[str] = set()
         self.rates: list[float] = []  # at the last call, of the groups that a scheduler knows
         self.eager_moves = 0  # deferred steps in a row after which they changed
         patch = vars(optimizer).pop("step", None)  # a scheduler's would go round our step; anyone else's is kept
@@ -46,19 +55,35 @@ class Stepper:
     def params(self) -> list[torch.Tensor]:
         return [param for group in self.optimizer.param_groups for param in group["params"]]
 
-    def refresh(self) -> None:
-        """Reads the optimizer's groups, whose tensors `bind` has made prepared ones."""
+    def refresh(self, replaced: Mapping[ParamInfo, torch.Tensor]) -> None:
+        """Reads the optimizer's groups, in which `bind` has put prepared tensors in place of the `replaced` ones."""
         window, params = self.window, self.params()
         infos = [info for param in params if (info := param_info_of(param))]
-        self.ids, self.swaps = list(map(id, params)), optim_shards.needs_swap(infos)
+        self.owners.refresh(replaced)
+        self.ids = list(map(id, params))
+        self.swaps = optim_shards.needs_swap([info for info in infos if info not in self.owners.slots])
+        optim_shards.copy_tags(infos)
         window.hold(infos)
         alone = all(engine.capabilities.one_process for engine in window.members)
         self.plain = alone and window.options.max_grad_norm is None and not window.scaler
         audit.enrol(self.optimizer, window)
-        optim_shards.conform(self.optimizer)
+        self.conform()
+        sharding = [engine.capabilities for engine in window.members if engine.capabilities.shards_optimizer]
+        if sharding and known_as(self.optimizer) == "unknown":
+            on_flat_shards = any(each.optim_sharding.cuts_tensors and not each.uses_dtensors for each in sharding)
+            self.retrial = Retrial(self.optimizer, self.owners, on_flat_shards)
+
+    def conform(self, has_plain_shards: bool = False) -> None:
+        """Leaves this rank its part of the optimizer's state, in the form that the step needs."""
+        self.owners.gather_state(has_plain_shards)
+        with self.owners.placed():
+            optim_shards.conform(self.optimizer)
 
     def step(self, inner: Callable[..., Any], closure: Callable[[], Any] | None, args: Any, kwargs: Any) -> Any:
         """Runs one call of `step()`. `inner` is the optimizer's own step."""
+        if self.call:
+            with self.call.paused():
+                return self.step(inner, closure, args, kwargs)
         window = self.window
         count = 0
         for group in self.optimizer.param_groups:
@@ -102,7 +127,13 @@ class Stepper:
             window.defer()
             return deferred.own_loss if deferred else None
         short = window.micro_step + 1 < window.size
+        if self.retrial:
+            self.retrial.before_step(window.steps)
+        if self.owners:
+            inner = self.owners.around(inner, is_patched=self.patch is not None, has_closure=closure is not None)
         stepped, result = self.real_step(inner, closure, args, kwargs)
+        if self.retrial:
+            self.retrial.note_step()
         window.close(stepped, short)
         after_step(window)
         return result
@@ -162,28 +193,48 @@ class Stepper:
 
     def expose_optim_shards(self, stack: ExitStack) -> None:
         """Has the optimizer hold its shards until the stack closes. Then the model gets the new values."""
+        self._expose(stack, in_step=True)
+
+    def expose_for_method(self, stack: ExitStack, name: str) -> None:
+        """The same for another method, which also needs the tensors that have no gradient."""
+        self.window.mesh.control.barrier(
+            f"{type(self.optimizer).__name__}.{name}()",
+            hint="It uses weights or optimizer state that are split among the ranks, so every rank must call it.",
+        )
+        self._expose(stack, in_step=False)
+        if self.owners:
+            stack.enter_context(self.owners.whole(self.owners.buckets, in_step=False))
+
+    def _expose(self, stack: ExitStack, in_step: bool) -> None:
         for engine in self.window.members:
             engine.restore_views()
             stack.enter_context(engine.stepping())
         if self.swaps:
-            stack.enter_context(optim_shards.swapped(self.optimizer))
+            stack.enter_context(optim_shards.swapped(self.optimizer, self.owners.slots, in_step))
         stepping.append(self.optimizer)
         stack.callback(stepping.pop)
+        self.exposed = True
+        stack.callback(setattr, self, "exposed", False)
+
+    def outside_methods(self) -> AbstractContextManager[None]:
+        """Surrounds our own use of the groups and the state, which another method of the optimizer may have caused."""
+        return self.call.paused() if self.call else nullcontext()
 
     def zero_grad(self, set_to_none: bool) -> bool:
         """Whether the optimizer's own `zero_grad` must run too."""
         window = self.window
+        clears_shards = self.swaps or (self.exposed and bool(self.owners))
         if backward.running is not None:
             backward.recover()
         elif self.plain and window.latest is None and not (window.micro_step or window.unstepped or self.swaps):
             return True  # no backward pass has ever reported to the window
         if not window.allows_zero_grad():
             return False
-        if self.swaps:
+        if clears_shards:
             for engine, usage in window.members.items():
                 engine.clear_gradients(usage.params, set_to_none)
         window.cleared(set_to_none)
-        return not self.swaps
+        return not self.swaps or self.exposed
 
     def resume(self, steps: int, loss_scale: dict[str, Any] | None) -> None:
         window = self.window
@@ -195,7 +246,12 @@ class Stepper:
 
     @property
     def layout(self) -> str | None:
-        """Says whose shard the optimizer's `state_dict()` holds; None if it holds everything."""
+        """Says whose part the optimizer's `state_dict()` holds; None if it holds everything."""
+        return f"{self.shard_layout}, with owners {self.owners.layout}" if self.owners else self.shard_layout
+
+    @property
+    def shard_layout(self) -> str | None:
+        """The layout of an optimizer that steps the engines' own shards."""
         labels = {engine.capabilities.label for engine in self.window.members if engine.capabilities.shards_optimizer}
         mesh = self.window.mesh
         return f"rank {mesh.job.rank} of {mesh.job.size} under {' and '.join(sorted(labels))}" if labels else None

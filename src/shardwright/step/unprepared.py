@@ -43,8 +43,7 @@ def _before_any_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[s
     window: Window | None = vars(optimizer).get(_WINDOW)
     if window is None or window.params != infos:
         mesh = infos[0].engine.mesh
-        vars(optimizer).pop(_WINDOW, None)  # or the copy that the check steps would carry it
-        check_optimizer(optimizer)
+        check_optimizer(optimizer, by_owners=False)
         if window is None:
             window = Window(Options(), mesh)
             optimizer.register_step_post_hook(_after_step)

@@ -1,0 +1,67 @@
+"""Moves one bucket of tensors between their shards and their owners, in one all-to-all each way.
+
+A bucket's tensors have one dtype, and are ordered by owner. The bytes travel through the device even under offload,
+since only the device has a process group for the ranks that split a tensor.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+
+from shardwright.distributed.sharding import ShardSpec
+
+
+class Parcel(NamedTuple):
+    spec: ShardSpec  # how the tensor is sharded
+    owner: int
+    shard: torch.Tensor  # this rank's
+
+
+def to_owners(parcels: Sequence[Parcel], device: torch.device, home: torch.device) -> list[torch.Tensor]:
+    """Returns the full tensors that this rank owns, on `home`. All ranks call it."""
+    mine, by_owner, by_holder = _counts(parcels)
+    sent = torch.cat([parcel.shard.reshape(-1) for parcel in parcels]).to(device)
+    received = _all_to_all(sent, by_owner, by_holder, parcels).to(home)
+    del sent
+    wholes = [torch.empty(parcel.spec.shape, dtype=received.dtype, device=home) for parcel in mine]
+    _fill(_pieces(mine, wholes), received)
+    return wholes
+
+
+def from_owners(parcels: Sequence[Parcel], wholes: Sequence[torch.Tensor], device: torch.device) -> None:
+    """Writes the owners' full tensors to the shards. `wholes` are this rank's. All ranks call it."""
+    mine, by_owner, by_holder = _counts(parcels)
+    like = parcels[0].shard
+    pieces = [piece.reshape(-1) for piece in _pieces(mine, wholes)]
+    sent = torch.cat(pieces or [like.new_empty(0)]).to(device, like.dtype)
+    del pieces
+    _fill([parcel.shard for parcel in parcels], _all_to_all(sent, by_holder, by_owner, parcels).to(like.device))
+
+
+def _counts(parcels: Sequence[Parcel]) -> tuple[list[Parcel], list[int], list[int]]:
+    """Returns this rank's own parcels, the elements that it holds for each owner, and those each rank holds for it."""
+    shards = parcels[0].spec.shards
+    mine = [parcel for parcel in parcels if parcel.owner == shards.rank]
+    by_owner = [0] * shards.size
+    for parcel in parcels:
+        by_owner[parcel.owner] += parcel.shard.numel()
+    return mine, by_owner, [sum(parcel.spec.numel(rank) for parcel in mine) for rank in range(shards.size)]
+
+
+def _pieces(mine: Sequence[Parcel], wholes: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """Returns views of the full tensors: what the first rank holds of each, then the second, and so on."""
+    ranks = range(mine[0].spec.shards.size if mine else 0)
+    return [parcel.spec.select(whole, rank) for rank in ranks for parcel, whole in zip(mine, wholes, strict=True)]
+
+
+def _all_to_all(sent: torch.Tensor, sends: list[int], receives: list[int], parcels: Sequence[Parcel]) -> torch.Tensor:
+    received = sent.new_empty(sum(receives))
+    dist.all_to_all_single(received, sent, receives, sends, group=parcels[0].spec.shards.group)
+    return received
+
+
+def _fill(targets: list[torch.Tensor], flat: torch.Tensor) -> None:
+    for target, values in zip(targets, flat.split([target.numel() for target in targets]), strict=True):
+        target.copy_(values.view(target.shape))
