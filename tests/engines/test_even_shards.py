@@ -70,24 +70,24 @@ def test_so_it_is_on_four_ranks(job, shard_size):
 
 
 @on_ranks(2, ["fsdp"], ["cpu"])
-def test_an_optimizer_that_needs_whole_matrices_keeps_rows_or_is_tried_on_columns(job):
+def test_an_optimizer_that_needs_whole_matrices_gets_them_from_columns_too(job):
     model, _ = job.assert_trains_as_alone(Experts, Normalized)
-    assert all(param.placements[0].is_shard(0) for param in model.parameters())
+    assert all(param.to_local().numel() * job.size == param.numel() for param in model.parameters())
     model = job.prepare(job.build(Experts))
     job.run(model, job.prepare(Normalized(model)))
     job.assert_weights(model, train_alone(Experts, job.size, Normalized))
 
 
 @on_ranks(2, ["fsdp"], ["cpu"])
-def test_one_that_fails_on_columns_is_told_to_come_with_its_model(job):
+def test_one_that_fails_on_columns_is_told_to_be_prepared(job):
     class RowsOnly(Normalized):
         def step(self, closure=None):
             assert not any(p.is_shard(1) for p in getattr(self.param_groups[0]["params"][0], "placements", ()))
             super().step()
 
     model = job.prepare(job.build(Experts))
-    with refusal("sharded columns", "together with its model"):
-        job.prepare(RowsOnly(model))
+    with refusal("sharded columns", "Pass it to prepare()"):
+        job.run(model, RowsOnly(model))
     job.assert_trains_as_alone(Experts, RowsOnly)
 
 

@@ -133,10 +133,11 @@ def test_the_scripts_own_grad_scaler(job, case):
         job.assert_weights(model, train_alone(Net, job.size, **options))
 
 
-@on_ranks(2, ["fsdp"], ["cpu"], prepared=[False, True], optimizer=[fused, adafactor])
-def test_an_optimizer_that_fsdp_cannot_run_is_refused_prepared_or_not(job, prepared, optimizer):
+@on_ranks(2, ["fsdp"], ["cpu"], case=[(fused, False), (fused, True), (adafactor, False)])
+def test_an_optimizer_that_fsdp_cannot_run_is_refused_prepared_or_not(job, case):
+    optimizer, prepared = case
     model = job.prepare(job.build(Net))
-    with refusal("cannot run this", "Leave out fused=True" if optimizer is fused else "engine='fairscale'"):
+    with refusal("cannot run this", "Leave out fused=True" if optimizer is fused else "Pass it to prepare()"):
         job.run(model, job.prepare(optimizer(model)) if prepared else optimizer(model))
 
 

@@ -406,11 +406,21 @@ def test_what_owners_cannot_follow_in_a_call_is_refused(job):
 
     class Reaches(zoo.Switched):
         def step(self):
+            if self.param_groups[0]["params"][0].shape == (6, 6) and self.param_groups[0]["calls"] == self.at:
+                self.edit(model.stem.weight)
             super().step()
-            model.stem.weight.detach().clamp_(-1, 1)
 
-    with refusal("edited model.stem.weight through the model", "step hook"):
-        job.run(model, job.prepare(Reaches(model.parameters())))
+    edits = [
+        (0, lambda weight: weight.data.mul_(2)),
+        (2, lambda weight: weight.detach().mul_(2)),
+        (2, lambda weight: nn.utils.clip_grad_norm_([weight], 1e-4)),
+    ]
+    for at, edit in edits:
+        opt = Reaches(model.parameters())
+        opt.at, opt.edit = at, edit
+        with refusal("edited model.stem.weight through the model", "step hook"):
+            job.run(model, job.prepare(opt))
+        opt.zero_grad()
 
 
 class KeepsHistory(zoo.PerTensor):

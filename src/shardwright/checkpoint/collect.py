@@ -28,7 +28,7 @@ from shardwright.log import dtype_text
 from shardwright.nested import is_dtensor, local_tensor, map_tensors
 from shardwright.planning.tensor_info import TensorInfo
 from shardwright.step.ema import EMA
-from shardwright.step.optimizer import stepper_of
+from shardwright.step.optimizer import state_placement, stepper_of
 
 
 class Collector:
@@ -106,9 +106,11 @@ class Collector:
             self.add_shard(f"{name}/{key}", infos[key], infos[key].spec, records.local_shard(infos[key]))
         keys = {id(info.tensor): key for key, info in infos.items()}
         settings = [{k: v for k, v in group.items() if k != "params"} for group in optimizer.param_groups]
-        trees = {
-            key: self.param_state(f"{name}/{key}", info, state.get(info.tensor), package) for key, info in infos.items()
-        }
+        with state_placement(optimizer):
+            trees = {
+                key: self.param_state(f"{name}/{key}", info, state.get(info.tensor), package)
+                for key, info in infos.items()
+            }
         common = {key: value for key, value in state.items() if isinstance(key, str)}
         scaler = stepper.window.scaler if stepper else None
         return {

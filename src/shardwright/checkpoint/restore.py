@@ -17,7 +17,7 @@ from shardwright.errors import ShardwrightError, listing
 from shardwright.planning.tensor_info import TensorInfo
 from shardwright.step.ema import EMA
 from shardwright.step.optim_shards import conform, state_device
-from shardwright.step.optimizer import stepper_of
+from shardwright.step.optimizer import state_placement, stepper_of
 from shardwright.transforms.optimizer_state import follow, recast
 from shardwright.transforms.wrappers import device_of
 
@@ -110,12 +110,13 @@ def optimizer(checkpoint: Checkpoint, name: str, entry: Any, target: Optimizer, 
     group_numbers, package = _match_groups(checkpoint, entry, target, infos), package_of(target)
     outside = {f"{name}/{key}": infos[key] for key in outside_keys}
     _require_match("optimizer", checkpoint, {"Of another shape": _misshapen(checkpoint, outside)})
-    stepped = {key: state for key, state in entry["state"].items() if records.optim_shard(infos[key]) is not None}
-    for key, state in stepped.items():
-        decode(state["values"], partial(_verify_state, checkpoint, infos[key]), package)
+    with state_placement(target):
+        stepped = {key: state for key, state in entry["state"].items() if records.optim_shard(infos[key]) is not None}
+        for key, state in stepped.items():
+            decode(state["values"], partial(_verify_state, checkpoint, infos[key]), package)
     settings, common = checkpoint.value(entry["settings"], package), checkpoint.value(entry["common"], package)
 
-    def change() -> None:
+    def read_state() -> None:
         target.state = defaultdict(dict, common)  # frees the old state first
         for key, state in stepped.items():
             info, group = infos[key], target.param_groups[group_numbers[key]]
@@ -123,6 +124,10 @@ def optimizer(checkpoint: Checkpoint, name: str, entry: Any, target: Optimizer, 
             values = recast(values, dtype_named(state["dtype"]), info.tensor.dtype)
             target.state[info.tensor] = follow(values, _state_device(info), info.tensor.dtype, group)
         conform(target)
+
+    def change() -> None:
+        with state_placement(target):
+            read_state()
         for group, saved in zip(target.param_groups, settings, strict=True):
             for setting, value in saved.items():
                 if isinstance(group.get(setting), torch.Tensor) and isinstance(value, torch.Tensor):

@@ -21,10 +21,15 @@ class Memory:
     gradients: int = 0
     optimizer: int = 0
     host: int = 0  # what offload keeps off the device
+    step: int = 0  # whole tensors that an optimizer holds under FSDP during its step, when activations are gone
 
     @property
     def total(self) -> int:
         return self.weights + self.gradients + self.optimizer
+
+    @property
+    def needed(self) -> int:
+        return self.total + self.step
 
 
 @dataclass(eq=False, kw_only=True)
@@ -71,4 +76,4 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        return self.capacity is None or self.memory.total <= self.capacity
+        return self.capacity is None or self.memory.needed <= self.capacity

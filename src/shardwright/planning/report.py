@@ -55,6 +55,8 @@ def report(plan: Plan) -> str:
         f"optimizer state {size_text(memory.optimizer)} ({', '.join(_optimizers(plan)) or 'nothing trains'}); "
         "activations are not included"
     )
+    if memory.step:
+        lines.append(f"  {'step':<12}{size_text(memory.step)} more while the optimizer steps whole tensors")
     if memory.host:
         lines.append(f"  {'offloaded':<12}{size_text(memory.host)} on the host")
     if not plan.fits:

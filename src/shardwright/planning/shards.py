@@ -21,7 +21,7 @@ class TensorClass:
     trains: bool
     state: float  # bytes of optimizer state for each byte of the tensor
     shardable: bool
-    elementwise: bool  # its optimizer is; the others' operators on DTensors are right for sharded rows alone
+    any_dim: bool  # its optimizer is right on any shard, or gets whole tensors; the others' are right on rows alone
 
 
 def can_replace_with_shard(info: TensorInfo) -> bool:
@@ -39,7 +39,7 @@ def class_of(info: TensorInfo) -> TensorClass:
         trains=info.trains,
         state=requirements.state if requirements else 0,
         shardable=can_replace_with_shard(info),
-        elementwise=requirements.elementwise if requirements else True,
+        any_dim=requirements is None or requirements.elementwise or requirements.takes_owners,
     )
 
 
@@ -58,5 +58,5 @@ def choose_specs(classes: Counter[TensorClass], capabilities: Capabilities, mesh
     largest = sum(spec.padded_numel * each.itemsize * classes[each] for each, spec in specs.items())
     full = sum(each.shape.numel() * each.itemsize * classes[each] for each in specs)
     if largest * mesh.shard.size > EVEN_ENOUGH * full:
-        specs |= {each: sharding.even(each.shape, mesh) for each in specs if each.elementwise}
+        specs |= {each: sharding.even(each.shape, mesh) for each in specs if each.any_dim}
     return specs

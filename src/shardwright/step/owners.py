@@ -19,18 +19,18 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwright._compat.optimizers import version_of, with_hooks_outside
+from shardwright._compat.optimizers import with_hooks_outside
 from shardwright.distributed.control import digest
 from shardwright.distributed.device import CPU
 from shardwright.distributed.sharding import Owned, ShardSpec
 from shardwright.engines.base import ParamInfo, param_info_of
 from shardwright.errors import ShardwrightError
 from shardwright.nested import local_tensor, map_tensors
-from shardwright.paths import display_path
 from shardwright.planning.optimizers import OptimizerRequirements, requirements_of
 from shardwright.planning.owners import choose_owners, fill_buckets
 from shardwright.planning.trial import placeholder_for, samples
 from shardwright.step import identities
+from shardwright.step.edit_guard import EditGuard
 from shardwright.step.exchange import Parcel, from_owners, to_owners
 from shardwright.step.sharded_state import from_dtensors, from_plain_shards
 
@@ -77,6 +77,7 @@ class Owners:
         self.buckets: list[Bucket] = []
         self.requirements: dict[int, OptimizerRequirements] = {}  # by group
         self.stand_ins: dict[int, torch.Tensor] = {}  # by the id of each tensor that has been the parameter
+        self.is_audited = False  # the step under way
         self.on_shards = False  # it has been bound to FSDP's parameters without owners, which cannot change
 
     def __bool__(self) -> bool:
@@ -243,11 +244,13 @@ class Owners:
             for bucket in buckets:
                 _fill(bucket)
             filled = [slot for slot in slots if slot.stand_in.grad is not None]
-            versions = [version_of(slot.info.tensor) for slot in slots]
+            guard = EditGuard(
+                [slot.info for slot in slots if slot.owner is not None], by_value=self.is_audited or not in_step
+            )
             identities.follow_overrides(self.optimizer, self.stand_ins)
             with self._holding_stand_ins(slots, in_step), identities.in_lists(self.optimizer, self.stand_ins):
                 yield
-            self._refuse_edits(slots, versions)
+            guard.check(type(self.optimizer).__name__)
             dropped = self._dropped(slots, filled, in_step)
             changes_gradients = not in_step or any(each.changes_gradients for each in self.requirements.values())
             for slot in dropped:
@@ -309,15 +312,6 @@ class Owners:
         control = next(iter(self.slots)).engine.mesh.control
         flags = control.all_max([int(slot in mine) for slot in slots])
         return [slot for slot, flag in zip(slots, flags, strict=True) if flag]
-
-    def _refuse_edits(self, slots: list[Slot], versions: list[int]) -> None:
-        for slot, version in zip(slots, versions, strict=True):
-            if version_of(slot.info.tensor) != version:
-                raise ShardwrightError(
-                    f"{type(self.optimizer).__name__} edited {display_path(slot.info.path)} through the model while "
-                    "it was stepping a whole copy of it, which would overwrite the edit.",
-                    "Edit the tensors in its param_groups, or move the edit to a step hook or to the loop.",
-                )
 
 
 def _forget(reference: "weakref.ref[Owners]", key: int) -> None:

@@ -273,7 +273,7 @@ class Fsdp(Engine):
 
     def as_state(self, info: ParamInfo, elements: torch.Tensor) -> torch.Tensor:
         shard = super().as_state(info, elements)
-        if self.options.offload == "optimizer" or not isinstance(info.tensor, DTensor):
+        if self.options.offload == "optimizer" or not isinstance(info.optim_shard, DTensor):
             return shard
         return dtensor_like(info.tensor, shard)
 
