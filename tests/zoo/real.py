@@ -103,6 +103,15 @@ def lora_on_bf16():
     return lora_of(llama().bfloat16())
 
 
+def four_bit_llama(folder, dtype=torch.float32, **settings):
+    """Loads the model in `folder` as a QLoRA script does. `settings` are the `bnb_4bit_` ones, without that prefix."""
+    transformers, _ = pytest.importorskip("transformers"), pytest.importorskip("bitsandbytes")
+    named = {f"bnb_4bit_{name}": value for name, value in settings.items()}
+    config = {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True, **named)} if named else {}
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map="cpu", **config)
+    return _with_batch(model.train(), tokens)
+
+
 def galore(model):
     galore_torch = pytest.importorskip("galore_torch")
     weights = [weight for weight in model.parameters() if weight.requires_grad]

@@ -27,6 +27,7 @@ def plan_placement(model: ModelPlan, plan: Plan, specs: Mapping[TensorClass, Sha
         if info not in sharded:
             info.spec = Replicated.even(info.shape, plan.mesh)
             continue
+        info.packing = info.four_bit
         info.spec = specs.get(class_of(info)) or plan.capabilities.param_sharding.even(info.shape, plan.mesh)
         if plan.options.offload == "all":
             info.device = CPU

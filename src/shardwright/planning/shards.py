@@ -8,6 +8,7 @@ import torch
 
 from shardwright.distributed.mesh import Mesh
 from shardwright.distributed.sharding import EVEN_ENOUGH, ShardSpec
+from shardwright.paths import display_path
 from shardwright.planning.capabilities import Capabilities
 from shardwright.planning.tensor_info import TensorInfo
 
@@ -26,16 +27,28 @@ class TensorClass:
 
 def can_replace_with_shard(info: TensorInfo) -> bool:
     """A parameter that a list also points at must stay the object it is, so every rank keeps it whole."""
-    if not (info.dtype.is_floating_point or info.dtype.is_complex) and torch.__version__ < "2.13":
+    is_integer = not (info.dtype.is_floating_point or info.dtype.is_complex or info.format.packable)
+    if is_integer and torch.__version__ < "2.13":
         return False  # there FSDP makes each shard require gradients at first, which integers cannot
     return info.kind == "parameter" and not info.aliased and len(info.shape) > 0 and info.shape.numel() > 0
+
+
+def sharding_obstacle(info: TensorInfo, capabilities: Capabilities) -> str | None:
+    """Says why an engine that shards parameters cannot take this one in its format."""
+    if info.format.shardable:
+        return None
+    if not (info.format.packable and capabilities.gathers_by_block):
+        return f"{display_path(info.path)} is {info.format.name}, and cannot be split"
+    if info.trains:
+        return f"{display_path(info.path)} is a 4-bit weight that requires gradients, which it cannot get; freeze it"
+    return None
 
 
 def class_of(info: TensorInfo) -> TensorClass:
     requirements = info.requirements
     return TensorClass(
-        shape=info.shape,
-        itemsize=info.dtype.itemsize,
+        shape=torch.Size([info.four_bit.nbytes]) if info.four_bit else info.shape,
+        itemsize=1 if info.four_bit else info.dtype.itemsize,
         trains=info.trains,
         state=requirements.state if requirements else 0,
         shardable=can_replace_with_shard(info),

@@ -19,6 +19,7 @@ from shardwright._compat.modules import (
 )
 from shardwright.garbage import without_collections
 from shardwright.paths import ancestors, fqn_of, join, matcher, no_match
+from shardwright.planning.four_bit import is_four_bit, is_quant_state
 from shardwright.planning.tensor_info import TensorInfo
 from shardwright.planning.walk import walk
 
@@ -105,6 +106,8 @@ class _Surveyor:
             for name, value in vars(module).items():
                 if name in _BOOKKEEPING and not (name in FORWARD_HOOK_TABLES and value):
                     continue
+                if is_quant_state(value) and any(map(is_four_bit, parameter_table(module).values())):
+                    continue  # a 4-bit layer's spare reference to its weight's scales, which go with the weight
                 if name in FORWARD_HOOK_TABLES:
                     value = list(value.values())  # their ids differ from rank to rank
                 for path, held in walk(value, join(prefix, name), seen, self.is_ignored):

@@ -10,6 +10,7 @@ from torch import nn
 from shardwright.distributed.sharding import Replicated, ShardSpec
 from shardwright.paths import fqn_of
 from shardwright.planning.formats import TensorFormat, format_of
+from shardwright.planning.four_bit import Packing
 from shardwright.planning.optimizers import OptimizerRequirements
 
 EngineT = TypeVar("EngineT")  # engines lie above this package; they call the record `ParamInfo`
@@ -32,6 +33,7 @@ class TensorInfo(Generic[EngineT]):
     trains: bool = False
     requirements: OptimizerRequirements | None = None  # of the optimizer that steps it
     block: str = ""  # the FQN of the block that gathers it; the root's is empty
+    packing: Packing | None = None  # of a sharded 4-bit weight; `spec`, and once placed `shape`, are of its bytes
 
     # What an engine adds to a parameter.
     engine: EngineT = field(init=False, repr=False)
@@ -52,6 +54,11 @@ class TensorInfo(Generic[EngineT]):
     @cached_property
     def format(self) -> TensorFormat:
         return format_of(self.tensor)
+
+    @cached_property
+    def four_bit(self) -> Packing | None:
+        """What a 4-bit weight is made of, whether it is sharded or not."""
+        return Packing.of(self.tensor) if self.format.packable else None
 
     # Until the planner sets these, they are the tensor's own.
 
