@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from shardwright.arguments import Arguments
+from shardwright.cli.adapted import add_model_flags, apply_model_flags, refuse_model_flags
 from shardwright.cli.flags import add_option_flags, given_options
 from shardwright.distributed.world import world_alone
 from shardwright.engines import ENGINES
@@ -31,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--world-size", default="1", help="ranks in the job")
     parser.add_argument("--device-memory", metavar="GIB", help=f"default: this machine's device's, else {_ASSUMED_GIB}")
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
+    add_model_flags(parser)
     add_option_flags(parser)
 
 
@@ -48,7 +50,10 @@ def run(chosen: argparse.Namespace) -> int:
         )
     with torch.device("meta"):
         built = _build(chosen.model)
-    given = Arguments(built if isinstance(built, (tuple, list)) else [built], "explain")
+        objects = list(built) if isinstance(built, (tuple, list)) else [apply_model_flags(built, chosen)]
+    if isinstance(built, (tuple, list)):
+        refuse_model_flags(chosen)
+    given = Arguments(objects, "explain")
     plan = Explanation(make_plan(given.surveys(options), given.optimizers, options, world, ENGINES, must_fit=False))
     if chosen.json:
         print(json.dumps(plan.to_dict(), indent=2))

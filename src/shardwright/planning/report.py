@@ -5,7 +5,9 @@ from typing import Any
 
 from shardwright.log import dtype_text, size_text
 from shardwright.paths import ancestors, display_path, fqn_of
+from shardwright.planning.memory import gathered_bytes
 from shardwright.planning.plan import Memory, ModelPlan, Plan
+from shardwright.planning.tensor_info import TensorInfo
 
 _PRECISIONS = {"bf16": "bf16 mixed", "fp16": "fp16 mixed", "auto": "the model's dtypes"}
 _MOST_LINES = 8
@@ -50,6 +52,13 @@ def report(plan: Plan) -> str:
         kinds = [type(model.survey.by_fqn[fqn]).__name__ for fqn in model.blocks]
         lines += [f"  {'blocks':<12}{kinds.count(kind)} × {kind}" for kind in dict.fromkeys(kinds)]
         lines += [f"  {'warning':<12}{warning}" for warning in model.warnings]
+    if (four_bit := _four_bit(plan))["parameters"]:
+        kinds = list(dict.fromkeys(info.four_bit.kind for info in _params(plan) if info.four_bit))
+        trained = sum(_count(info) for info in _params(plan) if info.trains)
+        lines.append(
+            f"  {'4-bit':<12}{four_bit['parameters']:,} parameters in {size_text(four_bit['bytes'])} with their "
+            f"scales ({', '.join(kinds)}); {trained:,} others train"
+        )
     lines.append(
         f"  {'memory':<12}weights {size_text(memory.weights)}, gradients {size_text(memory.gradients)}, "
         f"optimizer state {size_text(memory.optimizer)} ({', '.join(_optimizers(plan)) or 'nothing trains'}); "
@@ -57,13 +66,25 @@ def report(plan: Plan) -> str:
     )
     if memory.host:
         lines.append(f"  {'offloaded':<12}{size_text(memory.host)} on the host")
+    gathered = gathered_bytes(plan)
+    if gathered:
+        lines.append(f"  {'gathered':<12}at least {size_text(gathered)} more while the model runs")
+    capacity = plan.capacity or 0
     if not plan.fits:
-        lines.append(f"  {'warning':<12}this does not fit in the device's {size_text(plan.capacity or 0)}")
+        lines.append(f"  {'warning':<12}this does not fit in the device's {size_text(capacity)}")
+    elif capacity and memory.total + gathered > capacity:
+        lines.append(
+            f"  {'warning':<12}with the gathered weights a rank needs {size_text(memory.total + gathered)}, more than "
+            f"the device's {size_text(capacity)}. Name large embeddings and heads in blocks= too, or use offload='all'"
+        )
+    elif capacity and four_bit["parameters"]:
+        room = size_text(capacity - memory.total - gathered)
+        lines.append(f"  {'fits':<12}in the device's {size_text(capacity)}, which leaves {room} for activations")
     return "\n".join(lines)
 
 
 def as_dict(plan: Plan) -> dict[str, Any]:
-    params = [info for model in plan.models for info in model.tensors if info.kind == "parameter"]
+    params = _params(plan)
     return {
         "engine": plan.capabilities.engine,
         "zero_stage": plan.capabilities.stage,
@@ -72,16 +93,32 @@ def as_dict(plan: Plan) -> dict[str, Any]:
         "world_size": plan.ranks,
         "device": plan.device.type,
         "device_memory": plan.capacity,
-        "parameters": sum(info.shape.numel() for info in params),
-        "trained_parameters": sum(info.shape.numel() for info in params if info.trains),
+        "parameters": sum(map(_count, params)),
+        "trained_parameters": sum(_count(info) for info in params if info.trains),
+        "four_bit": _four_bit(plan),
         "optimizers": _optimizers(plan),
         "blocks": [fqn for model in plan.models for fqn in model.blocks],
         **_changes(plan),
         "memory": _memory(plan.memory),
+        "gathered": gathered_bytes(plan),
         "fits": plan.fits,
         "engines": {k: {"refused": v} if isinstance(v, str) else _memory(v) for k, v in plan.alternatives.items()},
         "warnings": [warning for model in plan.models for warning in model.warnings],
     }
+
+
+def _params(plan: Plan) -> list[TensorInfo]:
+    return [info for model in plan.models for info in model.tensors if info.kind == "parameter"]
+
+
+def _count(info: TensorInfo) -> int:
+    """Returns the number of parameters that the tensor stands for, however they are packed."""
+    return (info.four_bit or info).shape.numel()
+
+
+def _four_bit(plan: Plan) -> dict[str, int]:
+    packings = [info.four_bit for info in _params(plan) if info.four_bit]
+    return {"parameters": sum(each.shape.numel() for each in packings), "bytes": sum(each.nbytes for each in packings)}
 
 
 def _memory(memory: Memory) -> dict[str, int]:
