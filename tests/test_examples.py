@@ -4,6 +4,7 @@ import json
 import os
 import re
 import signal
+from pydoc_data.topics import topics
 
 import psutil
 import pytest
@@ -55,6 +56,18 @@ def test_dpo_learns_the_preference(tmp_path):
     found = losses(run(*LAUNCH, EXAMPLES / "dpo.py", "--out", tmp_path, "--steps", 3))
     assert found[3] < found[0] == pytest.approx(0.6931, abs=1e-4)
     assert all("lora_" in key for key in load_file(tmp_path / "adapter/adapter_model.safetensors"))
+
+
+def test_qlora_learns_and_leaves_a_merged_model_that_has_learned_the_same(tmp_path):
+    pytest.importorskip("bitsandbytes")
+    flags = ("--out", tmp_path, "--steps", 2, "--lr", 2e-3, "--length", 16, "--held-out", 1)
+    found = losses(run(*LAUNCH, EXAMPLES / "qlora.py", *flags, timeout=600))
+    merged = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    text = next(part for topic in topics.values() for part in topic.split("\n\n") if len(part) > 200)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tmp_path / "merged")
+    tokens = tokenizer(text, return_tensors="pt").input_ids[:, :16]
+    loss = merged(tokens, labels=tokens).loss.item()
+    assert found[2] < found[0] and abs(loss - found[2]) < abs(loss - found[0]), (found, loss)
 
 
 def test_galore_survives_a_kill(tmp_path):

@@ -56,15 +56,9 @@ def quantized():
     return Mixed().to("cpu")
 
 
-def without_compiling(body):
+def without_compiling():
     """On a device that it has no kernels for, bitsandbytes would spend half a minute in the compiler."""
-
-    @functools.wraps(body)
-    def run(*args, **kwargs):
-        with torch.compiler.set_stance("force_eager"):
-            body(*args, **kwargs)
-
-    return run
+    return torch.compiler.set_stance("force_eager")
 
 
 def exact_inference(model):
@@ -90,11 +84,11 @@ def four_bit_bytes(model):
 
 
 @on_ranks(2, ["fsdp"], ["sim"], one_rank=True, make=[Mixed, quantized])
-@without_compiling
 def test_every_kind_of_layer_starts_from_rank_0_and_trains_as_in_one_process(job, make):
     options = {"offload": "all", "activation_checkpointing": True} if make is Mixed else {}
     model, opt = job.start(make, **options)
-    job.run(model, opt)
+    with without_compiling():
+        job.run(model, opt)
     alone = train_alone(quantized, job.size)
     assert alone.blocks[3].base.weight.isnan().any(), "no bit pattern here would show a cast"
     assert_same_state(job, model, alone)
@@ -115,7 +109,6 @@ def test_three_ranks_split_what_they_do_not_divide_and_hand_over_to_ddp(job, sha
 
 
 @on_ranks(2, ["fsdp"], ["sim"])
-@without_compiling
 def test_only_a_share_crosses_to_the_device_and_the_backward_pass_keeps_no_more(job):
     def stack():
         return nn.Sequential(*(bnb.nn.Linear4bit(256, 256, False, compress_statistics=False) for _ in range(8)))
@@ -128,9 +121,10 @@ def test_only_a_share_crosses_to_the_device_and_the_backward_pass_keeps_no_more(
             model = job.prepare(model)
         assert counts["bytes_in"] == whole // 2 + 64  # the codebook
         x = torch.randn(1, 256, device=job.device, requires_grad=True)
-        loss = model(x).sum()
-        assert torch.accelerator.memory_allocated() - before < 0.6 * whole
-        loss.backward()
+        with without_compiling():
+            loss = model(x).sum()
+            assert torch.accelerator.memory_allocated() - before < 0.6 * whole
+            loss.backward()
         assert x.grad.isfinite().all()
         del model, loss, x
 
