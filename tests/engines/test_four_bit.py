@@ -177,6 +177,32 @@ def test_layers_on_the_meta_device_are_quantized_from_a_dense_file(job):
     assert_same_state(job, job.prepare(model, weights=file), job.build_alone(quantized), 0)
 
 
+class Unblocked(nn.Module):
+    is_loaded_in_4bit = True  # by which peft knows that it is quantized
+
+    def __init__(self):
+        super().__init__()
+        self.layer = bnb.nn.Linear4bit(64, 8).to("cpu")
+
+    def forward(self, x):
+        return self.layer(x).square().mean()
+
+
+def dora():
+    config = peft.LoraConfig(r=2, target_modules=["layer"], use_dora=True, init_lora_weights=False, bias="all")
+    model = peft.get_peft_model(Unblocked(), config)
+    model.batch = lambda generator: {"x": torch.randn(3, 64, generator=generator)}
+    return model
+
+
+@on_ranks(2, ["fsdp"], ["cpu"])
+def test_dora_reads_the_weight_in_the_forward_and_outside_it(job):
+    def loss(model, batch):
+        return model.layer(batch["x"]).mean() + model(**batch) + model(**batch)
+
+    job.assert_trains_as_alone(dora, loss=loss)
+
+
 def pretrained(job):
     return saved(job, job.build_alone(lambda: real.llama(hidden_size=64, attention_bias=True)), "base")
 

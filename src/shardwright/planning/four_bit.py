@@ -160,7 +160,10 @@ class Packing:
         """
         if dense is None and is_waiting(weight):
             dense = weight.data
-        parts = parts_of(weight) if dense is None else self._quantize(dense)
+        return self.join(parts_of(weight) if dense is None else self._quantize(dense))
+
+    def join(self, parts: list[torch.Tensor]) -> torch.Tensor:
+        """Returns the bytes of a weight that has these parts."""
         data = torch.zeros(self.nbytes, dtype=torch.uint8, device=parts[0].device)
         for piece, part in zip(self.split(data), parts, strict=True):
             piece.copy_(raw_bytes(part))

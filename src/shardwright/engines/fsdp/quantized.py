@@ -15,13 +15,14 @@ from torch.distributed.tensor import DTensor
 
 from shardwright._compat.dtensor import dtensor_like
 from shardwright._compat.modules import parameter_table
-from shardwright.engines.base import Engine, register_alias
+from shardwright.engines.base import Engine, param_info_of, register_alias
 from shardwright.engines.fsdp.groups import Group, Member
 from shardwright.engines.fsdp.reads import wrap_reader
 from shardwright.errors import ShardwrightError
 from shardwright.nested import local_tensor, tensors_in
 from shardwright.paths import display_path
 from shardwright.planning.four_bit import Codebook, Packing, is_four_bit
+from shardwright.transforms.override import Override
 
 _USE_UNSHARDED = "Do that inside `with sw.unsharded(model):`, where it is an ordinary Params4bit, or before prepare()."
 _VALUE_ATTRIBUTES = frozenset({"data", "T", "mT", "H", "mH", "real", "imag"})
@@ -57,6 +58,7 @@ class _FourBitWeight:
         member.managed.wrap_registration(self._register)
         wrap_reader(self.info, self._read)
         for owner, _ in self.info.owners:
+            _IgnoresOwnView(owner, "register_parameter")
             if "quant_state" in vars(owner):
                 vars(owner)["quant_state"] = None  # the layer's spare reference would keep all scales in memory
             if "support_avx512bf16_for_cpu" in vars(owner):
@@ -78,7 +80,6 @@ class _FourBitWeight:
         if self.gathered_bytes is not None:
             if self.gathered is None:
                 self.gathered = self._view(self.gathered_bytes)
-                register_alias(self.gathered, self.info)
                 self.engine.contents.stand_ins[id(self.gathered)] = id(self.sharded)
             self.gathered.quant_state.dtype = self.packing.dtype
             for owner, name in self.info.owners:
@@ -104,7 +105,18 @@ class _FourBitWeight:
         return self.gathered if value is self.gathered_bytes else self._view(value)
 
     def _view(self, data: torch.Tensor) -> Any:
-        return self.packing.build(self.packing.split(data.detach()), self.place, _gathered_class())
+        view = self.packing.build(self.packing.split(data.detach()), self.place, _gathered_class())
+        register_alias(view, self.info)
+        return view
+
+
+class _IgnoresOwnView(Override):
+    """On the CPU, peft's DoRA assigns the weight that it has read to its layer again. The layer keeps what it has."""
+
+    def __call__(self, name: str, param: Any) -> None:
+        info = param_info_of(param) if isinstance(param, _gathered_class()) else None
+        if info is None or (self.module, name) not in info.owners:
+            self.__wrapped__(name, param)
 
 
 @functools.cache
@@ -115,10 +127,7 @@ def _gathered_class() -> type:
         """A weight that views gathered bytes."""
 
         def to(self, *args: Any, **kwargs: Any) -> Any:
-            """Stays itself if nothing changes, as peft's DoRA assigns the result to the layer in each forward pass.
-
-            bitsandbytes moves the `quant_state` in place, which would end its views, so any move is made on a copy.
-            """
+            """bitsandbytes moves the `quant_state` in place, which would end its views, so a copy is moved."""
             trial = self.data[:0]
             if trial.to(*args, **kwargs) is trial:
                 return self
