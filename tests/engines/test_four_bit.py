@@ -149,6 +149,22 @@ def test_the_loop_cannot_mistake_a_shard_for_the_weight(job):
         model.load_state_dict({"head.weight": other.head.weight}, strict=False)
 
 
+def zero(layer, _inputs):
+    layer.weight.data.zero_()
+
+
+def replace(layer, _inputs):
+    layer.weight = bnb.nn.Params4bit(torch.ones(WIDTH, WIDTH)).to("cpu")
+
+
+@on_ranks(2, ["fsdp"], ["cpu"], edit=[zero, replace])
+def test_an_edit_inside_the_forward_pass_is_refused(job, edit):
+    model = job.prepare(job.build(quantized))
+    model.blocks[0].base.register_forward_pre_hook(edit)
+    with refusal("model.blocks.0.base.weight is a sharded 4-bit weight", "changed it"):
+        model(**job.batch(model))
+
+
 @on_ranks(2, ["fsdp"], ["cpu"])
 def test_what_cannot_be_sharded_is_refused_by_name(job):
     with refusal("model.blocks.0.base.weight is quantized", "engine='fsdp'"):

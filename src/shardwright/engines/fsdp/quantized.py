@@ -15,7 +15,7 @@ from torch.distributed.tensor import DTensor
 
 from shardwright._compat.dtensor import dtensor_like
 from shardwright._compat.modules import parameter_table
-from shardwright.engines.base import Engine, param_info_of, register_alias
+from shardwright.engines.base import Engine, ParamInfo, param_info_of, register_alias
 from shardwright.engines.fsdp.groups import Group, Member
 from shardwright.engines.fsdp.reads import wrap_reader
 from shardwright.errors import ShardwrightError
@@ -44,17 +44,23 @@ def serve_four_bit_weights(engine: Engine, groups: list[Group]) -> None:
             if (packing := member.info.packing) is not None:
                 place(packing.codebook)  # now, so that no step waits for a transfer
                 place(packing.nested_codebook)
-                _FourBitWeight(engine, member, place)
+                _FourBitWeight(group, member, place)
+
+
+def refuse_edit(info: ParamInfo) -> NoReturn:
+    raise ShardwrightError(
+        f"{display_path(info.path)} is a sharded 4-bit weight, and the model changed it while it ran.", _USE_UNSHARDED
+    )
 
 
 class _FourBitWeight:
     """Stands between one sharded 4-bit weight and its modules."""
 
-    def __init__(self, engine: Engine, member: Member, place: Callable[[Codebook], torch.Tensor]) -> None:
-        self.engine, self.info, self.place = engine, member.info, place
+    def __init__(self, group: Group, member: Member, place: Callable[[Codebook], torch.Tensor]) -> None:
+        self.group, self.info, self.place = group, member.info, place
         self.sharded = _as_sharded_weight(member.managed.sharded, self.info.path, self.packing)
         self.gathered: Any = None  # made at the first all-gather
-        self.gathered_bytes: torch.Tensor | None = None  # set while the modules hold `gathered`
+        self.gathered_bytes: torch.Tensor | None = None  # set while the group is gathered
         member.managed.wrap_registration(self._register)
         wrap_reader(self.info, self._read)
         for owner, _ in self.info.owners:
@@ -79,16 +85,13 @@ class _FourBitWeight:
         self.gathered_bytes = None if registered is self.sharded else registered
         if self.gathered_bytes is not None:
             if self.gathered is None:
-                self.gathered = self._view(self.gathered_bytes)
-                self.engine.contents.stand_ins[id(self.gathered)] = id(self.sharded)
+                self.gathered = self.group.views[self.info] = self._view(self.gathered_bytes)
+                self.group.engine.contents.stand_ins[id(self.gathered)] = id(self.sharded)
             self.gathered.quant_state.dtype = self.packing.dtype
             for owner, name in self.info.owners:
                 parameter_table(owner)[name] = self.gathered
         if was_replaced:
-            raise ShardwrightError(
-                f"{display_path(self.info.path)} is a sharded 4-bit weight, and the model replaced it while it ran.",
-                _USE_UNSHARDED,
-            )
+            refuse_edit(self.info)
 
     def _was_replaced(self) -> bool:
         if self.gathered_bytes is None:
@@ -96,7 +99,8 @@ class _FourBitWeight:
         if self.gathered.data_ptr() != self.gathered_bytes.data_ptr():
             self.gathered = None
             return True
-        return any(parameter_table(owner).get(name) is not self.gathered for owner, name in self.info.owners)
+        held = (parameter_table(owner).get(name) for owner, name in self.info.owners)
+        return any(each is not self.gathered and each is not self.sharded for each in held)
 
     def _read(self, value: torch.Tensor) -> torch.Tensor:
         """Code outside the weight's block is given gathered bytes by the engine, which become a weight here."""
@@ -125,6 +129,15 @@ def _gathered_class() -> type:
 
     class Params4bit(bitsandbytes.nn.Params4bit):  # peft tells the format by the name of the class
         """A weight that views gathered bytes."""
+
+        @property
+        def data(self) -> torch.Tensor:
+            """Shares the version of the gathered bytes, by which the engine sees an edit."""
+            return self.detach()
+
+        @data.setter
+        def data(self, value: torch.Tensor) -> None:
+            torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
 
         def to(self, *args: Any, **kwargs: Any) -> Any:
             """bitsandbytes moves the `quant_state` in place, which would end its views, so a copy is moved."""
