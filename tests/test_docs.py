@@ -81,7 +81,6 @@ class Quantized(plain.Wide):
 
     def __init__(self):
         super().__init__()
-        torch.manual_seed(0)  # ranks must build equal quantized weights, which are never sent
         self.packed = pytest.importorskip("bitsandbytes").nn.Linear4bit(64, 64, bias=False, quant_type="nf4")
         self.packed.requires_grad_(False).to("cpu")  # which quantizes it
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import shardwright as sw
-from harness import ALL, DISTRIBUTED, SHARDED_WEIGHTS, on_ranks, refusal, sgd, train_alone
+from harness import ALL, DISTRIBUTED, ENGINES, SHARDED_WEIGHTS, on_ranks, refusal, sgd, train_alone
 from zoo import plain, real
 
 
@@ -180,7 +180,7 @@ def test_quantized_layers_are_never_cast_and_adapters_around_them_train(job, bit
     assert model.stem.weight.dtype in (torch.uint8, torch.int8)
     job.assert_weights(model, train_alone(make, job.size), 1e-4)
     with refusal("model.stem.weight is quantized", "engine='ddp'"):
-        job.prepare(job.build_alone(make), engine="fsdp")
+        job.prepare(job.build_alone(make), **ENGINES["fsdp" if bits == 8 else "zero3"])
 
 
 def qlora():

@@ -7,6 +7,7 @@ from torch import nn
 from shardwright.distributed.world import world_rank
 from shardwright.engines.base import Engine, param_info_of
 from shardwright.engines.boundary import engine_of
+from shardwright.engines.four_bit_state import with_quant_states
 from shardwright.engines.full_tensors import entries, full_items
 from shardwright.errors import ShardwrightError
 from shardwright.nested import map_tensors
@@ -44,7 +45,8 @@ def state_dict(model: nn.Module) -> dict[str, Any]:
     items = entries(unwrap(model))
     first = {id(value): key for key, value in reversed(items.items())}  # tied weights stay one tensor
     full = dict(full_items({key: value for key, value in items.items() if first[id(value)] == key}))
-    return {key: full[first[id(value)]] for key, value in items.items()} if mesh.is_main else {}
+    state = {key: full[first[id(value)]] for key, value in items.items()}
+    return with_quant_states(state, items) if mesh.is_main else {}
 
 
 def engines_in(model: nn.Module) -> list[Engine]:

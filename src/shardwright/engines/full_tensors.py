@@ -10,6 +10,7 @@ from torch import nn
 from shardwright.distributed.mesh import Mesh
 from shardwright.engines.base import Engine, ParamInfo, param_info_of
 from shardwright.engines.contents import survey_prepared
+from shardwright.engines.four_bit_state import with_bytes
 from shardwright.nested import local_tensor, raw_bytes
 from shardwright.planning.tensor_info import TensorInfo
 
@@ -80,6 +81,7 @@ def load_full_state_dict(engine: Engine, state: Any, strict: bool = True, assign
     state, taken = dict(state), []
     found = [(each, param_info_of(each.tensor)) for each in survey_prepared(engine.module)]
     infos = {key: info for each, info in found if info and info.engine is engine for key in each.fqns}
+    state = with_bytes(state, infos)
     for key, info in infos.items():
         value = state.get(key)
         if isinstance(value, torch.Tensor) and local_tensor(value).shape == value.shape == info.shape:

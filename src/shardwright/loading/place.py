@@ -12,9 +12,10 @@ from shardwright._compat.modules import put_tensor
 from shardwright._compat.pretrained import is_dispatched
 from shardwright._compat.tensors import swap_contents
 from shardwright.distributed.control import digest
-from shardwright.distributed.fingerprint import compare, fingerprint
+from shardwright.distributed.fingerprint import compare
 from shardwright.distributed.mesh import Mesh
 from shardwright.errors import ShardwrightError
+from shardwright.loading import four_bit
 from shardwright.loading.files import Position, Stored, open_weights
 from shardwright.loading.initialize import initialize
 from shardwright.loading.keys import match_keys
@@ -22,7 +23,6 @@ from shardwright.loading.transfer import MIB, Settings, Transfer, choose_setting
 from shardwright.log import progress
 from shardwright.nested import raw_bytes
 from shardwright.paths import display_path
-from shardwright.planning.formats import QUANTIZED
 from shardwright.planning.plan import ModelPlan, Plan
 from shardwright.planning.tensor_info import TensorInfo
 
@@ -39,7 +39,7 @@ def stage(model: ModelPlan, plan: Plan, settings: Settings | None = None) -> Sta
     with control.propagating_errors("prepare()"):
         stored = match_keys(model, open_weights(source), source) if source else {}
         unstored = [info for info in model.tensors if info not in stored]
-        check = fingerprint if control.size > 1 else lambda info: int(not info.is_meta)
+        check = four_bit.fingerprint_with_scales if control.size > 1 else lambda info: int(not info.is_meta)
         prints = [check(info.tensor) for info in unstored]
     first, differs = compare(prints, control)
     blank = [info for info, theirs in zip(unstored, first, strict=True) if not theirs]
@@ -82,12 +82,14 @@ class _Stager:
         with progress("loading weights", sum(t.nbytes for t in tensors), self.mesh.is_main) as advance:
             for info in tensors:
                 old = info.tensor
-                if info.format.moves_itself:
+                if info.format.moves_itself and not info.packing:
                     self._take_special(info, info in stored, info in sent)
                 elif info in stored:
                     self._take_stored(info, stored[info])
                 elif info in sent and not self.mesh.is_main:
                     self.staged[info] = self._empty(info, old)
+                elif info.packing:
+                    self._take_bytes(info, four_bit.own_bytes(info))
                 elif not (self.model.keeps_device_map and self._stays(info)):
                     self.take(info, old.detach(), reusable=True)
                 advance(info.nbytes)
@@ -102,7 +104,10 @@ class _Stager:
 
     def _take_special(self, info: TensorInfo, stored: bool, sent: bool) -> None:
         old = info.tensor
-        if stored or (sent and not (info.format is QUANTIZED and old.is_floating_point())):
+        if sent and four_bit.is_quantized(info):
+            self.staged[info] = four_bit.own_bytes(info).cpu()
+            return
+        if stored or (sent and not (info.format.library_owned and old.is_floating_point())):
             raise ShardwrightError(
                 f"{display_path(info.path)} is {info.format.name}, and "
                 + ("weights= cannot fill it." if stored else "differs between ranks."),
@@ -115,7 +120,8 @@ class _Stager:
         if not info.spec.is_sharded:
             return torch.empty_like(like, dtype=info.dtype, device=info.device, requires_grad=False)
         spec, pinned = info.spec, info.device != self.mesh.device
-        shard = torch.empty(spec.padded_numel, dtype=info.dtype, device=info.device, pin_memory=pinned)
+        dtype = torch.uint8 if info.packing else info.dtype
+        shard = torch.empty(spec.padded_numel, dtype=dtype, device=info.device, pin_memory=pinned)
         if (count := spec.numel()) < len(shard):
             shard[count:].zero_()
         return shard
@@ -135,6 +141,9 @@ class _Stager:
         position: Position | None = None,
     ) -> None:
         """Stages this rank's part of the value. A temporary one is let go before the next is made."""
+        if info.packing:
+            self._take_bytes(info, four_bit.bytes_from(info, value))
+            return
         if reusable and not info.spec.is_sharded and (value.device, value.dtype) == (info.device, info.dtype):
             self.staged[info] = value
             return
@@ -150,6 +159,12 @@ class _Stager:
             self.transfer.copy(target, value, position)
         if temporary:  # a waiting shard would keep the whole value in host memory
             self.transfer.release_sources()
+
+    def _take_bytes(self, info: TensorInfo, data: torch.Tensor) -> None:
+        target, shard = self._empty(info, data), info.spec.select(data)
+        self.staged[info] = target
+        self.transfer.copy(target[: len(shard)], shard)
+        self.transfer.release_sources()
 
     def _copy_shard(self, target: torch.Tensor, shard: torch.Tensor, position: Position | None) -> None:
         """Copies a view of a full tensor into a flat target. A shard of an inner dimension lies in several pieces."""
@@ -174,7 +189,8 @@ class _Stager:
         received = target if target.is_cpu else torch.empty_like(target, device="cpu")
         spec, parts = info.spec, None
         if mesh.is_main:
-            full, shards = info.tensor.detach(), received.new_zeros(spec.shards.size, len(received))
+            full = four_bit.own_bytes(info) if info.packing else info.tensor.detach()
+            shards = received.new_zeros(spec.shards.size, len(received))
             for index, padded in enumerate(shards):
                 shard = spec.select(full, index)
                 padded[: shard.numel()].view(shard.shape).copy_(shard)
@@ -188,8 +204,12 @@ def place(model: ModelPlan, staged: Staged) -> None:
     """Swaps in the unsharded tensors. Each stays the object it was, so every alias and optimizer sees the new value."""
     for info in model.tensors:
         old = info.tensor
-        if info.format.moves_itself:
-            if info in staged:
+        if info.packing:
+            info.shape, info.dtype = info.spec.shape, torch.uint8
+        elif info.format.moves_itself:
+            if info in staged and four_bit.is_quantized(info):
+                four_bit.overwrite(info, staged.pop(info))
+            elif info in staged:
                 old.data = staged.pop(info)
             if not model.keeps_device_map:
                 _move_special(info)

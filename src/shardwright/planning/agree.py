@@ -44,6 +44,8 @@ def _facts(plan: Plan, arguments: Sequence[str], optimizers: Sequence[Any]) -> d
         for info in model.tensors:
             name = names[id(info.tensor)] = display_path(info.path) + number
             facts[name] = str(tuple(info.shape))
+            if info.four_bit:
+                facts[f"the format of {name}"] = str(info.four_bit)
             facts[f"the dtype of {name}"] = dtype_text(info.dtype)
             facts[f"the role of {name}"] = "trained" if info.trains else f"a frozen {info.kind}"
             facts[f"the tie of {name}"] = f"to {info.paths[1:]}" if info.paths[1:] else "to nothing"

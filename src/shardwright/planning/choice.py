@@ -13,7 +13,7 @@ from shardwright.paths import display_path
 from shardwright.planning.capabilities import Capabilities
 from shardwright.planning.memory import memory_of
 from shardwright.planning.plan import Memory, ModelPlan, Plan
-from shardwright.planning.shards import count_classes
+from shardwright.planning.shards import count_classes, sharding_obstacle
 from shardwright.planning.suitability import optimizer_obstacle
 from shardwright.planning.tensor_info import TensorInfo
 
@@ -154,8 +154,8 @@ class Chooser:
 
 
 def _tensor_obstacle(info: TensorInfo, capabilities: Capabilities, offload: str | None) -> str | None:
-    if capabilities.shards_params and info.kind == "parameter" and not info.format.shardable:
-        return f"{display_path(info.path)} is {info.format.name}, and cannot be split"
+    if capabilities.shards_params and info.kind == "parameter" and (why := sharding_obstacle(info, capabilities)):
+        return why
     if info.requirements and (why := optimizer_obstacle(info.requirements, info.path, capabilities, offload)):
         return why
     if not info.trains:

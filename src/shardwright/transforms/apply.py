@@ -7,6 +7,7 @@ from shardwright.planning.plan import Plan
 from shardwright.transforms.batch_norm import synchronize_batch_norm
 from shardwright.transforms.compiling import compile_blocks
 from shardwright.transforms.dtypes import separate_dtypes
+from shardwright.transforms.four_bit import keep_bias_dtypes
 from shardwright.transforms.hidden import register_hidden
 from shardwright.transforms.optimizer_state import adjust_optimizers
 from shardwright.transforms.recompute import checkpoint_blocks
@@ -21,6 +22,8 @@ def apply_plan(plan: Plan, staged: list[Staged], optimizers: list[Optimizer]) ->
         register_hidden(model)
         remove_device_dispatch(model)
         place(model, values)
+        if not plan.capabilities.one_process:
+            keep_bias_dtypes(model)
         separate_dtypes(model, mesh.device)
         if options.sync_batchnorm and mesh.loss.size > 1:
             synchronize_batch_norm(model, mesh.device)

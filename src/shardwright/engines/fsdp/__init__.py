@@ -24,6 +24,7 @@ from shardwright.engines.base import Engine, ParamInfo, register_alias
 from shardwright.engines.collective_order import CollectiveOrder
 from shardwright.engines.fsdp.groups import Group
 from shardwright.engines.fsdp.loop import Loop
+from shardwright.engines.fsdp.quantized import serve_four_bit_weights
 from shardwright.engines.fsdp.reads import Reads
 from shardwright.engines.full_tensors import average
 from shardwright.loading.place import Staged
@@ -54,6 +55,7 @@ class Fsdp(Engine):
         self.loop = Loop(self, self.groups, self.replicated)
         self.edits = self.loop.edits
         self.reads = Reads(self, model, self.groups, self.replicated, self.edits)
+        serve_four_bit_weights(self, self.groups)
         self.gradient_state.watch()
 
     def _shard_on_meta(self, model: ModelPlan, root: nn.Module) -> None:
@@ -61,7 +63,8 @@ class Fsdp(Engine):
         placements: dict[nn.Parameter, Shard] = {}
         for info in self.params:
             if isinstance(info.spec, DimShard):
-                empty = torch.empty(info.shape, dtype=info.dtype, device="meta")
+                dtype = torch.float32 if info.packing else info.dtype  # before 2.13, FSDP takes no integers here
+                empty = torch.empty(info.shape, dtype=dtype, device="meta")
                 stand_in = nn.Parameter(empty, info.tensor.requires_grad)
                 by_block[info.block].add(stand_in)
                 placements[stand_in] = Shard(info.spec.dim)
@@ -106,8 +109,9 @@ class Fsdp(Engine):
                 continue
             original = info.tensor
             info.tensor = info.optim_shard = nn.Parameter(value, original.requires_grad)
-            for name, attribute in vars(original).items():
-                vars(info.tensor).setdefault(name, attribute)
+            if not info.packing:  # whose attributes hold all of its scales
+                for name, attribute in vars(original).items():
+                    vars(info.tensor).setdefault(name, attribute)
             register_alias(info.tensor, info)
             _register(info, info.tensor)
 

@@ -27,6 +27,7 @@ class Group:
         self.engine, self.managed, self.is_root = engine, managed, is_root
         self.members = [Member(info=_info_of(param), managed=param) for param in managed.params]
         self.unsharded: dict[ParamInfo, nn.Parameter] = {}  # empty until the first all-gather
+        self.views: dict[ParamInfo, nn.Parameter] = {}  # what modules hold in place of a 4-bit weight's bytes
         self.on_first_gather: Callable[[], None] | None = None
         managed.wrap_wait_for_unshard(self._wait_for_unshard)
         managed.wrap_post_backward(self._post_backward)

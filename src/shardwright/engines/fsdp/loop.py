@@ -22,6 +22,7 @@ from shardwright.engines.fsdp import dispatch  # noqa: F401  (which `tensors.py`
 from shardwright.engines.fsdp.edits import Edits
 from shardwright.engines.fsdp.groups import Group
 from shardwright.engines.fsdp.layout import Layout
+from shardwright.engines.fsdp.quantized import refuse_edit
 from shardwright.engines.fsdp.tensors import ShardedTensor, Source, adopt
 from shardwright.errors import ShardwrightError, listing
 from shardwright.paths import display_path
@@ -41,7 +42,10 @@ class Loop:
         self.engine = engine
         self.edits = Edits(engine, groups, self._write_for_model)
         self.weights = {
-            member.info: LoopWeight(self, member.info, group) for group in groups for member in group.members
+            member.info: LoopWeight(self, member.info, group)
+            for group in groups
+            for member in group.members
+            if not member.info.packing
         }
         self.weights |= {info: LoopWeight(self, info, None, plain) for info, plain in replicated.items()}
         self.gathered: dict[LoopWeight, Source] = {}  # for a loop that goes through one weight row by row
@@ -51,6 +55,8 @@ class Loop:
         self.full_gradients: dict[ParamInfo, torch.Tensor] = {}
 
     def _write_for_model(self, info: ParamInfo, full: torch.Tensor) -> None:
+        if info.packing:
+            refuse_edit(info)
         weight = self.weights[info]
         assert weight.group is not None
         self.engine.wait_for_uploads()

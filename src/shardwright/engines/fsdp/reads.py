@@ -61,7 +61,7 @@ class Reads:
         It stays gathered from a forward pass to its backward, but the loop must find the sharded ones there.
         """
         if self.root is not None and self.root.managed.is_unsharded():
-            for info, param in self.root.unsharded.items():
+            for info, param in (self.root.unsharded | self.root.views).items():
                 for owner, name in info.owners:
                     table = parameter_table(owner)
                     if dict.get(table, name) is (info.tensor if unsharded else param):
@@ -161,3 +161,11 @@ def _install(info: ParamInfo, reader: Reader) -> None:
             table = _GatheringParameterTable(table)
             replace_parameter_table(owner, table)
         table.readers[name] = reader
+
+
+def wrap_reader(info: ParamInfo, after: Reader) -> None:
+    """Passes what the parameter's reader gives, if it has one, through `after`."""
+    for owner, name in info.owners:
+        table = parameter_table(owner)
+        if isinstance(table, _GatheringParameterTable) and name in table.readers:
+            table.readers[name] = partial(lambda read, value: after(read(value)), table.readers[name])
