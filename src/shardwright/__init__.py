@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from shardwright.step.clipping import clip_grad_norm_
     from shardwright.step.ema import EMA
     from shardwright.step.loss import backward
+    from shardwright.step.unsharded import unsharded
     from shardwright.transforms.wrappers import device_of, unwrap
 
 __version__ = "0.1.0"
@@ -41,6 +42,7 @@ __all__ = [
     "save",
     "seed",
     "state_dict",
+    "unsharded",
     "unwrap",
     "world",
 ]
@@ -63,6 +65,7 @@ _MODULES = {
     "save": "checkpoint.save",
     "seed": "distributed.rng",
     "state_dict": "checkpoint.state",
+    "unsharded": "step.unsharded",
     "unwrap": "transforms.wrappers",
     "world": "distributed.world",
 }

@@ -55,6 +55,39 @@ class Converter:
         param.ds_tensor, param.ds_numel_aligned = shard, len(shard) * dist.get_world_size()
         self._partitioning.free_param(param)
 
+    def watch_releases(self, before: Callable[[torch.Tensor], None], after: Callable[[torch.Tensor], None]) -> None:
+        """Has these bound methods called around the release of each parameter. It does not keep their object alive."""
+        release, callbacks = self._init._partition_param, (weakref.WeakMethod(before), weakref.WeakMethod(after))
+
+        def watched(param: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+            first, last = (callback() or do_nothing for callback in callbacks)
+            first(param)
+            release(param, *args, **kwargs)
+            last(param)
+
+        self._init._partition_param = watched
+
+
+class NotesGathering(nn.Parameter):
+    """A base class for a parameter that must know when DeepSpeed has given it its full value."""
+
+    @property
+    def ds_status(self) -> Any:
+        return vars(self)["ds_status"]
+
+    @ds_status.setter
+    def ds_status(self, status: Any) -> None:
+        vars(self)["ds_status"] = status
+        if status.name == "AVAILABLE":
+            self.on_gathered()
+
+    def on_gathered(self) -> None:
+        raise NotImplementedError
+
+
+def full_shape(param: Any) -> torch.Size:
+    return param.ds_shape
+
 
 def shard_of(param: Any) -> torch.Tensor:
     return param.ds_tensor.detach()
@@ -141,6 +174,23 @@ class Gatherer:
             alike = [param for param in persistent if param.dtype == dtype]
             alike[0].all_gather(alike)
 
+    def running_module(self) -> nn.Module | None:
+        """Returns the innermost module whose forward is running, of whichever model."""
+        return None if self._callers[-1] is _SCRIPT else self._callers[-1]
+
+    @torch.compiler.disable
+    def gather_for_running_module(self, param: Any) -> None:
+        """Gathers a parameter now, and from now on whenever that module runs, forward or backward."""
+        self._forget_order()  # which also ends a prefetch of this parameter
+        import_module(f"{_PACKAGE}.partition_parameters").register_external_parameter(self._callers[-1], param)
+        with torch.no_grad():
+            param.all_gather()
+
+    def _forget_order(self) -> None:
+        coordinator = self._offload.get_param_coordinator()
+        if not coordinator.is_invalid_trace():
+            coordinator._invalidate_trace()
+
     def release_all(self) -> None:
         """Releases the persistent parameters too."""
         self._offload.partition_all_parameters()
@@ -181,10 +231,8 @@ class Gatherer:
 
     def recover(self, modules: Iterable[nn.Module]) -> None:
         """After a pass that raised, resets the counters of the modules' hooks and the order that they recorded."""
-        coordinator = self._offload.get_param_coordinator()
-        coordinator.release_backward_leftovers()
-        if not coordinator.is_invalid_trace():
-            coordinator._invalidate_trace()
+        self._offload.get_param_coordinator().release_backward_leftovers()
+        self._forget_order()
         for module in modules:
             vars(module).update(ds_grads_remaining=0, applied_pre_backward_ref_cnt=0)
 
@@ -276,3 +324,6 @@ def check() -> None:
     require_names(zero._setup_for_real_optimizer, "_create_fp32_partitions", "initialize_optimizer_states")
     require_names(offload.DeepSpeedZeRoOffload.__init__, _GATHER_STREAM, "persistent_parameters")
     require_names(partitioning.Init._convert_to_deepspeed_param, "ds_tensor", "ds_persist", "is_external_param")
+    require_names(partitioning.Init._convert_to_deepspeed_param, "ds_shape", "ds_status")
+    require_names(partitioning.Init._partition, "_partition_param")
+    require_attributes(partitioning, "register_external_parameter")

@@ -18,12 +18,13 @@ import torch.distributed as dist
 
 from shardwright._compat.compiler import compiler_is_imported
 from shardwright.distributed.monitor import Monitor
-from shardwright.distributed.progress import tracker
+from shardwright.distributed.progress import Wait, tracker
 from shardwright.distributed.stalls import StallReport, ranks_text
 from shardwright.errors import ShardwrightError
 
 T = TypeVar("T")
 _SLICE = timedelta(seconds=0.25)  # of a wait, between looks at what the monitor has found
+_NO_TIMEOUT = timedelta(days=20)  # gloo needs some
 _EVERY_RANK = "Every rank must make this call. Look for an `if` on the rank, or for an error in that rank's log."
 
 
@@ -44,9 +45,10 @@ class ControlChannel:
     barriers: int = 0  # how many this rank has entered
     monitor: Monitor | None = None  # only the training thread's channel has one
     deadlock: ShardwrightError | None = None  # an abandoned barrier still occupies the group, so no other can follow
+    parted: tuple[int, tuple[str, ...]] = (0, ())  # the last barrier that found ranks apart, and their places
 
     def barrier(
-        self, place: str, value: int = 0, failure: BaseException | None = None, hint: str = ""
+        self, place: str, value: int = 0, failure: BaseException | None = None, hint: str = "", wait: Wait = "timeout"
     ) -> tuple[int, int]:
         """Waits for all ranks, and returns the least and the greatest of their values.
 
@@ -57,10 +59,14 @@ class ControlChannel:
                 raise failure
             return value, value
         if compiler_is_imported():  # a compiled forward may lead here; importing the compiler takes a second
-            return torch.compiler.disable(self._barrier)(place, value, failure, hint)
-        return self._barrier(place, value, failure, hint)
+            return torch.compiler.disable(self._barrier)(place, value, failure, hint, wait)
+        return self._barrier(place, value, failure, hint, wait)
 
-    def _barrier(self, place: str, value: int, failure: BaseException | None, hint: str) -> tuple[int, int]:
+    def has_parted_from(self, place: str) -> bool:
+        """Whether the latest barrier raised because another rank was at this place."""
+        return self.parted[0] == self.barriers and place in self.parted[1]
+
+    def _barrier(self, place: str, value: int, failure: BaseException | None, hint: str, wait: Wait) -> tuple[int, int]:
         if self.deadlock:
             raise failure or self.deadlock
         self.barriers += 1
@@ -68,9 +74,9 @@ class ControlChannel:
         message = torch.tensor([where, -where, value, -value, self.size - self.rank if failure else 0], device="cpu")
         try:
             if self.monitor:
-                self._exchange_watched(self.monitor, message, place, hint)
+                self._exchange_watched(self.monitor, message, place, hint, wait)
             else:
-                self._exchange(message, place, hint)
+                self._exchange(message, place, hint, wait)
         except ShardwrightError as error:
             if failure:
                 raise failure from error
@@ -78,6 +84,7 @@ class ControlChannel:
         high_place, low_place, high, low, failed = message.tolist()
         if high_place != -low_place:
             places = self._all_gather(place)
+            self.parted = self.barriers, tuple(places)
             other = next(rank for rank, theirs in enumerate(places) if theirs != places[0])
             raise failure or ShardwrightError(
                 f"rank 0 is at {places[0]}, but rank {other} is at {places[other]}.",
@@ -87,15 +94,16 @@ class ControlChannel:
             self._raise_everywhere(place, self.size - failed, failure)
         return -low, high
 
-    def _start(self, message: torch.Tensor) -> dist.Work:
+    def _start(self, message: torch.Tensor, wait: Wait) -> dist.Work:
         options: Any = dist.AllreduceOptions()
-        options.reduceOp, options.timeout = dist.ReduceOp.MAX, timedelta(seconds=self.timeout)
+        options.reduceOp = dist.ReduceOp.MAX
+        options.timeout = _NO_TIMEOUT if wait == "patient" else timedelta(seconds=self.timeout)
         return self.group.allreduce([message], options)
 
-    def _exchange(self, message: torch.Tensor, place: str, hint: str) -> None:
+    def _exchange(self, message: torch.Tensor, place: str, hint: str, wait: Wait) -> None:
         try:
             self.store.set(f"barriers/{self.rank}", str(self.barriers))
-            self._start(message).wait()
+            self._start(message, wait).wait()
         except RuntimeError as error:
             try:
                 absent = [rank for rank in range(self.size) if self.store.add(f"barriers/{rank}", 0) < self.barriers]
@@ -103,12 +111,12 @@ class ControlChannel:
                 absent = [0]  # it keeps the store
             raise (never_arrived(absent, place, self.timeout, hint) if absent else _left(place, error)) from error
 
-    def _exchange_watched(self, monitor: Monitor, message: torch.Tensor, place: str, hint: str) -> None:
+    def _exchange_watched(self, monitor: Monitor, message: torch.Tensor, place: str, hint: str, wait: Wait) -> None:
         """As `_exchange`, but it tells where the absent ranks are, and stops waiting for one that cannot come."""
         work, completed = None, False
-        tracker.enter_barrier(place)
+        tracker.enter_barrier(place, wait)
         try:
-            work = self._start(message)
+            work = self._start(message, wait)
             while not _completes(work):
                 if monitor.deadlock and monitor.deadlock[0] == tracker.arrivals:
                     report = monitor.deadlock[1]

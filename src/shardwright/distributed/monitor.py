@@ -24,7 +24,9 @@ from shardwright.distributed.stalls import (
     RankStatus,
     StallReport,
     explain_stall,
+    is_absent,
     is_ahead,
+    is_held,
     never_arrives,
     waits_for,
 )
@@ -143,8 +145,8 @@ class Monitor:
         timeout = self.timeout if mine.barrier else self.backend_timeout
         if self.failed or not (mine.blocked or mine.idle >= _nearly(timeout)):
             return
-        others = self.statuses.read(self.watched).values()
-        if any(never_arrives(mine, other) for other in others):
+        others = list(self.statuses.read(self.watched).values())
+        if any(never_arrives(mine, other) for other in others) or self._waits_in_vain(mine, others):
             if (self.deadlock is None or self.deadlock[0] != mine.arrivals) and (report := self._explain(mine)):
                 self.deadlock = mine.arrivals, report
         elif self.reported is None and any(self._is_overdue(mine, other, timeout) for other in others):
@@ -152,9 +154,19 @@ class Monitor:
             if report and tracker.moves == self.moves and not self.failed:
                 self._log(report, f"rank {self.rank} has waited {mine.idle:.0f} s (timeout={timeout:g} s).")
 
+    def _waits_in_vain(self, mine: RankStatus, others: list[RankStatus]) -> bool:
+        """Whether a patient or a wary barrier should end, for which `never_arrives` has no proof."""
+        absent = [other for other in others if mine.barrier and is_absent(mine, other)]
+        if tracker.wait == "patient":
+            return any(other.gone for other in absent)  # no timeout would end the wait for a silent rank
+        if tracker.wait == "wary" and absent and all(map(is_held, absent)) and mine.idle >= 1:
+            everyone = self.statuses.read(rank for rank in range(self.statuses.size) if rank != self.rank).values()
+            return all(is_held(other) for other in everyone if is_absent(mine, other))
+        return False
+
     def _is_overdue(self, mine: RankStatus, other: RankStatus, timeout: float) -> bool:
         if mine.barrier:
-            return waits_for(mine, other) and mine.idle >= _nearly(timeout)
+            return tracker.wait != "patient" and waits_for(mine, other) and mine.idle >= _nearly(timeout)
         if is_ahead(mine, other):
             return mine.idle >= _nearly(timeout) or other.ended
         return waits_for(mine, other) and mine.still >= _nearly(timeout)

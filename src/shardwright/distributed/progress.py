@@ -6,12 +6,18 @@ unless every rank runs it too. `monitor.py` publishes this state, and `stalls.py
 
 import threading
 from collections.abc import Callable
+from typing import Literal
 
 from torch.compiler import is_compiling
 
 from shardwright.errors import ShardwrightError
 
 FORWARD, BACKWARD, STEP = PHASES = range(3)
+# How a rank waits at a barrier. All stop waiting for a rank that cannot come.
+# - "timeout": until the job's timeout.
+# - "patient": for as long as the absent ranks live, since they may have work to do alone.
+# - "wary": as "timeout", but not for ranks that stay in a collective, since scripts often leave this place to one rank.
+Wait = Literal["timeout", "patient", "wary"]
 
 
 class Tracker:
@@ -29,6 +35,7 @@ class Tracker:
         self.communicated = [0, 0, 0]  # those of them that communicated, since the last barrier
         self.turns = 0  # of `CollectiveOrder`, in the latest pass
         self.barrier = ""  # the place of the barrier that this rank waits in
+        self.wait: Wait = "timeout"  # at that barrier
         self.arrivals = self.barriers = 0  # barriers come to, and completed
 
     def enter(self, phase: int, communicates: bool) -> None:
@@ -70,9 +77,9 @@ class Tracker:
         self.turns += 1
         self.moves += 1
 
-    def enter_barrier(self, place: str) -> None:
+    def enter_barrier(self, place: str, wait: Wait = "timeout") -> None:
         self.arrivals += 1
-        self.barrier = place
+        self.wait, self.barrier = wait, place
         self.moves += 1
 
     def leave_barrier(self, completed: bool) -> None:

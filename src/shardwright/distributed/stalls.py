@@ -7,6 +7,7 @@ from shardwright.distributed.progress import BACKWARD, FORWARD, PHASES, STEP
 from shardwright.errors import ShardwrightError, listing, plural
 
 _STUCK = 2.0  # seconds at one instruction, after which a rank's status is no passing state
+_HELD = 4.0  # seconds in one collective, after which a wary barrier takes it to wait for the ranks at the barrier
 _MOST_GROUPS = 4  # of each side, in one report
 _NAMES = {FORWARD: "a forward pass", BACKWARD: "a backward pass", STEP: "an optimizer step"}
 ADVICE = (
@@ -88,6 +89,16 @@ def never_arrives(waiting: RankStatus, other: RankStatus) -> bool:
     began_more = any((other.position[phase] + 1) // 2 > (waiting.position[phase] + 1) // 2 for phase in PHASES)
     # With asynchronous collectives, a rank that is back in its script may yet come, so it has to be held up itself.
     return began_more and (other.blocked or other.phase is not None)
+
+
+def is_absent(waiting: RankStatus, other: RankStatus) -> bool:
+    """Whether `other` has yet to come to the barrier that `waiting` is in."""
+    return other.arrivals < waiting.arrivals
+
+
+def is_held(status: RankStatus) -> bool:
+    """Whether the rank has been in one collective, such as the script's own `dist.barrier()`, for some seconds."""
+    return status.blocked and not status.barrier and status.still >= _HELD
 
 
 def explain_stall(rank: int, statuses: dict[int, RankStatus]) -> StallReport | None:

@@ -73,6 +73,6 @@ def lost_edit(method: str, info: ParamInfo, reason: str) -> ShardwrightError:
     """Returns the refusal of an edit that cannot reach a sharded parameter."""
     return ShardwrightError(
         f"model.{method}() edits {display_path(info.path)} in place, and the edit would be lost: {reason}.",
-        f"Pass the new value to load_state_dict({{{info.fqn!r}: value}}, strict=False) of the model, on every rank, "
-        "or make the edit before prepare().",
+        "Make the edit in the loop, inside `with sw.unsharded(model):`, or before prepare(). Or pass the new value to "
+        f"load_state_dict({{{info.fqn!r}: value}}, strict=False) of the model, on every rank.",
     )

@@ -19,6 +19,8 @@ from shardwright.engines import DDP, ENGINES, SINGLE, engine_class
 from shardwright.engines.base import Engine, ParamInfo, all_engines, forget_alias, param_info_of
 from shardwright.engines.contents import survey_prepared
 from shardwright.engines.recurrent import hold_recurrent_weights
+from shardwright.engines.whole.additions import Additions
+from shardwright.engines.whole.generate import gather_once_in_generate
 from shardwright.errors import ShardwrightError, listing
 from shardwright.loading.place import Staged, place, stage
 from shardwright.log import dtype_text
@@ -42,7 +44,11 @@ def start_engine(kind: type[Engine], model: ModelPlan, plan: Plan, staged: Stage
         engine.gradient_state = GradientState(engine)
         if engine.holds_storage:
             hold_recurrent_weights(engine.module)
-        engine.wrap(model, staged)
+        engine.additions = Additions(model)
+        with engine.additions.recording():
+            engine.wrap(model, staged)
+            if engine.capabilities.shards_params:
+                gather_once_in_generate(engine)
     engine.changes = Changes(engine, model)
     return engine
 

@@ -13,36 +13,27 @@ import torch
 from torch import nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 
-from shardwright._compat.edits import EditWatch
 from shardwright._compat.module_calls import run_forward_hooks, run_forward_pre_hooks
 from shardwright._compat.modules import TensorTable, parameter_table, replace_parameter_table
 from shardwright.engines.base import Engine
-from shardwright.engines.methods import lost_edit
 
 
 class MethodCall:
-    """One call of a method. It refuses one that edits a parameter, which is empty or a gathered copy."""
+    """One call of a method."""
 
-    def __init__(self, engine: Engine, name: str, args: Any, kwargs: Any, before_gathering: Callable[[], None]) -> None:
-        self.engine, self.name, self.args, self.kwargs = engine, name, args, kwargs
+    def __init__(self, engine: Engine, args: Any, kwargs: Any, before_gathering: Callable[[], None]) -> None:
+        self.engine, self.args, self.kwargs = engine, args, kwargs
         self.before_gathering = before_gathering
         self.with_grad = torch.is_grad_enabled()
         self.has_used_model = False
         self.tripwires = ExitStack()
 
     def run(self, method: Callable[..., Any]) -> Any:
-        self.watches = {info: EditWatch(info.tensor) for info in self.engine.params}
-        try:
-            with self.tripwires:
-                self._set_tripwires()
-                output = method(*self.args, **self.kwargs)
-        finally:
-            self._end_watches()
+        with self.tripwires:
+            self._set_tripwires()
+            output = method(*self.args, **self.kwargs)
         if self.has_used_model:
             output = run_forward_hooks(self.engine.module, self.args, self.kwargs, output)
-        for info, watch in self.watches.items():
-            if watch.take_edit():
-                raise lost_edit(self.name, info, f"{self.engine.capabilities.spelled} gives the method a copy")
         return output
 
     def _set_tripwires(self) -> None:
@@ -50,28 +41,22 @@ class MethodCall:
 
         def before_any_module(module: nn.Module, _args: Any) -> None:
             if module in modules:
-                self._first_use()
+                self.note_use()
 
         self.tripwires.enter_context(register_module_forward_pre_hook(before_any_module))
         for module in modules:
             if table := parameter_table(module):
-                replace_parameter_table(module, _TripwireTable(table, self._first_use))
+                replace_parameter_table(module, _TripwireTable(table, self.note_use))
                 self.tripwires.callback(replace_parameter_table, module, table)
 
-    def _first_use(self) -> None:
+    def note_use(self) -> None:
         if self.has_used_model:
             return
         self.has_used_model = True
         self.tripwires.close()
-        if self.engine.options.compile:  # the compiler must see plain parameters
-            self._end_watches()
         self.before_gathering()
         with torch.inference_mode(False), torch.set_grad_enabled(self.with_grad):
             run_forward_pre_hooks(self.engine.module, self.args, self.kwargs)
-
-    def _end_watches(self) -> None:
-        for watch in self.watches.values():
-            watch.end()
 
 
 class _TripwireTable(MutableMapping[str, torch.Tensor | None]):

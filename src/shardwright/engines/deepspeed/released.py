@@ -1,50 +1,130 @@
-"""Between uses, a ZeRO-3 parameter is an empty tensor. Reading or editing it would silently do nothing."""
+"""Between uses, a ZeRO-3 parameter is an empty tensor. Reading or editing it would silently do nothing.
 
-import inspect
-from collections.abc import Iterable
-from typing import Any
+So for exactly that time it has a class of its own. That answers what needs no values, such as `shape`, gathers the
+parameter if the model's own code uses it, and refuses the rest. A gathered parameter's operators pay nothing for this.
+"""
+
+import sys
+import weakref
+from types import FrameType
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
-from shardwright._compat.subclasses import GRAD_ATTRIBUTES, name_of, subclasses_disabled
-from shardwright._compat.zero3 import is_released
+from shardwright._compat.subclasses import name_of, reads_attribute, subclasses_disabled
+from shardwright._compat.zero3 import NotesGathering, full_shape
+from shardwright.engines.base import ParamInfo, param_info_of
 from shardwright.errors import ShardwrightError
-from shardwright.nested import tensors_in
+from shardwright.nested import map_tensors, tensors_in
+from shardwright.paths import display_path
 
-_NEED_NO_VALUES = (*GRAD_ATTRIBUTES, "requires_grad_", "new_zeros", "new_ones", "new_full", "new_empty", "new_tensor")
+_OF_THE_SHAPE = frozenset("shape size numel nelement dim ndim ndimension nbytes stride __len__".split())
+_LIKE = frozenset("zeros_like ones_like empty_like full_like rand_like randn_like".split())
+_VIEWS = frozenset("data T mT H mH real imag".split())  # the attributes that have values
+_NEED_NO_VALUES = frozenset(
+    "requires_grad_ new new_zeros new_ones new_full new_empty new_tensor register_hook retain_grad is_inference "
+    "register_post_accumulate_grad_hook is_floating_point is_complex is_contiguous is_pinned element_size get_device "
+    "data_ptr untyped_storage __hash__ __dir__".split()
+)
+_TAKE_A_TEMPLATE = ("to", "type_as")  # they read only the dtype and the device of their second tensor
+_ENGINES = ("deepspeed.", "shardwright.")
 
 
-class _Released(nn.Parameter):
-    """The class of a guarded parameter. It refuses the script's operators while the parameter is empty."""
+class Keeper(Protocol):
+    """What a released parameter needs of its engine."""
+
+    def note_gathered(self, info: ParamInfo) -> None: ...
+
+    def gather_for_model(self, info: ParamInfo) -> bool:
+        """Gathers the parameter if the model is running, and returns whether it is."""
+
+
+keepers: "weakref.WeakKeyDictionary[object, weakref.ref[Keeper]]" = weakref.WeakKeyDictionary()  # by engine
+
+
+class Released(NotesGathering):
+    """The class of a parameter while it is empty."""
+
+    def on_gathered(self) -> None:
+        self.__class__ = nn.Parameter  # type: ignore[assignment]
+        if (info := param_info_of(self)) and (keeper := _keeper_of(info)):
+            keeper.note_gathered(info)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Parameter of shape {tuple(full_shape(self))} and {self.dtype}, sharded by ZeRO-3"
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = name_of(function)
+        kwargs = kwargs or {}
+        if not _comes_from_an_engine(sys._getframe(1)):
+            name = name_of(function)
+            if name in _OF_THE_SHAPE or name in _LIKE:
+                args, kwargs = map_tensors((args, kwargs), _without_values)
+            elif _needs_values(name, function, args):
+                _gather_or_refuse(name, tensors_in((args, kwargs)))
+                return function(*args, **kwargs)
         with subclasses_disabled():
-            empty = any(type(tensor) is cls and is_released(tensor) for tensor in tensors_in((args, kwargs)))
-            refused = empty and name not in _NEED_NO_VALUES and _comes_from_the_script()
-            result = None if refused and name == "data" else function(*args, **kwargs or {})
-        if refused and (name in ("data", "__setitem__") or "foreach" in name or tensors_in(result)):
-            raise ShardwrightError(
-                f"under ZeRO-3 a parameter is empty outside the model's forward, so `{name}` cannot use its values.",
-                "Use sw.state_dict() and model.load_state_dict(), sw.EMA, or engine='fsdp'.",
-            )
-        return result
+            return function(*args, **kwargs)
 
 
-def _comes_from_the_script() -> bool:
-    """Whether the operator's caller, past torch's own frames, is neither DeepSpeed nor shardwright."""
-    frame = inspect.currentframe()
-    while frame and frame.f_globals.get("__name__", "").startswith(("torch.", __name__)):
+def _keeper_of(info: ParamInfo) -> Keeper | None:
+    reference = keepers.get(info.engine)
+    return reference() if reference else None
+
+
+def _comes_from_an_engine(frame: FrameType | None) -> bool:
+    """Whether the operator's caller, past torch's own frames, is DeepSpeed or shardwright, and no layer's forward."""
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if not module.startswith("torch.") or frame.f_code.co_name == "forward":
+            return module.startswith(_ENGINES)
         frame = frame.f_back
-    return not (frame and frame.f_globals.get("__name__", "").startswith(("deepspeed.", "shardwright.")))
+    return False
 
 
-@torch.compiler.disable
-def set_guard(params: Iterable[torch.Tensor], on: bool) -> None:
-    """Turns the refusal on or off. It is off from a forward pass to the step, where it would slow every operator."""
-    before, after = (nn.Parameter, _Released) if on else (_Released, nn.Parameter)
-    for param in params:
-        if type(param) is before:
-            param.__class__ = after
+def _needs_values(name: str, function: Any, args: Any) -> bool:
+    if reads_attribute(function) or getattr(function, "__name__", "") in ("__set__", "__delete__"):
+        return name in _VIEWS
+    if name in _TAKE_A_TEMPLATE:
+        return type(args[0]) is Released
+    return name not in _NEED_NO_VALUES
+
+
+def _without_values(tensor: torch.Tensor) -> torch.Tensor:
+    """Returns a tensor of the parameter's full shape that takes no memory."""
+    if type(tensor) is not Released:
+        return tensor
+    with subclasses_disabled():
+        return tensor.new_empty(()).expand(full_shape(tensor))
+
+
+def _gather_or_refuse(name: str, tensors: list[torch.Tensor]) -> None:
+    released = [tensor for tensor in tensors if type(tensor) is Released]
+    if not released:  # in a container that we do not enter
+        raise _refusal(name, "a parameter")
+    for tensor in released:
+        info = param_info_of(tensor)
+        keeper = _keeper_of(info) if info else None
+        if type(tensor) is Released and not (info and keeper and keeper.gather_for_model(info)):
+            raise _refusal(name, display_path(info.path) if info else "a parameter")
+
+
+def _refusal(name: str, path: str) -> ShardwrightError:
+    cause = f"under ZeRO-3 a parameter is empty outside the model's forward, so `{name}` cannot use {path}."
+    if name == "backward":
+        return ShardwrightError(
+            cause,
+            "In place of inputs=, freeze the other weights with requires_grad_(False). Or use engine='fsdp'.",
+            "To look at gradients, run the forward and torch.autograd.grad inside sw.unsharded(model).",
+        )
+    if name == "grad":
+        return ShardwrightError(
+            cause, "Run the forward and torch.autograd.grad inside `with sw.unsharded(model):`, on every rank."
+        )
+    return ShardwrightError(
+        cause,
+        "To read or edit it, use `with sw.unsharded(model):` on every rank. For an average, use sw.EMA.",
+        "To use it in the loss, compute that term in forward, or in a method of the model that is given a tensor.",
+        "Or use engine='fsdp'.",
+    )

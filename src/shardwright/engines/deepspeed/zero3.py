@@ -15,9 +15,10 @@ from shardwright._compat.patching import environment
 from shardwright._compat.zero3 import Converter, Gatherer, shard_of
 from shardwright.engines.base import ParamInfo
 from shardwright.engines.collective_order import CollectiveOrder
-from shardwright.engines.deepspeed import released
 from shardwright.engines.deepspeed.common import Zero, config_for
+from shardwright.engines.deepspeed.gathered import GatheredCopies
 from shardwright.engines.deepspeed.methods import MethodCall
+from shardwright.engines.methods import lost_edit
 from shardwright.loading.place import Staged, set_data
 from shardwright.paths import display_path
 from shardwright.planning.plan import ModelPlan
@@ -36,6 +37,8 @@ class Zero3(Zero):
                 converter.convert(info.tensor, staged.pop(info))
             self.gatherer = Gatherer(self.module, [info.tensor for info in self.trained], config, device)
         self.apply_timeout(self.gatherer.group)
+        self.copies = GatheredCopies(self, self.gatherer, self.order_gathers)
+        converter.watch_releases(self.copies.before_release, self.copies.after_release)
         for info in self.params:
             if info.aliased or not info.shape:  # no hook sees a parameter that is read through a list
                 self.gatherer.make_persistent(info.tensor)
@@ -56,9 +59,6 @@ class Zero3(Zero):
         if info.trains:  # now, since autograd notes the shape that the gradient must have
             self.gradient_state.attach(info, info.tensor)
 
-    def set_guard(self, on: bool) -> None:
-        released.set_guard((info.tensor for info in self.params), on)
-
     # The forward pass
 
     @torch.compiler.disable
@@ -69,9 +69,9 @@ class Zero3(Zero):
 
     def call(self, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if name in (CALL, "generate"):
-            output = self.run_forward(partial(method, *args, **kwargs))
+            output = self.run_forward(name, partial(method, *args, **kwargs))
         else:
-            output = self.run_forward(partial(self.gatherer.call_as_forward, method, args, kwargs))
+            output = self.run_forward(name, partial(self.gatherer.call_as_forward, method, args, kwargs))
         if name != "generate":
             self.check_end_of_forward()
         return output
@@ -80,31 +80,40 @@ class Zero3(Zero):
         self, name: str, method: Callable[..., Any], args: Any, kwargs: Any, before_gathering: Callable[[], None]
     ) -> Any:
         if in_backward():  # a recomputation, for which the backward pass gathers
-            return self.run_forward(partial(method, *args, **kwargs))
-        call = MethodCall(self, name, args, kwargs, before_gathering)
+            return self.run_forward(name, partial(method, *args, **kwargs))
+        call = MethodCall(self, args, kwargs, before_gathering)
+        self.copies.before_use = call.note_use
         try:
-            output = self.run_forward(partial(call.run, method))
+            output = self.run_forward(name, partial(call.run, method))
         finally:
-            if not call.has_used_model:
-                self.set_guard(True)  # no backward pass will follow
+            self.copies.before_use = None
         if call.has_used_model:
             self.check_end_of_forward()
         return output
 
-    def run_forward(self, forward: Callable[[], Any]) -> Any:
+    def begin_gathering(self) -> None:
+        if self.copies.before_use is not None:
+            self.copies.before_use()
+
+    def run_forward(self, name: str, forward: Callable[[], Any]) -> Any:
         """Runs it between DeepSpeed's own preparation for a forward pass and its cleaning up."""
         if torch.is_inference_mode_enabled():  # DeepSpeed keeps some gathered parameters, which must serve training too
             with torch.inference_mode(False), torch.no_grad():
-                return self.run_forward(forward)
+                return self.run_forward(name, forward)
         self.forward_order.restart()
-        self.set_guard(False)
+        self.copies.begin_call()
         token = self.gatherer.begin_forward()
         try:
             with environment(LOCAL_RANK=str(self.mesh.device.index or 0)):  # DeepSpeed takes it for the device's index
-                return forward()
+                output = forward()
         finally:
             self.gatherer.end_forward(token)
-            self.set_guard(not torch.is_grad_enabled())
+            edited = self.copies.end_call()
+        if edited:
+            self.abandon_forward()  # which drops the edited copies
+            reason = f"{self.capabilities.spelled} gives a running model a copy"
+            raise lost_edit("forward" if name == CALL else name, edited[0], reason)
+        return output
 
     @torch.compiler.disable
     def check_end_of_forward(self) -> None:
@@ -112,7 +121,6 @@ class Zero3(Zero):
             self.forward_order.visit(-1, lambda: "the end of the forward pass")
 
     def abandon_forward(self) -> None:
-        self.set_guard(False)
         self.gatherer.recover(self.contents.modules.values())
         self.release_parameters()
         self.publish_shards()
@@ -143,6 +151,7 @@ class Zero3(Zero):
     # Writing to shards
 
     def local_shard(self, info: ParamInfo) -> torch.Tensor:
+        self.copies.settle(info)
         return shard_of(info.tensor)[: info.spec.numel()]
 
     @contextmanager
@@ -155,7 +164,6 @@ class Zero3(Zero):
 
     def release_parameters(self) -> None:
         """Drops every gathered value, which a write to the shards would make stale."""
-        self.set_guard(False)
         self.gatherer.release_all()
         self.wait_for_uploads()
 
@@ -163,7 +171,6 @@ class Zero3(Zero):
         """Makes the next forward pass compute with what the shards hold now."""
         self.gatherer.gather_persistent()
         self.order_gathers()
-        self.set_guard(True)
 
     def order_gathers(self) -> None:
         """Makes the stream that gathers wait for the one on which the shards were just written."""
