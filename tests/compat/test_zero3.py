@@ -5,7 +5,7 @@ from torch import nn
 
 from harness import on_ranks
 from shardwright._compat.deepspeed import starting
-from shardwright._compat.zero3 import Converter, Gatherer, is_released, shard_of
+from shardwright._compat.zero3 import Converter, Gatherer, NotesGathering, full_shape, is_released, shard_of
 from shardwright.engines.boundary import engine_of
 from shardwright.engines.deepspeed.common import config_for
 
@@ -101,3 +101,33 @@ def test_recovery_resets_the_counters_that_the_hooks_keep(job):
     counted = counters()
     gatherer.recover(model.modules())
     assert counted and all(counted.values()) and counters() == dict.fromkeys(counted, 0)
+
+
+class Witness:
+    def __init__(self):
+        self.events = []
+
+    def before(self, param):
+        self.events.append(("before", param.tolist()))
+
+    def after(self, param):
+        self.events.append(("after", param.tolist()))
+
+
+@on_ranks(2, ["zero3"], ["cpu"])
+def test_a_parameter_tells_when_it_has_its_value_and_when_it_loses_it(job):
+    engine, layer, witness = engine_of(job.prepare(nn.Linear(1, 1))), Scale(), Witness()
+
+    class Noting(NotesGathering):
+        def on_gathered(self):
+            witness.events.append(("gathered", self.tolist()))
+
+    with starting(job.device):
+        converter = Converter(config_for(engine, engine.params))
+        converter.convert(layer.weight, torch.full((2,), job.rank + 1.0))
+    converter.watch_releases(witness.before, witness.after)
+    layer.weight.__class__ = Noting
+    layer.weight.all_gather()
+    layer.weight.partition()
+    assert witness.events == [("gathered", [1, 1, 2, 2]), ("before", [1, 1, 2, 2]), ("after", [])]
+    assert full_shape(layer.weight) == (4,)

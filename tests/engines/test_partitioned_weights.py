@@ -160,10 +160,13 @@ def test_a_released_parameter_has_its_shape_and_no_silent_values(job):
     def look():
         assert facts_of(model) == facts_of(alone)
         assert ones.half().type_as(weight).dtype == weight.dtype and "sharded" in repr(weight)
+        with refusal("gradient cannot be assigned"):
+            weight.grad = ones[None]
         for read in reads:
             with refusal("model.head.weight", "sw.unsharded(model)"):
                 read()
 
+    assert model.head.to(job.device).weight is weight
     look()
     loss = model(**job.batch(model))
     look()
@@ -201,6 +204,12 @@ class Follows(Net):
         return self.encode(x) + self.teacher(x)
 
 
+class Decays(Net):
+    def features(self, x):
+        next(self.head.parameters()).data.clamp_(-0.2, 0.2)
+        return self.encode(x)
+
+
 def with_head(kind):
     model = Net()
     model.head = kind(6, 1)
@@ -209,7 +218,7 @@ def with_head(kind):
 
 @on_ranks(2, [*WHOLE, "zero3"])
 def test_edits_inside_forward(job):
-    for make in (lambda: with_head(Renormed), lambda: with_head(Clamped), Follows):
+    for make in (lambda: with_head(Renormed), lambda: with_head(Clamped), Follows, Decays):
         if job.engine != "zero3":
             job.assert_trains_as_alone(make)
             continue

@@ -4,6 +4,7 @@ import copy
 import gc
 import pickle
 import time
+from contextlib import nullcontext
 from functools import partial
 
 import pytest
@@ -328,3 +329,20 @@ def test_a_compiled_model(job):
             edit(pair.model)
     edit(pair.alone)
     pair.train()
+
+
+@on_ranks(2, MAIN)
+def test_all_ranks_add_a_module(job):
+    pair = Pair(job, Net)
+    for _ in range(2):
+        with sw.unsharded(pair.model):
+            for model in (pair.model, pair.alone):
+                torch.manual_seed(3)
+                model.head = nn.Linear(6, 1).to(model.stem.weight.device)
+                model.stem.weight.data.mul_(2)
+    job.assert_weights(pair.model, pair.alone)
+    pair.alone_opt = sgd(pair.alone)
+    with refusal("added or removed after prepare()") if job.engine == "zero3" else nullcontext():
+        pair.model(**job.batch(pair.model))
+        pair.opt = job.prepare(sgd(pair.model))
+        pair.train()

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from importlib import import_module
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -31,7 +31,7 @@ from shardwright._compat.probes import require_attributes
 _PACKAGE = "deepspeed.runtime.zero"
 _GRADIENT_SHARDS = "_DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition"
 _GATHER_STREAM = "_DeepSpeedZeRoOffload__allgather_stream"
-
+COMPARES_KINDS = "_has_compatible_shallow_copy_type"  # the operator with which `Module.to` looks at a parameter
 
 _SCRIPT = nn.Module()  # the caller, in DeepSpeed's stack of running modules, of one that the script calls itself
 vars(_SCRIPT)["_external_params"] = {}
@@ -192,8 +192,9 @@ class Gatherer:
             coordinator._invalidate_trace()
 
     def release_all(self) -> None:
-        """Releases the persistent parameters too."""
-        self._offload.partition_all_parameters()
+        """Releases the persistent parameters too. The model may have lost some by now, or gained plain ones."""
+        ours = SimpleNamespace(named_parameters=lambda recurse: enumerate(self._params), ds_external_parameters=tuple)
+        self._offload.get_param_coordinator().release_and_reset_all(ours)
 
     @property
     def gather_stream(self) -> torch.Stream:

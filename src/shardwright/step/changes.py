@@ -16,10 +16,10 @@ from shardwright._compat.modules import (
 from shardwright.distributed.mesh import Mesh
 from shardwright.distributed.sharding import Replicated
 from shardwright.engines import DDP, ENGINES, SINGLE, engine_class
+from shardwright.engines.additions import Additions
 from shardwright.engines.base import Engine, ParamInfo, all_engines, forget_alias, param_info_of
 from shardwright.engines.contents import survey_prepared
 from shardwright.engines.recurrent import hold_recurrent_weights
-from shardwright.engines.whole.additions import Additions
 from shardwright.engines.whole.generate import gather_once_in_generate
 from shardwright.errors import ShardwrightError, listing
 from shardwright.loading.place import Staged, place, stage

@@ -23,7 +23,7 @@ class GatheredCopies:
         self.engine, self.gatherer, self.order_gathers = engine, gatherer, order_gathers
         self.watches: dict[ParamInfo, tuple[EditWatch, int]] = {}  # each with the address of the copy
         self.calls = 0  # of the model, that are running
-        self.edited_in_call: list[ParamInfo] = []
+        self.edited_in_call: set[ParamInfo] = set()
         self.before_use: Callable[[], None] | None = None  # of a method that has not used the model yet
         keepers[engine] = weakref.ref(self)
         for info in engine.params:
@@ -32,7 +32,6 @@ class GatheredCopies:
             else:
                 self.note_gathered(info)
 
-    @torch.compiler.disable
     def note_gathered(self, info: ParamInfo) -> None:
         watch = EditWatch(info.tensor)
         self.watches[info] = watch, info.tensor.data_ptr()
@@ -68,7 +67,7 @@ class GatheredCopies:
             return
         self.watches[info] = watch, info.tensor.data_ptr()
         if self.calls:
-            self.edited_in_call.append(info)
+            self.edited_in_call.add(info)
             return
         self.engine.wait_for_uploads()
         with torch.no_grad():
@@ -92,8 +91,11 @@ class GatheredCopies:
             return []
         for info in [info for info in self.watches if type(info.tensor) is nn.Parameter]:
             self.note_gathered(info)
-        edited, self.edited_in_call = self.edited_in_call, []
-        return sorted(edited, key=lambda info: info.index)
+        edited, self.edited_in_call = self.edited_in_call, set()
+        if not edited:
+            return []
+        in_order = map(param_info_of, self.engine.module.parameters())
+        return [info for info in in_order if info is not None and info in edited]
 
     def _settle_all(self) -> None:
         for info in list(self.watches):

@@ -12,8 +12,8 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from shardwright._compat.subclasses import name_of, reads_attribute, subclasses_disabled
-from shardwright._compat.zero3 import NotesGathering, full_shape
+from shardwright._compat.subclasses import GRAD_ATTRIBUTES, name_of, reads_attribute, subclasses_disabled
+from shardwright._compat.zero3 import COMPARES_KINDS, NotesGathering, full_shape
 from shardwright.engines.base import ParamInfo, param_info_of
 from shardwright.errors import ShardwrightError
 from shardwright.nested import map_tensors, tensors_in
@@ -27,7 +27,8 @@ _NEED_NO_VALUES = frozenset(
     "register_post_accumulate_grad_hook is_floating_point is_complex is_contiguous is_pinned element_size get_device "
     "data_ptr untyped_storage __hash__ __dir__".split()
 )
-_TAKE_A_TEMPLATE = ("to", "type_as")  # they read only the dtype and the device of their second tensor
+# They need no values if they change nothing, and only the dtype and the device of a second tensor.
+_CONVERSIONS = frozenset("to type_as cpu cuda float half bfloat16".split())
 _ENGINES = ("deepspeed.", "shardwright.")
 
 
@@ -61,8 +62,10 @@ class Released(NotesGathering):
             name = name_of(function)
             if name in _OF_THE_SHAPE or name in _LIKE:
                 args, kwargs = map_tensors((args, kwargs), _without_values)
-            elif _needs_values(name, function, args):
+            elif _needs_values(name, function, args, kwargs):
                 _gather_or_refuse(name, tensors_in((args, kwargs)))
+                if name == "data" and reads_attribute(function):
+                    return args[0].detach()  # which shares the version, so that an edit is seen
                 return function(*args, **kwargs)
         with subclasses_disabled():
             return function(*args, **kwargs)
@@ -83,12 +86,20 @@ def _comes_from_an_engine(frame: FrameType | None) -> bool:
     return False
 
 
-def _needs_values(name: str, function: Any, args: Any) -> bool:
-    if reads_attribute(function) or getattr(function, "__name__", "") in ("__set__", "__delete__"):
+def _needs_values(name: str, function: Any, args: Any, kwargs: Any) -> bool:
+    if reads_attribute(function) or getattr(function, "__name__", "") == "__delete__":
         return name in _VIEWS
-    if name in _TAKE_A_TEMPLATE:
-        return type(args[0]) is Released
-    return name not in _NEED_NO_VALUES
+    if getattr(function, "__name__", "") == "__set__":
+        if name in GRAD_ATTRIBUTES and args[1] is not None:
+            raise ShardwrightError(
+                "under ZeRO-3 a parameter is empty outside the model's forward, so its gradient cannot be assigned.",
+                "Compute it with backward(), or use engine='ddp'.",
+            )
+        return name in _VIEWS and args[1] is not args[0]
+    if name in _CONVERSIONS:
+        with subclasses_disabled():
+            return type(args[0]) is Released and function(*args, **kwargs) is not args[0]
+    return name not in _NEED_NO_VALUES and name != COMPARES_KINDS
 
 
 def _without_values(tensor: torch.Tensor) -> torch.Tensor:

@@ -301,11 +301,6 @@ def meet(mesh: Mesh, part: nn.Module) -> None:
         raise ShardwrightError("the ranks gave sw.unsharded() different parts of the model.", "Give it the same one.")
 
 
-def may_store_alone(model: nn.Module) -> bool:
-    """Whether this rank is inside `unsharded` and has all of the model's weights, so that it needs no other."""
-    return bool(open_blocks) and not any(info.spec.is_sharded for info in infos_in(model))
-
-
 def _allocate(infos: list[ParamInfo], device: torch.device) -> dict[ParamInfo, torch.Tensor]:
     try:
         return {info: values.allocate(info, device) for info in infos}

@@ -22,8 +22,10 @@ from shardwright.errors import ShardwrightError
 from shardwright.transforms.override import Override
 
 _SHARE_OF_FREE_MEMORY = 0.5  # the rest is left to the cache and the activations
-_HINT = "Its weights are sharded, so every rank must run the model, also to evaluate or generate. To generate on one "
-_HINT += "rank alone, do it inside `with sw.unsharded(model):`, which all ranks enter."
+_HINT = (
+    "Its weights are sharded, so every rank must run the model, also to evaluate or generate. To generate on one "
+    "rank alone, do it inside `with sw.unsharded(model):`, which all ranks enter."
+)
 
 _generating: set[Engine] = set()  # one model's `generate` calls another's, as peft's does
 

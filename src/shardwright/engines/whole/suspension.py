@@ -12,17 +12,15 @@ from shardwright._compat.hook_tables import HookTable, hook_tables
 from shardwright._compat.layers import DERIVED_ATTRIBUTES, refresh_flat_weights
 from shardwright._compat.module_calls import CALL
 from shardwright._compat.modules import parameter_table, replace_parameter_table
+from shardwright.engines.additions import Added
 from shardwright.engines.base import Engine, ParamInfo, param_info_of
-from shardwright.engines.boundary import boundary_of, refuse_copy
-from shardwright.engines.whole.additions import Added
+from shardwright.engines.boundary import _Guarded, boundary_of
 from shardwright.engines.whole.redirect import redirected, target_of
 from shardwright.engines.whole.values import whole_parameter
 from shardwright.errors import ShardwrightError
 from shardwright.paths import display_path
 from shardwright.transforms.override import Override
 
-# On sharded weights these methods gather or refuse. On whole ones the class's own are right.
-_STORING = ("state_dict", "save_pretrained")
 _MISSING = object()
 
 
@@ -73,7 +71,7 @@ class Suspension:
             self.undo.enter_context(self._whole_parameters(module))
             self.undo.enter_context(_plain(module, [engine.additions.by_module.get(module) for engine in engines]))
         for engine in engines:
-            if engine.module in modules:
+            if all(info in self.wholes for info in infos_in(engine.module)):
                 self._detach_boundary(engine, device)
 
     def lock(self) -> None:
@@ -82,7 +80,8 @@ class Suspension:
             refuse = partial(self._refuse_engine, engine)
             names = ("call", "call_method", "editing", "stepping", "local_shard")
             self.locks.enter_context(shadowing(engine, **dict.fromkeys(names, refuse)))
-            self.locks.enter_context(shadowing(engine.changes, follow=refuse))
+            self.locks.enter_context(shadowing(engine.changes, follow=refuse, refresh=refuse))
+            self.locks.enter_context(shadowing(engine.contents, have_changed=lambda: False))
             self.locks.enter_context(shadowing(engine.gradient_state, join=partial(self._refuse_backward, engine)))
             for path, module in engine.module.named_modules():
                 if module not in self.modules and next(module.parameters(), None) is not None:
@@ -136,7 +135,7 @@ class Suspension:
             vars(module).update(derived)
 
     def _refuse_engine(self, engine: Engine, *_: Any, **__: Any) -> NoReturn:
-        if engine.module not in self.modules:
+        if any(info not in self.wholes for info in infos_in(engine.module)):
             raise ShardwrightError(
                 f"only a part of this model is in {self.place}, and the rest cannot be used meanwhile.",
                 "Give sw.unsharded() the whole model, or use the rest after the block.",
@@ -168,23 +167,34 @@ def _plain(module: nn.Module, additions: list[Added | None]) -> Iterator[None]:
     names = {name for each in added for name in each.attributes}
     kind, attributes = type(module), vars(module)
 
-    def is_ours(name: str, value: object) -> bool:
-        if isinstance(value, Override):  # but the boundary's entries stay
-            return name in _STORING or (name in names and value.earlier is None)
-        return name in names or value is refuse_copy
-
-    hidden = {name: value for name, value in attributes.items() if is_ours(name, value)}
+    hidden = {name: value for name, value in attributes.items() if name in names or _guards_shards(name, value)}
+    hidden = {name: value for name, value in hidden.items() if not _is_entry(name, value)}
     with ExitStack() as stack:
         for table in hook_tables(module):
             if keys := [key for each in added for key in each.hooks if key in table]:
                 stack.callback(_remove_hooks(table, keys))
-        for name in hidden:
-            del attributes[name]
+        for name, value in hidden.items():
+            while isinstance(value, Override):
+                value = attributes[name] = value.earlier
+            if value is None or value is hidden[name]:  # and not the script's own, which ours stood in front of
+                del attributes[name]
         stack.callback(attributes.update, hidden)
         if added:
             module.__class__ = added[0].own_class
             stack.callback(setattr, module, "__class__", kind)
         yield
+
+
+def _guards_shards(name: str, value: object) -> bool:
+    """Whether it is ours, and gathers or refuses. On whole weights the class's own method is right."""
+    if isinstance(value, Override):
+        return name != "forward"
+    return name in ("__deepcopy__", "__reduce_ex__") and getattr(value, "__module__", "").startswith("shardwright.")
+
+
+def _is_entry(name: str, value: object) -> bool:
+    """Whether it belongs to the boundary, and works without an engine."""
+    return isinstance(value, _Guarded) and name not in ("state_dict", "save_pretrained")
 
 
 def _remove_hooks(table: HookTable, keys: list[int]) -> Callable[[], None]:
