@@ -13,11 +13,11 @@ import torch
 from torch import nn
 
 from shardwright.checkpoint import drafts, folder, tensorfile
+from shardwright.checkpoint.alone import is_whole, ranks_that_store
 from shardwright.checkpoint.export_layout import ExportLayout, items_of, layout_of
 from shardwright.checkpoint.reader import open_checkpoint, well_formed
 from shardwright.checkpoint.state import before_storing, engines_in
 from shardwright.checkpoint.tensorfile import TensorType
-from shardwright.distributed.world import current_world
 from shardwright.engines.full_tensors import gather_to_main
 from shardwright.errors import ShardwrightError, listing
 from shardwright.log import dtype_text, progress
@@ -44,24 +44,28 @@ def export(model: nn.Module, path: str | os.PathLike[str], dtype: torch.dtype | 
     Example:
         sw.export(model, "tuned", dtype=torch.bfloat16)
     """
-    world = current_world()
-    with world.control.propagating_errors("export()"):
+    control = ranks_that_store(model, f"export {path}")
+    with control.propagating_errors("export()"):
         if not isinstance(model, nn.Module):
             raise ShardwrightError(f"export() takes a model first, not a {type(model).__name__}.")
         target = Path(values.path("path", path)).expanduser()
-    before_storing(engines_in(model), "export()")
+    if not is_whole(model):
+        before_storing(engines_in(model), "export()")
     layout, items = layout_of(model), items_of(model)
-    with world.control.propagating_errors("export()"):
+    with control.propagating_errors("export()"):
         types = {key: TensorType(tuple(value.shape), value.dtype) for key, value in items.items()}
         plan = _Export(layout, types, dtype, target)
 
     def full_tensor(key: str) -> Any:
-        return gather_to_main(items[key]) if isinstance(items[key], TensorInfo) else local_tensor(items[key])
+        item = items[key]
+        if isinstance(item, TensorInfo) and not is_whole(model):
+            return gather_to_main(item)
+        return local_tensor(item.tensor if isinstance(item, TensorInfo) else item)
 
     tensors = map(full_tensor, plan.order())
-    with world.control.propagating_errors("export()"):
+    with control.propagating_errors("export()"):
         try:
-            if world.is_main:
+            if control.rank == 0:
                 plan.write(tensors)
         finally:
             for _ in tensors:  # the other ranks send their shards, also if the disk has failed

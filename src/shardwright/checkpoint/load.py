@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from shardwright.checkpoint import background, folder, restore, series
+from shardwright.checkpoint.alone import refuse_inside_unsharded
 from shardwright.checkpoint.codec import package_of
 from shardwright.checkpoint.objects import STATEFUL_KINDS, by_kind, require_same_call
 from shardwright.checkpoint.reader import Checkpoint, open_checkpoint, well_formed
@@ -34,6 +35,7 @@ def load(path: str | os.PathLike[str], *objects: Any, missing_ok: bool = False) 
     Example:
         extras = sw.load("run", model, opt, loader, missing_ok=True)
     """
+    refuse_inside_unsharded("load()")
     with current_world().control.propagating_errors("load()"):
         kinds = by_kind(objects, "load()")
     return load_kinds(path, kinds, missing_ok)

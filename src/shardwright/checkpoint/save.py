@@ -16,6 +16,7 @@ import torch.distributed as dist
 
 from shardwright.checkpoint import background as background_saves
 from shardwright.checkpoint import datafile, drafts, folder, series, tiling
+from shardwright.checkpoint.alone import refuse_inside_unsharded
 from shardwright.checkpoint.collect import Collector
 from shardwright.checkpoint.objects import by_kind, require_same_call
 from shardwright.checkpoint.state import before_storing, engines_in
@@ -69,6 +70,7 @@ def save(
     Example:
         sw.save(f"run/step-{opt.steps}", model, opt, loader, extras={"best": best}, keep=2)
     """
+    refuse_inside_unsharded("save()")
     world = current_world()
     control = world.control
     with control.propagating_errors("save()"):

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch import nn
 
+from shardwright.checkpoint.alone import is_whole
 from shardwright.distributed.world import world_rank
 from shardwright.engines.base import Engine, param_info_of
 from shardwright.engines.boundary import engine_of
@@ -30,8 +31,10 @@ def state_dict(model: nn.Module) -> dict[str, Any]:
     if not isinstance(model, nn.Module):
         raise ShardwrightError(f"state_dict() takes a model, not a {type(model).__name__}.")
     engines = engines_in(model)
-    if not engines:
-        return {} if world_rank() else map_tensors(dict(unwrap(model).state_dict()), lambda t: t.to("cpu", copy=True))
+    if not engines or is_whole(model):
+        if world_rank() and not is_whole(model):
+            return {}
+        return map_tensors(dict(unwrap(model).state_dict()), lambda t: t.to("cpu", copy=True))
     mesh, sharded = engines[0].mesh, any(engine.capabilities.shards_params for engine in engines)
     for engine in engines:
         refresh_records(engine)

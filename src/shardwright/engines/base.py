@@ -11,6 +11,7 @@ from torch import nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwright.distributed.mesh import Mesh
+from shardwright.engines.additions import Additions
 from shardwright.engines.buffers import Buffers
 from shardwright.engines.contents import Contents
 from shardwright.loading.place import Staged
@@ -70,6 +71,7 @@ class Engine:
     """Runs one model on the mesh. A subclass overrides what its library does otherwise."""
 
     gradient_state: GradientReports  # set before `wrap`
+    additions: Additions  # set before `wrap`
     changes: ChangeTracker  # set after `wrap`
     defers_reduction = False  # a backward pass without `sync` leaves each rank's own gradients
     holds_storage = False  # the weights must stay in the memory that the engine gave them
@@ -131,6 +133,9 @@ class Engine:
         """Runs a method that may not use the sharded parameters, and calls `before_gathering` if it turns out to."""
         raise NotImplementedError
 
+    def begin_gathering(self) -> None:
+        """Says that a method which `call_method` is running uses the parameters, in a way that no hook would see."""
+
     def abandon_forward(self) -> None:
         """Cleans up after a call that raised."""
 
@@ -176,10 +181,14 @@ class Engine:
 
     def restore_views(self) -> None:
         """Puts back the parameters that an assignment to `.data` has taken out of those buffers."""
-        for info, view in self.views.items():
-            if info.tensor.data_ptr() != view.data_ptr():
-                view.data.copy_(info.tensor.detach())
-                info.tensor.data = view
+        moved = [info for info, view in self.views.items() if info.tensor.data_ptr() != view.data_ptr()]
+        buffers = {id(self.views[info].untyped_storage()) for info in moved}
+        for info in moved:
+            if id(info.tensor.untyped_storage()) in buffers:  # another parameter's place, which may be written first
+                info.tensor.data = info.tensor.detach().clone()
+        for info in moved:
+            self.views[info].data.copy_(info.tensor.detach())
+            info.tensor.data = self.views[info]
 
     def gradient(self, info: ParamInfo) -> torch.Tensor | None:
         """Returns the local shard of `info.grad_spec` as a plain tensor, or None if this rank has none."""

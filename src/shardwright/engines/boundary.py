@@ -27,13 +27,16 @@ from shardwright.transforms.override import Override
 from shardwright.transforms.wrappers import unwrap
 
 _FORWARDS = (CALL, "forward", "generate")  # the calls that always use the parameters
-_ALONE = "Its weights are sharded, so every rank must run the model, also to evaluate or generate."
+_ALONE = (
+    "Its weights are sharded, so every rank must run the model, also to evaluate or generate. "
+    "To run it on one rank, enter `with sw.unsharded(model):` on all."
+)
 
 
 def refuse_copy(*_: Any) -> None:
     raise ShardwrightError(
         "a model with sharded weights cannot be copied or pickled: each rank holds only parts.",
-        "Use sw.EMA for an average, sw.export or sw.save to store it, or copy it before prepare().",
+        "Use sw.EMA for an average, sw.export or sw.save to store it, or copy it inside `with sw.unsharded(model):`.",
     )
 
 
@@ -219,7 +222,7 @@ class _Apply(_Guarded):
         if engine and engine.capabilities.shards_params:
             raise ShardwrightError(
                 "a model with sharded weights cannot be moved or cast after prepare().",
-                "Pass device= or precision= to prepare(); sw.state_dict() and sw.export() give whole CPU weights.",
+                "Pass device= or precision= to prepare(); sw.unsharded(model, device='cpu') gives whole CPU weights.",
             )
         boundary.device, boundary.param_dtypes = results[0].device, {result.dtype for result in results}
         if isinstance(vars(self.module).get("device"), torch.device):
