@@ -16,9 +16,11 @@ from shardwright._compat.modules import (
 from shardwright.distributed.mesh import Mesh
 from shardwright.distributed.sharding import Replicated
 from shardwright.engines import DDP, ENGINES, SINGLE, engine_class
+from shardwright.engines.additions import Additions
 from shardwright.engines.base import Engine, ParamInfo, all_engines, forget_alias, param_info_of
 from shardwright.engines.contents import survey_prepared
 from shardwright.engines.recurrent import hold_recurrent_weights
+from shardwright.engines.whole.generate import gather_once_in_generate
 from shardwright.errors import ShardwrightError, listing
 from shardwright.loading.place import Staged, place, stage
 from shardwright.log import dtype_text
@@ -42,8 +44,11 @@ def start_engine(kind: type[Engine], model: ModelPlan, plan: Plan, staged: Stage
         state = engine.gradient_state = GradientState(engine)
         if engine.holds_storage:
             hold_recurrent_weights(engine.module)
-        with state.hooks.taking_over(model.tensors):
+        engine.additions = Additions(model)
+        with state.hooks.taking_over(model.tensors), engine.additions.recording():
             engine.wrap(model, staged)
+            if engine.capabilities.shards_params:
+                gather_once_in_generate(engine)
     engine.changes = Changes(engine, model)
     return engine
 
