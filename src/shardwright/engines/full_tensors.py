@@ -8,9 +8,9 @@ import torch.distributed as dist
 from torch import nn
 
 from shardwright.distributed.mesh import Mesh
-from shardwright.engines.base import Engine, ParamInfo, param_info_of
+from shardwright.engines.base import ParamInfo, param_info_of
 from shardwright.engines.contents import survey_prepared
-from shardwright.nested import local_tensor, raw_bytes
+from shardwright.nested import is_dtensor, local_tensor, raw_bytes
 from shardwright.planning.tensor_info import TensorInfo
 
 
@@ -49,6 +49,35 @@ def gather_to_main(info: ParamInfo) -> torch.Tensor | None:
     return full
 
 
+def gather_to_all(info: ParamInfo) -> torch.Tensor:
+    """Returns a copy of the full parameter on every rank's device. All ranks call it."""
+    shard = info.engine.local_shard(info)
+    full = torch.zeros(info.shape, dtype=shard.dtype, device=info.engine.mesh.device)
+    place = info.spec.select(full)
+    place.copy_(shard.view(place.shape))
+    if info.spec.shards.size > 1:  # each byte is zero on all ranks but one, whatever the spec, so the sum is exact
+        dist.all_reduce(raw_bytes(full), group=info.spec.shards.group)
+    return full
+
+
+def sharded_info(value: object) -> ParamInfo | None:
+    """Returns the record of a sharded parameter, and None for any other value."""
+    info = param_info_of(value) if isinstance(value, torch.Tensor) else None
+    return info if info is not None and info.spec.is_sharded else None
+
+
+def is_shard(value: object) -> bool:
+    """Whether the value is a sharded parameter or its record, or a DTensor that was made from one."""
+    if isinstance(value, TensorInfo):
+        return value.spec.is_sharded
+    return isinstance(value, torch.Tensor) and (sharded_info(value) is not None or is_dtensor(value))
+
+
+def holds_shards(module: nn.Module) -> bool:
+    """Whether any parameter is sharded. The module may be a prepared model, a part of one, or hold some."""
+    return any(map(is_shard, module.parameters()))
+
+
 def entries(module: nn.Module) -> dict[str, Any]:
     """Returns the state dict of a model or submodule, with its record in place of each prepared parameter."""
     # A state dict hook may hand on a `detach()`, which is the full value only if the parameter is not sharded.
@@ -64,32 +93,18 @@ def entries(module: nn.Module) -> dict[str, Any]:
 def full_items(items: dict[str, Any]) -> Iterator[tuple[str, Any]]:
     """Yields the entries on the host, one at a time. All ranks iterate; only the main rank's values mean anything."""
     for key, value in items.items():
-        if isinstance(value, TensorInfo):
-            yield key, gather_to_main(value)
-        else:
-            yield key, local_tensor(value).to("cpu", copy=True) if isinstance(value, torch.Tensor) else value
+        yield key, full_value(value) if isinstance(value, (TensorInfo, torch.Tensor)) else value
+
+
+def full_value(value: ParamInfo | torch.Tensor) -> torch.Tensor | None:
+    """Returns a copy of the full tensor in the main rank's host memory. For a shard, all ranks call it."""
+    if isinstance(value, TensorInfo):
+        return gather_to_main(value)
+    if is_dtensor(value):
+        value = value.detach().full_tensor()  # type: ignore[attr-defined]
+    return local_tensor(value).to("cpu", copy=True)
 
 
 def write(info: ParamInfo, full: torch.Tensor) -> None:
     shard = info.engine.local_shard(info)
     shard.copy_(info.spec.select(full).reshape(shard.shape))
-
-
-def load_full_state_dict(engine: Engine, state: Any, strict: bool = True, assign: bool = False) -> Any:
-    """Does `load_state_dict` for a model with sharded parameters: each rank takes its shard of the full tensors."""
-    state, taken = dict(state), []
-    found = [(each, param_info_of(each.tensor)) for each in survey_prepared(engine.module)]
-    infos = {key: info for each, info in found if info and info.engine is engine for key in each.fqns}
-    for key, info in infos.items():
-        value = state.get(key)
-        if isinstance(value, torch.Tensor) and local_tensor(value).shape == value.shape == info.shape:
-            taken.append((info, local_tensor(state.pop(key)), key))
-    done = {key for *_, key in taken}
-    with engine.editing(), torch.no_grad():
-        report = nn.Module.load_state_dict(engine.module, state, strict=False)
-        report.missing_keys[:] = [key for key in report.missing_keys if key not in done]
-        if strict and (report.missing_keys or report.unexpected_keys):
-            raise RuntimeError(f"Error(s) in loading state_dict for {type(engine.module).__name__}: {report}")
-        for info, value, _ in taken:
-            write(info, value)
-    return report
