@@ -1,5 +1,7 @@
 """transformers and accelerate still note on a model what we read there. A rename would silently read as "nothing"."""
 
+import inspect
+
 import pytest
 import torch
 from accelerate.hooks import AlignDevicesHook, add_hook_to_module
@@ -49,3 +51,16 @@ def test_a_device_maps_hook_is_seen(offload):
     assert not pretrained.is_dispatched(layer)
     add_hook_to_module(layer, AlignDevicesHook("cpu", offload=offload))
     assert pretrained.is_dispatched(layer) and pretrained.is_offloaded(layer) == offload
+
+
+def test_an_added_adapter_and_unsaved_keys_are_seen(tmp_path):
+    peft, model = pytest.importorskip("peft"), gpt2()
+    model._keys_to_ignore_on_save = {"transformer.wpe.weight"}
+    model.save_pretrained(tmp_path)
+    (key,) = pretrained.unsaved_keys(model)
+    assert key in model.state_dict() and key.encode() not in (tmp_path / "model.safetensors").read_bytes()
+    assert pretrained.to_original_keys(model, model.state_dict()).keys() == model.state_dict().keys()
+    assert not pretrained.has_added_adapter(model)
+    model.add_adapter(peft.LoraConfig(fan_in_fan_out=True))
+    assert pretrained.has_added_adapter(model)
+    assert list(inspect.signature(getattr(peft.LoraModel, pretrained.ADAPT_LAYER)).parameters)[3] == "target"

@@ -10,6 +10,7 @@ import os
 import random
 import re
 import secrets
+import shutil
 import socket
 import time
 from collections.abc import Iterable, Iterator
@@ -100,10 +101,19 @@ def remove_abandoned(folder: Path, now: float) -> None:
     for draft in listed(folder):
         work.setdefault(_parse(draft)["owner"], []).append(draft)
     for files in work.values():
-        if is_abandoned(files[0], files, now):
-            for file in files:
-                with suppress(OSError):
-                    file.unlink()
+        with suppress(OSError):  # its owner is removing a folder
+            if is_abandoned(files[0], [*files, *(inner for file in files for inner in file.rglob("*"))], now):
+                for file in files:
+                    remove(file)
+
+
+def remove(draft: Path) -> None:
+    """Removes a draft, which may be a folder. It raises nothing, since that would hide why the work failed."""
+    with suppress(OSError):
+        if draft.is_dir() and not draft.is_symlink():
+            shutil.rmtree(draft)
+        else:
+            draft.unlink()
 
 
 @contextmanager

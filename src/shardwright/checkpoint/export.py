@@ -2,41 +2,50 @@
 
 import json
 import os
-import re
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors import SafetensorError
 from torch import nn
 
 from shardwright.checkpoint import drafts, folder, tensorfile
+from shardwright.checkpoint.adapters import has_adapter, write_adapters
 from shardwright.checkpoint.export_layout import ExportLayout, items_of, layout_of
+from shardwright.checkpoint.fetching import Fetch, run_on_main
+from shardwright.checkpoint.original_keys import model_without_values, with_original_keys
 from shardwright.checkpoint.reader import open_checkpoint, well_formed
+from shardwright.checkpoint.replacing import Replacement, replacing
+from shardwright.checkpoint.stand_in import parameter_sources, stand_in
 from shardwright.checkpoint.state import before_storing, engines_in
 from shardwright.checkpoint.tensorfile import TensorType
 from shardwright.distributed.world import current_world
-from shardwright.engines.full_tensors import gather_to_main
+from shardwright.engines.libraries import inherits
 from shardwright.errors import ShardwrightError, listing
-from shardwright.log import dtype_text, progress
-from shardwright.nested import local_tensor
+from shardwright.log import dtype_text, progress, warn
 from shardwright.options import values
-from shardwright.planning.tensor_info import TensorInfo
+from shardwright.transforms.wrappers import unwrap
 
 SHARD_BYTES = 5 * 10**9
 _STEMS = ("model", "adapter_model", "diffusion_pytorch_model")
 _CONFIGS = ("config.json", "generation_config.json", "adapter_config.json")
 
 
-def export(model: nn.Module, path: str | os.PathLike[str], dtype: torch.dtype | str | None = None) -> None:
+def export(
+    model: nn.Module, path: str | os.PathLike[str], dtype: torch.dtype | str | None = None, original_keys: bool = False
+) -> None:
     """Writes the weights as safetensors, in the layout that `from_pretrained` reads. Every rank calls it.
 
     Args:
-        model: A model, prepared or not, or one of its submodules. Of a peft model, the active adapter is written.
+        model: A model, prepared or not, a part of one, or a container of some. Of a model with peft adapters, those
+            are written, as its library saves them.
         path: A folder, or one file if it ends in `.safetensors`.
         dtype: What floating-point parameters are cast to. By default they stay as they are.
+        original_keys: Where transformers renames or fuses a checkpoint's tensors as it loads them, write the keys
+            that `save_pretrained` would, which serving engines read. By default they are the model's own.
 
     Returns:
         Nothing. The files are complete on the disk by then.
@@ -44,32 +53,38 @@ def export(model: nn.Module, path: str | os.PathLike[str], dtype: torch.dtype | 
     Example:
         sw.export(model, "tuned", dtype=torch.bfloat16)
     """
-    world = current_world()
-    with world.control.propagating_errors("export()"):
+    control = current_world().control
+    with control.propagating_errors("export()"):
         if not isinstance(model, nn.Module):
             raise ShardwrightError(f"export() takes a model first, not a {type(model).__name__}.")
         target = Path(values.path("path", path)).expanduser()
+        cast = None if dtype is None else values.dtype("dtype", dtype)
+        if not isinstance(original_keys, bool):
+            raise ShardwrightError(f"original_keys must be True or False, not {original_keys!r}.")
     before_storing(engines_in(model), "export()")
-    layout, items = layout_of(model), items_of(model)
-    with world.control.propagating_errors("export()"):
-        types = {key: TensorType(tuple(value.shape), value.dtype) for key, value in items.items()}
-        plan = _Export(layout, types, dtype, target)
+    module = unwrap(model)
+    is_adapter = has_adapter(module)
+    with control.propagating_errors("export()"):
+        sources = parameter_sources(module) if is_adapter else items_of(module)
 
-    def full_tensor(key: str) -> Any:
-        return gather_to_main(items[key]) if isinstance(items[key], TensorInfo) else local_tensor(items[key])
+    def write(fetch: Fetch) -> None:
+        if is_adapter:
+            with _writing(target) as replacement:
+                write_adapters(module, fetch, replacement, cast, target.name if _is_one_file(target) else None)
+            return
+        layout = layout_of(module)
+        types = {key: TensorType(tuple(value.shape), value.dtype) for key, value in sources.items()}
+        if original_keys and not layout.refusal and inherits(module, "transformers", "PreTrainedModel"):
+            layout, types, fetch = with_original_keys(stand_in(module, fetch), layout, types, fetch)
+        _Export(layout, types, cast, target).write(fetch)
 
-    tensors = map(full_tensor, plan.order())
-    with world.control.propagating_errors("export()"):
-        try:
-            if world.is_main:
-                plan.write(tensors)
-        finally:
-            for _ in tensors:  # the other ranks send their shards, also if the disk has failed
-                pass
+    run_on_main(control, "export()", sources, write)
 
 
-def export_checkpoint(source: Path, target: Path, dtype: Any = None, number: int = 0, ema: bool = False) -> Path:
-    """Exports in one process, with neither the model's code nor its library. Returns the checkpoint that it used."""
+def export_checkpoint(
+    source: Path, target: Path, dtype: Any = None, number: int = 0, ema: bool = False, original_keys: bool = False
+) -> Path:
+    """Exports in one process, without the model's code. Returns the checkpoint that it used."""
     if (found := folder.find(source)) is None:
         raise folder.absent(source, "Check the path.")
     with well_formed(found):
@@ -91,9 +106,36 @@ def export_checkpoint(source: Path, target: Path, dtype: Any = None, number: int
                 f"{found} was saved with trainable_only=True, and lacks {listing(missing)}.",
                 "Build the model, load() the checkpoint into it, and call sw.export().",
             )
-        plan = _Export(layout, types, dtype, target)
-        plan.write(checkpoint.full_tensor(names[key]) for key in plan.order())
+
+        def read(key: str) -> torch.Tensor:
+            return checkpoint.full_tensor(names[key])
+
+        fetch: Fetch = read
+        if original_keys and not layout.refusal and layout.stem == "model" and "config.json" in layout.configs:
+            model = model_without_values(layout.configs["config.json"])
+            layout, types, fetch = with_original_keys(model, layout, types, fetch)
+        _Export(layout, types, dtype, target).write(fetch)
     return found
+
+
+def _is_one_file(target: Path) -> bool:
+    return target.suffix == ".safetensors"
+
+
+@contextmanager
+def _writing(target: Path) -> Iterator[Replacement]:
+    """Yields the export's drafts, so that neither a failure nor a second job spoils an export."""
+    parent = target.parent if _is_one_file(target) else target
+    try:
+        with replacing(parent, by_name=_is_one_file(target)) as replacement:
+            yield replacement
+    except drafts.CannotRename as error:
+        raise ShardwrightError(
+            f"export() cannot write to {parent}: {error}, as a mounted S3 bucket cannot.",
+            "Export to a local disk, and copy the files here.",
+        ) from error
+    except (OSError, SafetensorError) as error:
+        raise ShardwrightError(f"export() cannot write to {parent} ({error}).", "Name another.") from error
 
 
 class _Export:
@@ -105,8 +147,8 @@ class _Export:
         if layout.stem not in _STEMS or not set(layout.configs) <= set(_CONFIGS):
             raise ShardwrightError("the checkpoint names files that no export has.", "Do not trust it.")
         dtype, weights = None if dtype is None else values.dtype("dtype", dtype), set(layout.weights)
-        self.layout, self.one_file = layout, target.suffix == ".safetensors"
-        self.folder, self.stem = (target.parent, target.stem) if self.one_file else (target, layout.stem)
+        self.layout, self.one_file = layout, _is_one_file(target)
+        self.target, self.stem = target, target.stem if self.one_file else layout.stem
         self.shards: list[dict[str, TensorType]] = [{}]
         self.sizes: Counter[torch.dtype] = Counter()
         room = SHARD_BYTES
@@ -120,52 +162,28 @@ class _Export:
             self.shards[-1][name], room = entry, room - size
             self.sizes[entry.dtype] += size
 
-    def order(self) -> list[str]:
-        return [self.layout.keys[name] for shard in self.shards for name in tensorfile.in_file_order(shard)]
-
-    def write(self, tensors: Iterator[torch.Tensor]) -> None:
-        """Writes drafts of its own first, so that neither a failure nor a second job spoils an export."""
-        count, stem, owner = len(self.shards), self.stem, drafts.new_owner()
+    def write(self, fetch: Fetch) -> None:
+        count, stem = len(self.shards), self.stem
         files = [f"{stem}-{i + 1:05d}-of-{count:05d}.safetensors" for i in range(count)]
         files = files if count > 1 else [f"{stem}.safetensors"]
         texts = {} if self.one_file else self.texts(files)
-        mine = {name: self.folder / drafts.name_for(name, owner) for name in (*files, *texts)}
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            drafts.remove_abandoned(self.folder, now=drafts.create(mine[files[0]]))
-            with progress("exporting", sum(self.sizes.values()), True) as advance:
-                for name, shard in zip(files, self.shards, strict=True):
-                    tensorfile.write_tensors(mine[name], shard, _next_file(tensors, shard, advance))
+        with _writing(self.target) as replacement, progress("exporting", sum(self.sizes.values()), True) as advance:
+            for name, shard in zip(files, self.shards, strict=True):
+                tensorfile.write_tensors(replacement.draft(name), shard, self.tensors(shard, fetch, advance))
             for name, text in texts.items():
-                mine[name].write_text(text)
-            with drafts.turn(self.folder, owner):
-                self.replace_earlier(mine)
-            folder.sync(self.folder)
-        except drafts.CannotRename as error:
-            raise ShardwrightError(
-                f"export() cannot write to {self.folder}: {error}, as a mounted S3 bucket cannot.",
-                "Export to a local disk, and copy the files here.",
-            ) from error
-        except OSError as error:
-            raise ShardwrightError(f"export() cannot write to {self.folder} ({error}).", "Name another.") from error
-        finally:
-            for draft in mine.values():
-                with suppress(OSError):  # which would hide why the export failed
-                    draft.unlink()
+                replacement.draft(name).write_text(text)
+        if "config.json" in texts and (self.target / "adapter_config.json").exists():
+            warn(
+                f"{self.target} also holds an adapter, which from_pretrained() will put on top of the exported "
+                "weights. Export a merged model to a folder of its own."
+            )
 
-    def replace_earlier(self, mine: dict[str, Path]) -> None:
-        if not all(draft.exists() for draft in mine.values()):
-            raise FileNotFoundError("another job took this export for dead, and cleared it")
-        for name, draft in mine.items():
-            with drafts.renaming():
-                draft.replace(self.folder / name)
-        if self.one_file:
-            return
-        # An earlier export in another number of shards would be read in place of this one.
-        earlier = re.compile(rf"{re.escape(self.stem)}(-\d{{5}}-of-\d{{5}})?\.safetensors(\.index\.json)?")
-        for file in list(self.folder.iterdir()):
-            if earlier.fullmatch(file.name) and file.name not in mine:
-                file.unlink()
+    def tensors(
+        self, shard: dict[str, TensorType], fetch: Fetch, advance: Callable[[int], None]
+    ) -> Iterator[torch.Tensor]:
+        for name in tensorfile.in_file_order(shard):
+            yield fetch(self.layout.keys[name])
+            advance(shard[name].nbytes)
 
     def texts(self, files: list[str]) -> dict[str, str]:
         configs = {name: json.loads(text) for name, text in self.layout.configs.items()}
@@ -177,12 +195,6 @@ class _Export:
             index = {"metadata": {"total_size": sum(self.sizes.values())}, "weight_map": places}
             configs[f"{self.stem}.safetensors.index.json"] = index
         return {name: json.dumps(config, indent=2, sort_keys=True) + "\n" for name, config in configs.items()}
-
-
-def _next_file(tensors: Iterator[torch.Tensor], shard: dict[str, Any], advance: Callable[[int], None]) -> Iterator[Any]:
-    for name in tensorfile.in_file_order(shard):
-        yield next(tensors)
-        advance(shard[name].nbytes)
 
 
 def _set_dtype(config: dict[str, Any], name: str) -> None:

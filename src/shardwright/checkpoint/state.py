@@ -19,7 +19,7 @@ def state_dict(model: nn.Module) -> dict[str, Any]:
     """Gathers the model's state dict on the main rank. With sharded parameters, every rank must call it.
 
     Args:
-        model: A model, prepared or not, or one of its submodules.
+        model: A model, prepared or not, a part of one, or a container of some.
 
     Returns:
         Full CPU tensors under the model's own keys on the main rank, and `{}` on the others.
@@ -58,4 +58,8 @@ def before_storing(engines: list[Engine], call: str) -> None:
     """Adopts the parameters that were added to the models, and raises on all ranks if they differ."""
     for engine in engines:
         adopt_new_parameters(engine)
+        if engine.capabilities.uses_dtensors:
+            # Listing the state dict frees what FSDP has gathered. The main rank may do that alone, so all free it now.
+            with engine.editing():
+                pass
     audit(engines, f"in {call}")
