@@ -16,10 +16,11 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from shardwright._compat import accelerate_state
 from shardwright.checkpoint.state import state_dict
-from shardwright.distributed.world import world_on, world_size
+from shardwright.distributed.world import current_world, world_on, world_size
 from shardwright.engines import DDP
 from shardwright.engines.base import param_info_of
-from shardwright.engines.boundary import boundary_of, engine_of, has_sharded_weights
+from shardwright.engines.boundary import boundary_of, engine_of
+from shardwright.engines.full_tensors import holds_shards
 from shardwright.integrations.accelerate import checkpoints, state
 from shardwright.integrations.accelerate.settings import TRANSLATED, deepspeed_plugin, translate, unsupported
 from shardwright.options import resolve
@@ -385,7 +386,32 @@ class Accelerator(accelerate.Accelerator):
         Example:
             weights = accelerator.get_state_dict(model)
         """
-        return state_dict(model) if has_sharded_weights(model) else self.unwrap_model(model).state_dict()
+        return state_dict(model) if holds_shards(model) else self.unwrap_model(model).state_dict()
+
+    def save_model(
+        self, model: nn.Module, save_directory: Any, max_shard_size: int | str = "10GB", safe_serialization: bool = True
+    ) -> None:
+        """Writes a model's weights as accelerate does. With sharded weights, every rank calls it.
+
+        Args:
+            model: A prepared model, or a part of one.
+            save_directory: The folder.
+            max_shard_size: The size of one file.
+            safe_serialization: False pickles the tensors.
+
+        Returns:
+            Nothing.
+
+        Example:
+            accelerator.save_model(model, "weights")
+        """
+        if not holds_shards(model):
+            return super().save_model(model, save_directory, max_shard_size, safe_serialization)
+        with current_world().control.propagating_errors("save_model()"):
+            if self.is_main_process:
+                super().save_model(model, save_directory, max_shard_size, safe_serialization)
+            else:  # given no weights, accelerate would remove the main rank's files as those of an earlier save
+                state_dict(model)
 
     def save_state(self, output_dir: Any = None, safe_serialization: bool = True) -> Path:
         """Writes a checkpoint, in our format, of all that is prepared or registered. Every rank calls it.
