@@ -57,6 +57,7 @@ def engines_in(model: nn.Module) -> list[Engine]:
 def before_storing(engines: list[Engine], call: str) -> None:
     """Adopts the parameters that were added to the models, and raises on all ranks if they differ."""
     for engine in engines:
+        engine.confirm_edits()
         adopt_new_parameters(engine)
         if engine.capabilities.uses_dtensors:
             # Listing the state dict frees what FSDP has gathered. The main rank may do that alone, so all free it now.
