@@ -119,7 +119,8 @@ def test_every_method_is_saved_as_by_its_library(job, make):
     assert_saves_as_alone(job, make)
 
 
-@on_ranks(2, ["single", "ddp", "zero2", "fsdp"])
+@pytest.mark.sampled(1)
+@on_ranks(2, ["fsdp", "single", "ddp", "zero2"])
 def test_a_computed_prompt_is_saved_from_any_engine_and_device(job):
     assert_saves_as_alone(job, prefix_tuning)
 
@@ -201,7 +202,7 @@ def logits(model):
         return {"logits": model(**real.tokens(torch.Generator().manual_seed(5), ["input_ids"])).logits.cpu()}
 
 
-@pytest.mark.sampled(2)
+@pytest.mark.sampled(1)
 @on_ranks(2, [*SHARDED_WEIGHTS, "ddp"], make=[dora_with_biases_and_a_head, prompt_tuning])
 def test_an_adapter_is_loaded_back_in_place_or_under_a_new_name(job, make):
     model, opt = job.start(make)

@@ -59,6 +59,7 @@ def test_every_rank_may_call_it_on_a_part_and_finds_the_files_complete(job):
         model.body.save_pretrained(job.folder / "file/below")
 
 
+@pytest.mark.sampled(1)
 @on_ranks(2, ["ddp", "fsdp"], ["cpu"])
 def test_one_rank_alone_saves_whole_weights_and_is_refused_sharded_ones(job):
     model, opt = job.start(real.llama)

@@ -43,8 +43,9 @@ def run_on_main(
                 f"{display_path(source.path)} is quantized and sharded, so {place} cannot write it.",
                 "Save a peft adapter alone.",
             )
-        control.broadcast(key)
-        full = full_value(source)
+        with patched(control, deadlock=None):  # now all ranks make the same calls
+            control.broadcast(key)
+            full = full_value(source)
         assert full is not None
         return full
 
