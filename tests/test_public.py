@@ -16,7 +16,7 @@ SIGNATURES = {
     "clip_grad_norm_": "target, max_norm",
     "device_of": "model",
     "explain": "*objects, world_size=None, **settings",
-    "export": "model, path, dtype=None",
+    "export": "model, path, dtype=None, original_keys=False",
     "gather": "value, loader=None",
     "load": "path, *objects, missing_ok=False",
     "mean": "value, weight=None",
@@ -39,7 +39,7 @@ FLAGS = {
     "launch": [*"--nproc --nnodes --node-rank --rdzv-endpoint --max-restarts -m --module".split(), *AS_FLAGS],
     "explain": ["--world-size", "--device-memory", "--json", *AS_FLAGS],
     "check": ["--engines", "--nproc", "--steps", "--timeout"],
-    "export": ["--dtype", "--model", "--ema"],
+    "export": ["--dtype", "--model", "--ema", "--original-keys"],
     "doctor": ["--nproc", "--json"],
 }
 PLAN = """

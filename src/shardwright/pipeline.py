@@ -5,6 +5,8 @@ from dataclasses import replace
 from typing import Any
 
 from shardwright.arguments import Arguments
+from shardwright.checkpoint.adapter_edits import guard_adapter_edits
+from shardwright.checkpoint.pretrained import guard_saving
 from shardwright.data import prepare_loader, tie_loaders
 from shardwright.distributed import rng
 from shardwright.distributed.control import digest
@@ -184,6 +186,8 @@ def _wrap(plan: Plan, staged: list[Staged]) -> None:
         has_params = any(info.kind == "parameter" for info in model.tensors)
         engine = start_engine(engine_class(plan.capabilities) if has_params else Engine, model, plan, shards)
         install(engine, model.compute, device, moves_inputs=not model.keeps_device_map)
+        guard_saving(engine)
+        guard_adapter_edits(engine)
         guard_other_optimizers()
 
 

@@ -94,12 +94,10 @@ def test_disable_adapter_works_in_the_very_first_forward(job):
 
 
 @on_ranks(2, SHARDED_WEIGHTS)
-def test_a_sharded_model_is_never_copied_or_saved_in_pieces(job):
+def test_a_sharded_model_is_never_copied(job):
     model, _ = job.start(real.llama)
     with refusal("sw.EMA"):
         copy.deepcopy(model)
-    with refusal("sw.export"):
-        model.save_pretrained(job.folder)
 
 
 @on_ranks(2, [engine for engine in ALL if engine not in SHARDED_WEIGHTS])

@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from importlib import import_module
-from types import FunctionType, MethodType
+from types import FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -143,7 +143,10 @@ class Gatherer:
 
     def release_all(self) -> None:
         """Releases the persistent parameters too."""
-        self._offload.partition_all_parameters()
+        # DeepSpeed would walk the live model, and fail at a parameter that was added to it.
+        own = SimpleNamespace(named_parameters=lambda recurse: enumerate(self._params), ds_external_parameters=tuple)
+        with patched(self._offload, module=own):
+            self._offload.partition_all_parameters()
 
     @property
     def gather_stream(self) -> torch.Stream:

@@ -17,8 +17,8 @@ from shardwright._compat.autograd import in_backward
 from shardwright._compat.module_calls import APPLY, CALL
 from shardwright.distributed.progress import FORWARD, tracker
 from shardwright.engines.base import Engine
-from shardwright.engines.full_tensors import load_full_state_dict
 from shardwright.engines.methods import StateDicts, methods_of
+from shardwright.engines.state_dicts import LoadStateDict, guard_state_dicts
 from shardwright.errors import ShardwrightError
 from shardwright.nested import map_tensors, move, tensors_in
 from shardwright.planning.dtypes import HALVES, Compute
@@ -28,13 +28,6 @@ from shardwright.transforms.wrappers import unwrap
 
 _FORWARDS = (CALL, "forward", "generate")  # the calls that always use the parameters
 _ALONE = "Its weights are sharded, so every rank must run the model, also to evaluate or generate."
-
-
-def refuse_copy(*_: Any) -> None:
-    raise ShardwrightError(
-        "a model with sharded weights cannot be copied or pickled: each rank holds only parts.",
-        "Use sw.EMA for an average, sw.export or sw.save to store it, or copy it before prepare().",
-    )
 
 
 class Boundary:
@@ -174,9 +167,9 @@ def _takes_synced_gpus(model: nn.Module) -> bool:
 class _Guarded(Override):
     """Stands in for one method of a prepared model."""
 
-    def __init__(self, module: nn.Module, name: str) -> None:
+    def __init__(self, module: nn.Module, name: str, boundary: Boundary | None = None) -> None:
         super().__init__(module, name)
-        self.boundary: Boundary = vars(module)[PREPARED]
+        self.boundary: Boundary = boundary or vars(module)[PREPARED]
 
 
 class _Entry(_Guarded):
@@ -227,30 +220,6 @@ class _Apply(_Guarded):
         return self.__wrapped__(change, *args, **kwargs)
 
 
-class _LoadStateDict(_Guarded):
-    """Lets a model with sharded parameters load full tensors."""
-
-    def __call__(self, state_dict: Any, strict: bool = True, assign: bool = False) -> Any:
-        engine = self.boundary.engine
-        if engine and assign:
-            raise ShardwrightError("load_state_dict(assign=True) would replace prepared weights.", "Leave assign out.")
-        if engine and engine.capabilities.shards_params:
-            return load_full_state_dict(engine, state_dict, strict)
-        return self.__wrapped__(state_dict, strict, assign)
-
-
-class _NeedsFullWeights(_Guarded):
-    """Refuses a method that would take shards for the weights, unless it is given the weights."""
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get("state_dict") is not None:
-            return self.__wrapped__(*args, **kwargs)
-        raise ShardwrightError(
-            f"{self.name}() would give this rank's shards, not the weights.",
-            "Call sw.export(model, path) or sw.state_dict(model), on every rank.",
-        )
-
-
 class _NoSync:
     """The `no_sync()` of DDP, on every engine. One that shards gradients reduces them anyway."""
 
@@ -270,9 +239,7 @@ def install(engine: Engine, compute: Compute, device: torch.device, moves_inputs
         _Entry(module, name)
     _ZeroGrad(module, "zero_grad")
     _Apply(module, APPLY)
-    _LoadStateDict(module, "load_state_dict")
-    if engine.capabilities.shards_params:
-        _refuse_shards_as_weights(engine)
+    guard_state_dicts(engine)
     if not hasattr(module, "no_sync"):
         vars(module)["no_sync"] = _NoSync(boundary)
     if moves_inputs:
@@ -284,23 +251,19 @@ def install(engine: Engine, compute: Compute, device: torch.device, moves_inputs
         vars(module)["device"] = device
 
 
-def _refuse_shards_as_weights(engine: Engine) -> None:
-    module = engine.module
-    for inner in module.modules():
-        if any(True for _ in inner.parameters(recurse=inner is module)):
-            vars(inner).update(__deepcopy__=refuse_copy, __reduce_ex__=refuse_copy)
-    if not engine.capabilities.uses_dtensors:
-        _NeedsFullWeights(module, "state_dict")
-    if hasattr(type(module), "save_pretrained"):
-        _NeedsFullWeights(module, "save_pretrained")
+def extend(boundary: Boundary, part: nn.Module) -> None:
+    """Sends calls of a part through the model's boundary too, for a part that takes the model's place."""
+    for name in (CALL, "forward", *methods_of(type(part))):
+        if not isinstance(vars(part).get(name), _Entry):
+            _Entry(part, name, boundary)
 
 
 def uninstall(module: nn.Module) -> None:
     """Makes a copy of a prepared model a plain one again."""
     for name, value in list(vars(module).items()):
-        if isinstance(value, (_Guarded, _NoSync, Boundary)):
+        if isinstance(value, (_Guarded, LoadStateDict, _NoSync, Boundary)):
             del vars(module)[name]
-            if isinstance(value, _Guarded) and value.earlier:
+            if isinstance(value, Override) and value.earlier:
                 vars(module)[name] = value.earlier
 
 
