@@ -16,7 +16,7 @@ def test_a_rank_can_join_the_collectives_of_a_module_that_it_does_not_run(job):
     fully_shard(layer, mesh=Mesh(sw.world("cpu"), job.size).device_mesh)
     root = fsdp.Root(layer)
     group = root.own_group
-    fsdp_control.before_all_gather(group, lambda: announced.append(group.is_unsharded()))
+    group.before_all_gather(lambda: announced.append(group.is_unsharded()))
     if job.rank == 0:
         layer(torch.ones(2)).sum().backward()
     else:

@@ -406,6 +406,40 @@ def test_a_model_that_edits_its_weights_in_forward(job):
     assert_same(job, loop(lambda m, x: plain_loss(m, x) + plain_loss(m, x * 2)), lambda: nn.Sequential(Capped(8, 5)))
 
 
+class EditsTheNextBlock(Net):
+    """Nothing reads a weight between the edit and the block's own forward."""
+
+    def forward(self, x):
+        self.blocks[0][0].weight.data.clamp_(-0.2, 0.2)
+        return super().forward(x)
+
+
+@on_ranks(2, ["fsdp"], DEVICES)
+def test_a_block_runs_on_what_its_parent_has_just_written(job):
+    assert_same(job, loop(), EditsTheNextBlock)
+
+
+@on_ranks(2, ["fsdp"], DEVICES)
+def test_a_script_that_prunes_resets_the_optimizers_state_too(job):
+    def prune(model, opt):
+        state = opt.state[model.head.weight]["momentum_buffer"]
+        state.mul_(on(MASK, state))
+        opt.state[model.stem.weight]["momentum_buffer"][3:5] = 0
+        for group in opt.param_groups:
+            group["lr"] = 0.1 / (1 + state.norm().item())
+
+    def program(model, opt, batches):
+        for x in batches:
+            plain_loss(model, x).backward()
+            opt.step()
+            opt.zero_grad()
+            prune(model, opt)
+            opt.load_state_dict(copy.deepcopy(opt.state_dict()))
+            prune(model, opt)
+
+    assert_same(job, program)
+
+
 @pytest.mark.slow
 @on_ranks(2, ["fsdp"], ["cpu"], timeout=200)
 def test_a_compiled_model_that_edits_its_weights_in_forward(job):

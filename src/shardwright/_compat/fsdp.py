@@ -59,6 +59,18 @@ class Parameter:
         self._param._setattr_on_modules = lambda value: wrapper(partial(register, value))
 
 
+class _Announcing(FSDPParamGroup):
+    """A class, since `ParameterGroup.before_unshard` sets and deletes the method on the instance."""
+
+    callbacks: list[Callable[[], None]]
+
+    def unshard(self, *args: Any, **kwargs: Any) -> None:
+        if self._all_gather_result is None and not self.is_unsharded:
+            for callback in self.callbacks:
+                callback()
+        super().unshard(*args, **kwargs)
+
+
 class ParameterGroup:
     """The parameters of one `fully_shard` call."""
 
@@ -101,6 +113,13 @@ class ParameterGroup:
     def wrap_reshard(self, wrapper: Wrapper) -> None:
         """Wraps freeing the unsharded parameters, which is also called if they are freed already."""
         self._group._to_sharded = partial(wrapper, self._group._to_sharded)
+
+    def before_all_gather(self, callback: Callable[[], None]) -> None:
+        """Adds a callback before each all-gather that FSDP starts for the group, prefetches included."""
+        if not isinstance(self._group, _Announcing):
+            self._group.__class__ = _Announcing
+            self._group.callbacks = []
+        self._group.callbacks.append(callback)
 
     def gather_after_current_stream(self) -> None:
         """Has the next all-gather, which runs on streams of its own, wait for the work that is queued so far."""
@@ -161,6 +180,8 @@ def _require_use(function: Any, *names: str) -> None:
 
 
 def check() -> None:
+    _require_use(FSDPParamGroup.unshard, "_all_gather_result", "is_unsharded")
+    _require_use(FSDPParamGroup._prefetch_unshard, "unshard")
     require_attributes(FSDPModule, "_get_fsdp_state")
     require_attributes(FSDPParamGroup, "is_unsharded", "_to_sharded", "_wait_all_gather_streams_on_event")
     _require_use(FSDPParamGroup.reshard, "_to_sharded")

@@ -1,34 +1,16 @@
-"""Starts FSDP's collectives where it would not by itself, and hears of an all-gather before it starts.
+"""Starts FSDP's collectives where it would not by itself.
 
 `fsdp.py` defines the terms.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from torch import nn
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
 from shardwright._compat.fsdp import ParameterGroup, _require_use
-
-
-class _Announcing(FSDPParamGroup):
-    """A class, since `ParameterGroup.before_unshard` sets and deletes the method on the instance."""
-
-    before_all_gather: Callable[[], None]
-
-    def unshard(self, *args: Any, **kwargs: Any) -> None:
-        if self._all_gather_result is None and not self.is_unsharded:
-            self.before_all_gather()
-        super().unshard(*args, **kwargs)
-
-
-def before_all_gather(group: ParameterGroup, callback: Callable[[], None]) -> None:
-    """Calls back before each all-gather that FSDP starts for the group, prefetches included."""
-    group._group.__class__ = _Announcing
-    group._group.before_all_gather = callback
 
 
 def join_all_gather(group: ParameterGroup) -> None:
@@ -61,7 +43,5 @@ def begin_backward_of(module: nn.Module) -> None:
 
 
 def check() -> None:
-    _require_use(FSDPParamGroup.unshard, "_all_gather_result", "is_unsharded")
-    _require_use(FSDPParamGroup._prefetch_unshard, "unshard")
     _require_use(FSDPParamGroup.post_backward, "reshard_after_backward", "_training_state")
     _require_use(FSDPState._pre_backward, "pre_backward", "_register_root_post_backward_final_callback")

@@ -73,7 +73,7 @@ def reconnect(tensor: torch.Tensor) -> None:
 def will_accumulate(node: torch.autograd.graph.Node) -> bool:
     """Whether the running pass adds to `.grad` through a leaf's node, which `torch.autograd.grad` does not."""
     try:
-        return torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+        return torch._C._will_engine_execute_node(node)
     except RuntimeError:  # its answer for a leaf whose gradient is returned
         return False
 

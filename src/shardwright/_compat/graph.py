@@ -8,11 +8,11 @@ from torch.autograd.graph import GradientEdge, Node
 
 from shardwright._compat.probes import require
 
-next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr  # type: ignore[attr-defined]  # of this thread
+next_node_number: Callable[[], int] = torch.autograd._get_sequence_nr  # of this thread
 
 
 def number_of(node: Node) -> int:
-    return node._sequence_nr()  # type: ignore[attr-defined]
+    return node._sequence_nr()
 
 
 def before_every_backward(callback: Callable[[list[Node]], None]) -> None:

@@ -13,8 +13,8 @@ from safetensors import SafetensorError
 from torch import nn
 
 from shardwright.checkpoint import drafts, folder, tensorfile
-from shardwright.checkpoint.alone import is_whole, ranks_that_store
 from shardwright.checkpoint.adapters import has_adapter, write_adapters
+from shardwright.checkpoint.alone import is_whole, ranks_that_store
 from shardwright.checkpoint.export_layout import ExportLayout, items_of, layout_of
 from shardwright.checkpoint.fetching import Fetch, run_on_main
 from shardwright.checkpoint.original_keys import model_without_values, with_original_keys

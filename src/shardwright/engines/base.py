@@ -1,7 +1,7 @@
 """The protocol that every engine implements. The defaults are those of an engine that keeps everything whole."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any, Protocol
@@ -220,6 +220,9 @@ class Engine:
     def stepping(self) -> AbstractContextManager[None]:
         """Surrounds an optimizer's step. Afterwards the model computes with the new values."""
         return nullcontext()
+
+    def present_state(self, state: Mapping[Any, Any], to_script: bool) -> None:
+        """Gives the tensors in an optimizer's state the class that the script, or else its step, works on."""
 
     # State, by weight
 

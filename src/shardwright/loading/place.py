@@ -15,8 +15,8 @@ from shardwright.distributed.control import digest
 from shardwright.distributed.fingerprint import compare
 from shardwright.distributed.mesh import Mesh
 from shardwright.errors import ShardwrightError
-from shardwright.loading.adapters import AdapterStarts
 from shardwright.loading import four_bit
+from shardwright.loading.adapters import AdapterStarts
 from shardwright.loading.files import Position, Stored, open_weights
 from shardwright.loading.fresh import check_fresh, find_fresh
 from shardwright.loading.initialize import initialize

@@ -34,6 +34,8 @@ from shardwright.step.edit_guard import EditGuard
 from shardwright.step.exchange import Parcel, from_owners, to_owners
 from shardwright.step.sharded_state import from_dtensors, from_plain_shards
 
+_MEMBERS: tuple[str, ...] = ("params", "param_names")  # the entries of a group that list its tensors
+
 
 @dataclass(eq=False, kw_only=True)
 class Slot:
@@ -265,9 +267,9 @@ class Owners:
     def _holding_stand_ins(self, filled: list[Slot], in_step: bool) -> Iterator[None]:
         optimizer = self.optimizer
         groups, state = optimizer.param_groups, optimizer.state
-        before = [{name: group[name] for name in ("params", "param_names") if name in group} for group in groups]
+        before = [{name: group[name] for name in _MEMBERS if name in group} for group in groups]
         mine = {slot.info.tensor: slot.stand_in for slot in self.slots.values() if slot.is_mine}
-        theirs = {stand_in: param for param, stand_in in mine.items()}
+        theirs: dict[Any, torch.Tensor] = {stand_in: param for param, stand_in in mine.items()}
         optimizer.state = defaultdict(dict, {mine.get(key, key): value for key, value in state.items()})
         busy = {slot.group for slot in filled if slot.is_mine and slot.gradient() is not None}
         idle = {slot.group for slot in filled if slot.gradient() is not None} - busy

@@ -64,8 +64,9 @@ def rebind(optimizer: Optimizer, options: Options, given: set[str], mesh: Mesh, 
         _share_state(optimizer, mesh)
         vars(optimizer)["_stepper"] = Stepper(optimizer, Window(mine, mesh, loaders), _bind_again)
         kind: Any = type(optimizer)
-        optimizer.__class__ = prepared_class(PreparedOptimizer, kind)
-        follow_methods(type(optimizer), kind)
+        prepared: Any = prepared_class(PreparedOptimizer, kind)
+        optimizer.__class__ = prepared
+        follow_methods(prepared, kind)
     _bind(optimizer)
 
 

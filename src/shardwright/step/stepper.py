@@ -78,6 +78,11 @@ class Stepper:
         self.owners.gather_state(has_plain_shards)
         with self.owners.placed():
             optim_shards.conform(self.optimizer)
+        self.present_state(to_script=not self.exposed)
+
+    def present_state(self, to_script: bool) -> None:
+        for engine in self.window.members:
+            engine.present_state(vars(self.optimizer).get("state", {}), to_script)
 
     def step(self, inner: Callable[..., Any], closure: Callable[[], Any] | None, args: Any, kwargs: Any) -> Any:
         """Runs one call of `step()`. `inner` is the optimizer's own step."""
@@ -210,6 +215,8 @@ class Stepper:
         for engine in self.window.members:
             engine.restore_views()
             stack.enter_context(engine.stepping())
+        self.present_state(to_script=False)
+        stack.callback(self.present_state, to_script=True)
         if self.swaps:
             stack.enter_context(optim_shards.swapped(self.optimizer, self.owners.slots, in_step))
         stepping.append(self.optimizer)
@@ -240,6 +247,7 @@ class Stepper:
     def resume(self, steps: int, loss_scale: dict[str, Any] | None) -> None:
         window = self.window
         window.resume(steps)
+        self.present_state(to_script=True)
         self.optimizer.zero_grad()
         vars(self.optimizer)[STEP_WAS_CALLED] = steps > 0
         if window.scaler and loss_scale:

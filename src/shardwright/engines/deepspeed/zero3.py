@@ -19,8 +19,8 @@ from shardwright.engines.collective_order import CollectiveOrder
 from shardwright.engines.deepspeed.common import Zero, config_for
 from shardwright.engines.deepspeed.gathered import GatheredCopies
 from shardwright.engines.deepspeed.methods import MethodCall
-from shardwright.engines.side_entries import SideEntries
 from shardwright.engines.methods import lost_edit
+from shardwright.engines.side_entries import SideEntries
 from shardwright.loading.place import Staged, set_data
 from shardwright.paths import display_path
 from shardwright.planning.plan import ModelPlan

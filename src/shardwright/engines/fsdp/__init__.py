@@ -4,7 +4,7 @@ A parameter that FSDP cannot shard, such as a scalar, is *replicated*: every ran
 """
 
 import warnings
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -279,6 +279,9 @@ class Fsdp(Engine):
         # The optimizer may also hold plain tensors, of another model or of none.
         with implicit_replication(), self.loop.stock_dtensors():
             yield
+
+    def present_state(self, state: Mapping[Any, Any], to_script: bool) -> None:
+        self.loop.present_state(state, to_script)
 
     @contextmanager
     def editing(self) -> Iterator[None]:

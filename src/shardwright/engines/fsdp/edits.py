@@ -37,6 +37,7 @@ class Edits:
         for group in groups:
             group.on_first_gather = partial(self._watch_group, group)
             group.managed.wrap_reshard(partial(self._reshard, group))
+            group.managed.before_all_gather(partial(self._keep_copies, group))
 
     def _watch_group(self, group: Group) -> None:
         self.unsharded |= {info: StorageWatch(param) for info, param in group.unsharded.items()}

@@ -78,7 +78,7 @@ class Group:
     def take_turns(self, turns: Turns) -> None:
         """From now on, each of the group's collectives waits until all ranks have chosen it."""
         self.turns = turns
-        fsdp_control.before_all_gather(self.managed, partial(turns.before_gather, self))
+        self.managed.before_all_gather(partial(turns.before_gather, self))
 
     def join_gather(self) -> None:
         """Sends this rank's shards to the ranks that need the group."""

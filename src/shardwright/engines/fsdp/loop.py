@@ -5,8 +5,9 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
@@ -23,7 +24,7 @@ from shardwright.engines.fsdp.edits import Edits
 from shardwright.engines.fsdp.groups import Group
 from shardwright.engines.fsdp.layout import Layout
 from shardwright.engines.fsdp.quantized import refuse_edit
-from shardwright.engines.fsdp.tensors import ShardedTensor, Source, adopt
+from shardwright.engines.fsdp.tensors import ShardedTensor, Source, adopt, is_alike
 from shardwright.errors import ShardwrightError, listing
 from shardwright.paths import display_path
 
@@ -106,6 +107,19 @@ class Loop:
             for param in params:
                 param.__class__ = ShardedTensor
             self.note_writes()
+
+    def present_state(self, state: Mapping[Any, Any], to_script: bool) -> None:
+        """Lets the script treat optimizer state that is sharded like its weight as it treats the weight."""
+        for weight in self.weights.values():
+            param = weight.param
+            for value in state.get(param, {}).values():
+                if not to_script and type(value) is ShardedTensor:
+                    value.__class__ = DTensor  # type: ignore[assignment]
+                elif to_script and type(value) is DTensor:
+                    if layout := vars(value).get("shard_layout"):
+                        adopt(value, layout)
+                    elif is_alike(value, param):
+                        adopt(value, param.shard_layout)
 
     # Gradients of what the loop has computed from the parameters
 

@@ -118,7 +118,8 @@ class _IgnoresOwnView(Override):
     """On the CPU, peft's DoRA assigns the weight that it has read to its layer again. The layer keeps what it has."""
 
     def __call__(self, name: str, param: Any) -> None:
-        info = param_info_of(param) if isinstance(param, _gathered_class()) else None
+        is_view = isinstance(param, _gathered_class())
+        info = param_info_of(param) if is_view else None
         if info is None or (self.module, name) not in info.owners:
             self.__wrapped__(name, param)
 
@@ -165,7 +166,7 @@ class Params4bit(DTensor):
     packing: Packing
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         attribute = func.__self__.__name__ if name in ("__get__", "__set__") else None
         if name in _METADATA_METHODS or (attribute and attribute not in _VALUE_ATTRIBUTES):
