@@ -66,7 +66,9 @@ def test_the_commands_exist(code):
 def test_the_links_lead_somewhere(page):
     for path, anchor in re.findall(r"\]\(([^)#]+)#?([^)]*)\)", page.read_text()):
         assert (page.parent / path).exists(), path
-        assert not anchor or f"# {anchor.replace('-', ' ')}\n" in (page.parent / path).read_text().lower()
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", (page.parent / path).read_text().lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
 
 
 def test_every_option_and_name_is_listed_and_every_message_is_ours():

@@ -38,14 +38,17 @@ OPTIONS = {
 AS_FLAGS = [f"--{name.replace('_', '-')}" for name in OPTIONS]
 FLAGS = {
     "launch": [*"--nproc --nnodes --node-rank --rdzv-endpoint --max-restarts -m --module".split(), *AS_FLAGS],
-    "explain": ["--world-size", "--device-memory", "--json", *AS_FLAGS],
+    "explain": [
+        *"--world-size --device-memory --json --quantize --double-quant --lora-rank --lora-targets".split(),
+        *AS_FLAGS,
+    ],
     "check": ["--engines", "--nproc", "--steps", "--timeout"],
     "export": ["--dtype", "--model", "--ema", "--original-keys"],
     "doctor": ["--nproc", "--json"],
 }
 PLAN = """
-    engine zero_stage reason precision world_size device device_memory parameters trained_parameters optimizers blocks
-    registered cast moved memory fits engines warnings
+    engine zero_stage reason precision world_size device device_memory parameters trained_parameters four_bit optimizers
+    blocks registered cast moved memory gathered fits engines warnings
 """.split()
 
 

@@ -12,7 +12,6 @@ from shardwright.engines.boundary import engine_of
 def test_only_that_modules_parameters_are_gathered(job):
     model = job.prepare(nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2)))
     engine = engine_of(model)
-    engine.set_guard(False)
     for _ in range(2):
         begin_backward_of(engine.gatherer, model[1])
     assert [is_released(param) for param in model.parameters()] == [True, True, False, False]

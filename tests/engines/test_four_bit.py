@@ -254,6 +254,42 @@ def test_a_pretrained_model_with_dora_trains_generates_resumes_and_exports(job):
     assert_close(peft.PeftModel.from_pretrained(base(), job.folder / "adapter").state_dict(), alone.state_dict())
 
 
+@pytest.mark.filterwarnings("ignore:Merge lora module")
+@on_ranks(2, ["fsdp"], ["cpu"], where=["on the shards", "on rank 0, unsharded"])
+def test_an_adapter_is_merged_into_the_base_which_is_then_saved(job, where):
+    base = functools.partial(real.four_bit_llama, pretrained(job), torch.bfloat16, use_double_quant=True)
+
+    def make():
+        return real.lora_of(base())
+
+    model, alone = job.prepare(job.build(make)), exact_inference(job.build_alone(make).merge_and_unload())
+    if where == "on the shards":
+        model.merge_and_unload().save_pretrained(job.folder / "merged")
+    else:
+        with sw.unsharded(model):
+            if job.rank == 0:
+                model.merge_and_unload().save_pretrained(job.folder / "merged")
+    assert_same_state(job, model.get_base_model(), alone, 0)
+    assert_same_state(job, real.four_bit_llama(job.folder / "merged", torch.bfloat16), alone, 0)
+    tokens = torch.tensor([[5, 6, 7]])
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):  # which `prepare` chose for the fp32 adapters
+        expected = alone(tokens).logits
+        assert not torch.equal(expected, base()(tokens).logits)
+        assert torch.equal(model(tokens).logits, expected)
+
+
+@on_ranks(2, ["fsdp"], ["sim"])
+def test_inside_unsharded_a_weight_is_ordinary_and_must_stay_quantized(job):
+    model, alone = job.prepare(job.build(quantized)), job.build_alone(quantized)
+    with sw.unsharded(model, device="cpu"):
+        assert type(model.head.weight) is bnb.nn.Params4bit
+        for each in (model, alone):
+            each.blocks[2].base.weight.quant_state.absmax.mul_(2)
+    with refusal("model.head.weight was dequantized", "It was undone"), sw.unsharded(model):
+        model.head.weight = nn.Parameter(torch.ones(8, WIDTH), requires_grad=False)
+    assert_same_state(job, model, alone, 0)
+
+
 @on_ranks(2, ["fsdp", "ddp"], ["cpu"])
 def test_a_prequantized_checkpoint_trains_in_bf16_and_its_biases_keep_their_dtype(job):
     half = torch.bfloat16

@@ -107,7 +107,7 @@ def test_adapters_on_a_meta_base(job):
     with sw.world(job.device_type).main_first():
         base.save_pretrained(job.folder) if job.rank == 0 else None
     with torch.device("meta"):
-        model = real.lora()
+        model = real.lora_of(real.llama(), init_lora_weights=True)
     model, opt = job.prepare(model, sgd(model), weights=job.folder)
     torch.testing.assert_close(model(**job.batch(base)).loss.cpu(), base(**job.batch(base)).loss)
     job.run(model, opt)

@@ -1,9 +1,12 @@
 """Inside `sw.unsharded`, one rank alone may store the model with our own calls."""
 
+import time
+
 from safetensors.torch import load_file
 
 import shardwright as sw
 from harness import assert_close, on_ranks, refusal, train_alone
+from zoo import real
 from zoo.plain import Net
 
 
@@ -42,3 +45,17 @@ def test_checkpoints_and_averages_stay_outside(job):
             with refusal("inside sw.unsharded()", "out of the block"):
                 call()
     job.assert_weights(model, train_alone(Net, job.size))
+
+
+@on_ranks(2, ["ddp", "fsdp", "zero3"], ["cpu"])
+def test_save_pretrained_writes_once_whether_all_call_it_or_one(job):
+    model = job.prepare(job.build(real.llama))
+    with sw.unsharded(model):
+        model.model.norm.weight.data.fill_(job.rank + 2)
+        time.sleep(0.3 * job.rank)  # the last to write would win
+        model.save_pretrained(job.folder / "all")
+    assert load_file(job.folder / "all/model.safetensors")["model.norm.weight"].eq(2).all()
+    with sw.unsharded(model):
+        if job.rank == 1:
+            model.save_pretrained(job.folder / "alone")
+    assert_close(*(load_file(job.folder / name / "model.safetensors") for name in ("alone", "all")), 0)

@@ -137,7 +137,9 @@ def test_the_scripts_own_grad_scaler(job, case):
 def test_an_optimizer_that_fsdp_cannot_run_is_refused_prepared_or_not(job, case):
     optimizer, prepared = case
     model = job.prepare(job.build(Net))
-    with refusal("cannot run this", "Leave out fused=True" if optimizer is fused else "Pass it to prepare()"):
+    with refusal(
+        "cannot run this", "Leave out fused=True" if optimizer.__name__ == "fused" else "Pass it to prepare()"
+    ):
         job.run(model, job.prepare(optimizer(model)) if prepared else optimizer(model))
 
 

@@ -91,7 +91,7 @@ def loss_of_any(model, batch):
 
 def lora_of(base, **settings):
     peft = pytest.importorskip("peft")
-    config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False, **settings)
+    config = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], **{"init_lora_weights": False, **settings})
     return _with_batch(peft.get_peft_model(base, config), tokens)
 
 

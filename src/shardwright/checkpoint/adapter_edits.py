@@ -24,8 +24,9 @@ from shardwright.engines.base import Engine, ParamInfo
 from shardwright.engines.boundary import Boundary, boundary_of, extend
 from shardwright.engines.full_tensors import entries, gather_to_all, holds_shards, sharded_info, write
 from shardwright.engines.libraries import inherits
+from shardwright.engines.whole.values import whole_parameter
 from shardwright.errors import ShardwrightError
-from shardwright.paths import display_path
+from shardwright.planning.four_bit import Packing
 from shardwright.planning.tensor_info import TensorInfo
 from shardwright.step.changes import changes_of
 from shardwright.transforms.override import Override
@@ -72,11 +73,6 @@ class _Merge(_Guard):
         infos = _sharded_in(self.module)
         if not infos or self.boundary.inside or in_backward():  # a layer may merge for one forward, while gathered
             return self.__wrapped__(*args, **kwargs)
-        if quantized := [info for info in infos if info.format.library_owned]:
-            raise ShardwrightError(
-                f"{display_path(quantized[0].path)} is quantized and sharded, so no adapter can be merged into it.",
-                "sw.export the adapter, and merge it into a base model that is not prepared.",
-            )
         hint = "Merge on every rank, or on one inside `with sw.unsharded(model):`."
         require_all_ranks(infos[0].engine.mesh.control, "merging an adapter", hint)
         with torch.inference_mode(False), torch.no_grad(), _with_full_weights(self.module, infos):
@@ -112,7 +108,7 @@ def _full_copy(module: nn.Module, device: torch.device, _memo: Any) -> nn.Module
         info = sharded_info(params[key])
         return gather_to_all(info).cpu() if info else fetch_locally(params[key])
 
-    twin = stand_in(module, fetch)
+    twin = stand_in(module, fetch, with_four_bit=True)
     del vars(twin)["to"]
     for inner in twin.modules():
         vars(inner).pop("__deepcopy__", None)
@@ -125,7 +121,7 @@ class _Adapt(_Guard):
     def __call__(self, config: Any, adapter_name: str, target: nn.Module, *args: Any, **kwargs: Any) -> Any:
         adapt: Callable[[], Any] = partial(self.__wrapped__, config, adapter_name, target, *args, **kwargs)
         infos = _sharded_in(target)
-        if not infos or any(info.format.library_owned for info in infos):
+        if not infos:
             return adapt()
         with torch.inference_mode(False), torch.no_grad(), _with_full_weights(target, infos):
             return adapt()
@@ -138,7 +134,7 @@ def _sharded_in(module: nn.Module) -> list[ParamInfo]:
 @contextmanager
 def _with_full_weights(layer: nn.Module, infos: list[ParamInfo]) -> Iterator[None]:
     """Gives the layer's modules plain parameters inside the block, and writes their values to the shards after it."""
-    full = {info: nn.Parameter(gather_to_all(info), info.tensor.requires_grad) for info in infos}
+    full = {info: whole_parameter(info, gather_to_all(info)) for info in infos}
     tables = {module: parameter_table(module) for module in layer.modules()}
     slots = {module: {name: sharded_info(param) for name, param in table.items()} for module, table in tables.items()}
     for module, table in tables.items():
@@ -153,7 +149,7 @@ def _with_full_weights(layer: nn.Module, infos: list[ParamInfo]) -> Iterator[Non
             for name, param in parameter_table(module).items():
                 if param is not before[module].get(name):
                     info = slots[module].get(name)
-                    if info and param is not None and param.shape == info.shape:
+                    if info and param is not None and _can_replace(param, info):
                         values[info] = param
                     else:
                         table[name] = param
@@ -162,7 +158,13 @@ def _with_full_weights(layer: nn.Module, infos: list[ParamInfo]) -> Iterator[Non
             for engine in dict.fromkeys(info.engine for info in infos):
                 stack.enter_context(engine.editing())
             for info, value in values.items():
-                write(info, value.detach())
+                if info.packing:
+                    info.packing = Packing.of(value)
+                write(info, info.packing.to_bytes(value) if info.packing else value.detach())
+
+
+def _can_replace(param: torch.Tensor, info: ParamInfo) -> bool:
+    return info.packing.takes(param) if info.packing else param.shape == info.shape
 
 
 class _Keys(_Guard):

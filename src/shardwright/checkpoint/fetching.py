@@ -12,7 +12,6 @@ from shardwright.engines.base import ParamInfo, param_info_of
 from shardwright.engines.full_tensors import full_value, is_shard
 from shardwright.errors import ShardwrightError
 from shardwright.nested import local_tensor
-from shardwright.paths import display_path
 from shardwright.planning.tensor_info import TensorInfo
 
 Source = ParamInfo | torch.Tensor
@@ -38,11 +37,6 @@ def run_on_main(
         source = sources[key]
         if key not in sharded:
             return fetch_locally(source)
-        if isinstance(source, TensorInfo) and source.format.library_owned:
-            raise ShardwrightError(
-                f"{display_path(source.path)} is quantized and sharded, so {place} cannot write it.",
-                "Save a peft adapter alone.",
-            )
         with patched(control, deadlock=None):  # now all ranks make the same calls
             control.broadcast(key)
             full = full_value(source)

@@ -19,6 +19,7 @@ import torch
 from torch import nn
 
 from shardwright.checkpoint import drafts
+from shardwright.checkpoint.adapters import has_adapter
 from shardwright.checkpoint.fetching import Fetch, Source, fetch_locally, run_on_main, source_of
 from shardwright.checkpoint.replacing import replacing
 from shardwright.checkpoint.stand_in import deferred, parameter_sources, stand_in
@@ -57,6 +58,8 @@ def _is_from_library(module: nn.Module, name: str) -> bool:
 
 class _Save(Override):
     """Stands in for a method that writes the module into a folder."""
+
+    stays_when_unsharded = True  # so that ranks which all call it do not write the same files at once
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         is_sharded = holds_shards(self.module)
@@ -153,7 +156,8 @@ class _Call:
         return False
 
     def save_stand_in(self, fetch: Fetch) -> dict[str, int]:
-        return self.save(getattr(stand_in(self.module, fetch), self.name))
+        reads_base = not has_adapter(self.module) and self.argument("state_dict") is None
+        return self.save(getattr(stand_in(self.module, fetch, with_four_bit=reads_base), self.name))
 
     def save(self, method: Callable[..., Any]) -> dict[str, int]:
         folder = self.folder

@@ -10,7 +10,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from functools import partial
 from types import MethodType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -18,10 +18,13 @@ from torch import nn
 from shardwright._compat.modules import FORWARD_HOOK_TABLES, parameter_table, replace_parameter_table
 from shardwright._compat.subclasses import name_of, subclasses_disabled
 from shardwright.checkpoint.fetching import Fetch, Source, source_of
-from shardwright.engines.full_tensors import is_shard
+from shardwright.engines.base import ParamInfo
+from shardwright.engines.full_tensors import is_shard, sharded_info
 from shardwright.engines.libraries import inherits
 from shardwright.engines.state_dicts import refuse_copy
+from shardwright.errors import ShardwrightError
 from shardwright.nested import tensors_in
+from shardwright.paths import display_path
 from shardwright.planning.formats import DENSE, format_of
 from shardwright.planning.survey import PREPARED
 from shardwright.transforms.override import Override
@@ -86,11 +89,17 @@ def parameter_sources(model: nn.Module) -> dict[str, Source]:
     return {key: source_of(param) for key, param in model.named_parameters()}
 
 
-def stand_in(model: nn.Module, fetch: Fetch) -> Any:
-    """Returns the model's stand-in. Buffers, configs and quantized parameters that are whole are the model's own."""
+def stand_in(model: nn.Module, fetch: Fetch, with_four_bit: bool = False) -> Any:
+    """Returns the model's stand-in. Buffers, configs and quantized parameters that are whole are the model's own.
+
+    A sharded 4-bit weight cannot be deferred, since its layer reads its scales. `with_four_bit` fetches those now.
+    """
     copies: dict[int, Any] = {}
     for key, param in model.named_parameters():
-        if is_shard(param) or format_of(param) is DENSE:
+        if (info := sharded_info(param)) and info.packing:
+            unread = deferred(info, partial(_refuse_bytes, info), requires_grad=False)
+            copies[id(param)] = info.packing.from_bytes(fetch(key)) if with_four_bit else unread
+        elif is_shard(param) or format_of(param) is DENSE:
             like = source_of(param) if is_shard(param) else param
             copies[id(param)] = deferred(like, partial(fetch, key), param.requires_grad)
     modules = [module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)]
@@ -111,6 +120,13 @@ def stand_in(model: nn.Module, fetch: Fetch) -> Any:
     if twin is not model:
         vars(twin)["to"] = partial(_move, twin)
     return twin
+
+
+def _refuse_bytes(info: ParamInfo) -> NoReturn:
+    raise ShardwrightError(
+        f"{display_path(info.path)} is a sharded 4-bit weight, which cannot be saved with an adapter.",
+        "Save it inside `with sw.unsharded(model):`.",
+    )
 
 
 def own_class(module: nn.Module) -> type[nn.Module]:

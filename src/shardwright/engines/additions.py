@@ -30,7 +30,7 @@ class Additions:
         self.by_module: dict[nn.Module, Added] = {}
         # DeepSpeed keeps its state among the script's own attributes of a parameter.
         self.param_attributes: dict[TensorInfo, dict[str, Any]] = {
-            info: dict(vars(info.tensor)) for info in model.tensors if vars(info.tensor)
+            info: dict(vars(info.tensor)) for info in model.tensors if vars(info.tensor) and not info.packing
         }
         # Those that `prepare` has placed, and that `model.to()` would miss.
         self.loose_tensors: list[torch.Tensor] = [info.tensor for info in model.tensors if info.kind == "tensor"]

@@ -170,6 +170,8 @@ def _takes_synced_gpus(model: nn.Module) -> bool:
 class _Guarded(Override):
     """Stands in for one method of a prepared model."""
 
+    stays_when_unsharded = True
+
     def __init__(self, module: nn.Module, name: str, boundary: Boundary | None = None) -> None:
         super().__init__(module, name)
         self.boundary: Boundary = boundary or vars(module)[PREPARED]

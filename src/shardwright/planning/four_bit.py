@@ -141,9 +141,9 @@ class Packing:
             f"{dtype_text(self.storage)}, with codebook {digest((self.codebook, self.nested_codebook)) % 16**4:04x}"
         )
 
-    def can_become(self, other: "Packing") -> bool:
-        """Whether the other's bytes can take the place of this one's. Merging an adapter may widen the dense dtype."""
-        return replace(other, dtype=self.dtype) == self
+    def takes(self, weight: Any) -> bool:
+        """Whether the weight's bytes can take the place of this one's. Merging an adapter may widen the dense dtype."""
+        return is_four_bit(weight) and not is_waiting(weight) and replace(Packing.of(weight), dtype=self.dtype) == self
 
     def split(self, data: torch.Tensor) -> list[torch.Tensor]:
         """Returns the bytes of each part, as views."""

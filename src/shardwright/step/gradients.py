@@ -136,6 +136,7 @@ class GradientState:
     def reattach(self, info: ParamInfo) -> None:
         """Hooks a weight whose shape or dtype has changed, for which autograd makes a new node."""
         if self.nodes.pop(info.index, None) is not None:
+            self.hooks.drop_leaves(info)
             self.attach(info, info.tensor)
 
     def require_hooks(self, indexes: Iterable[int]) -> None:

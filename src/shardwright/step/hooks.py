@@ -139,6 +139,10 @@ class HookRegistry:
                 self.listen(hooks)
         hooks.connect()
 
+    def drop_leaves(self, info: ParamInfo) -> None:
+        """Lets go of the parameter's autograd nodes. Autograd makes a new one only once nothing holds the old."""
+        self.params[info].leaves.clear()
+
     def announce(self) -> None:
         if self.has_peers:
             HookRegistry.has_news = True

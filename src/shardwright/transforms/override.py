@@ -8,6 +8,8 @@ from torch import nn
 class Override:
     """Stands in for one method of one module. Unlike a closure, it follows the module through copies and pickles."""
 
+    stays_when_unsharded = False  # if not, the class's own method takes its place inside `unsharded`
+
     def __init__(self, module: nn.Module, name: str) -> None:
         self.module, self.name, self.earlier = module, name, vars(module).get(name)
         vars(module)[name] = self

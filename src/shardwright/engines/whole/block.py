@@ -26,6 +26,7 @@ from shardwright.engines.whole.weights import Weight
 from shardwright.errors import ShardwrightError, listing
 from shardwright.nested import raw_bytes
 from shardwright.paths import display_path
+from shardwright.planning.four_bit import Packing
 
 _PLACE, _END = "sw.unsharded()", "the end of sw.unsharded()"
 _ENTER_ON_ALL = "Every rank must enter the block. Put the `if` on the rank inside it."
@@ -42,6 +43,7 @@ class _Report:
     touched: set[int] = field(default_factory=set)  # weights that may have been edited
     toggled: set[int] = field(default_factory=set)  # weights that were frozen or unfrozen
     cleared: set[int] = field(default_factory=set)  # weights whose training gradient was set to None
+    packings: dict[int, Packing] = field(default_factory=dict)  # of 4-bit weights, which a merge may change
     buffers: set[int] = field(default_factory=set)  # modules
     settings: set[Attribute] = field(default_factory=set)
     rearrangement: Rearrangement = field(default_factory=Rearrangement)
@@ -101,7 +103,6 @@ class Block:
             fulls = {info: weight.tensor.detach() for info, weight in self.weights.items()}
             for root in _roots(self.structure):
                 self.suspension.add(root, self.engines, fulls, self.mesh.device)
-                fulls = {}
             # Modules that were taken out may come back.
             for module in set(self.structure.modules) - self.suspension.modules:
                 self.suspension.add(module, self.engines, {}, self.mesh.device)
@@ -152,6 +153,8 @@ class Block:
                 stack.enter_context(engine.editing())
             for info, value in edited.items():
                 values.write_back(info, value)
+        for number, packing in main.packings.items():
+            weights[number].info.packing = packing
         if any(info.spec.is_sharded for info in edited) and self.mesh.device.type != "cpu":
             torch.accelerator.synchronize(self.mesh.device)  # a backward pass gathers on a stream that waits for none
         for info, requires_grad in frozen.items():
@@ -189,6 +192,7 @@ class Block:
             touched={n for n, weight in enumerate(weights) if weight.may_have_changed(self.data_uses)},
             toggled={n for n, weight in enumerate(weights) if weight.tensor.requires_grad != weight.required_grad},
             cleared={n for n, weight in enumerate(weights) if weight.gradient_was_cleared()},
+            packings={n: Packing.of(weight.current()) for n, weight in enumerate(weights) if weight.was_repacked()},
             buffers=self.buffers.changed_modules(),
             settings=self.structure.changed_settings(),
             rearrangement=self.structure.rearrangement(),
@@ -238,7 +242,7 @@ class Block:
         """Returns rank 0's value of each weight that some rank has edited. Only those that differ are sent."""
         control, weights = self.mesh.control, list(self.weights.values())
         numbers = sorted(set().union(*(report.touched for report in reports)))
-        current = {number: weights[number].current().detach() for number in numbers}
+        current = {number: weights[number].value() for number in numbers}
         prints = control.gather(
             _END, {n: fingerprint(value) if control.size > 1 else 0 for n, value in current.items()}
         )

@@ -14,7 +14,7 @@ from shardwright._compat.module_calls import CALL
 from shardwright._compat.modules import parameter_table, replace_parameter_table
 from shardwright.engines.additions import Added
 from shardwright.engines.base import Engine, ParamInfo, param_info_of
-from shardwright.engines.boundary import _Guarded, boundary_of
+from shardwright.engines.boundary import boundary_of
 from shardwright.engines.whole.redirect import redirected, target_of
 from shardwright.engines.whole.values import whole_parameter
 from shardwright.errors import ShardwrightError
@@ -58,11 +58,11 @@ class Suspension:
     def add(
         self, part: nn.Module, engines: list[Engine], fulls: dict[ParamInfo, torch.Tensor], device: torch.device
     ) -> None:
-        """Suspends the part's modules. `fulls` has the values of those of its parameters that are not whole yet."""
+        """Suspends the part's modules. It empties `fulls`, the values of the parameters that are not whole yet."""
         self.engines = list(dict.fromkeys([*self.engines, *engines]))
         leaves = {info: leaf for engine in engines for info, leaf in engine.leaves()}
-        for info, full in fulls.items():
-            whole = self.wholes[info] = whole_parameter(info, full)
+        for info in list(fulls):
+            whole = self.wholes[info] = whole_parameter(info, fulls.pop(info))  # which copies a 4-bit weight
             for tensor in {info.tensor, leaves.get(info, info.tensor)} - {whole}:
                 self.undo.enter_context(redirected(tensor, whole))
         modules = [module for module in part.modules() if module not in self.modules]
@@ -125,7 +125,7 @@ class Suspension:
         finally:
             now = dict(parameter_table(module))
             for name, info in infos.items():
-                if (param := now.get(name)) is not None and target_of(param) is self.wholes[info]:
+                if (param := now.get(name)) is not None and self._is_whole(param, info):
                     now[name] = registered[name]
             for name in [name for name in table if name not in now]:
                 del table[name]
@@ -133,6 +133,11 @@ class Suspension:
                 table[name] = param
             replace_parameter_table(module, table)
             vars(module).update(derived)
+
+    def _is_whole(self, param: torch.Tensor, info: ParamInfo) -> bool:
+        """A 4-bit weight's `.to()` gives a new parameter on the same memory, which peft's DoRA puts in its place."""
+        whole = self.wholes[info]
+        return target_of(param) is whole or (info.packing is not None and param.data_ptr() == whole.data_ptr())
 
     def _refuse_engine(self, engine: Engine, *_: Any, **__: Any) -> NoReturn:
         if any(info not in self.wholes for info in infos_in(engine.module)):
@@ -168,7 +173,7 @@ def _plain(module: nn.Module, additions: list[Added | None]) -> Iterator[None]:
     kind, attributes = type(module), vars(module)
 
     hidden = {name: value for name, value in attributes.items() if name in names or _guards_shards(name, value)}
-    hidden = {name: value for name, value in hidden.items() if not _is_entry(name, value)}
+    hidden = {name: value for name, value in hidden.items() if not _stays(value)}
     with ExitStack() as stack:
         for table in hook_tables(module):
             if keys := [key for each in added for key in each.hooks if key in table]:
@@ -192,9 +197,8 @@ def _guards_shards(name: str, value: object) -> bool:
     return name in ("__deepcopy__", "__reduce_ex__") and getattr(value, "__module__", "").startswith("shardwright.")
 
 
-def _is_entry(name: str, value: object) -> bool:
-    """Whether it belongs to the boundary, and works without an engine."""
-    return isinstance(value, _Guarded) and name not in ("state_dict", "save_pretrained")
+def _stays(value: object) -> bool:
+    return isinstance(value, Override) and value.stays_when_unsharded
 
 
 def _remove_hooks(table: HookTable, keys: list[int]) -> Callable[[], None]:

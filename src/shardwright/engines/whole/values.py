@@ -48,6 +48,8 @@ def gather_into(fulls: dict[ParamInfo, torch.Tensor]) -> None:
 
 def whole_parameter(info: ParamInfo, full: torch.Tensor) -> torch.Tensor:
     """Returns the parameter that the model has in place of the engine's."""
+    if info.packing:
+        return info.packing.from_bytes(full)
     if info.format.library_owned and not info.spec.is_sharded:
         return info.tensor  # frozen, and in the form that its library needs
     whole = nn.Parameter(full, info.tensor.requires_grad)

@@ -15,6 +15,7 @@ from shardwright.engines.whole.redirect import target_of
 from shardwright.errors import ShardwrightError
 from shardwright.log import dtype_text
 from shardwright.paths import display_path
+from shardwright.planning.four_bit import Packing
 
 
 def _refuse_gradient(*_: Any) -> NoReturn:
@@ -47,7 +48,8 @@ class Weight:
     def __post_init__(self) -> None:
         self.memory = self.tensor.detach()
         self.required_grad = self.tensor.requires_grad
-        self.version, self.touched = version_of(self.tensor), False
+        self.version = version_of(self.tensor)
+        self.touched = self.info.packing is not None  # no version tells of its scales
         # A version misses writes through `.data`, which take this mark off. Not every allocator can set it.
         self.marked = type(self.tensor) is nn.Parameter and mark_copy_on_write(self.memory)
         self.accumulator: torch.autograd.graph.Node | None = None  # held, or autograd drops it with its hook
@@ -84,7 +86,16 @@ class Weight:
     def current(self) -> torch.Tensor:
         """Returns the tensor with the value to keep."""
         first = self.held()[0]
-        return self.memory if first is None or self.obstacle() else target_of(first)
+        if first is None or self.obstacle():
+            return self.tensor if self.info.packing else self.memory
+        return target_of(first)
+
+    def value(self) -> torch.Tensor:
+        """Returns that value in the form that the engine shards."""
+        return self.info.packing.to_bytes(self.current()) if self.info.packing else self.current().detach()
+
+    def was_repacked(self) -> bool:
+        return self.info.packing is not None and Packing.of(self.current()) != self.info.packing
 
     def is_in_place(self) -> bool:
         return _same_memory(self.current(), self.memory)
@@ -103,6 +114,8 @@ class Weight:
             return f"{path} was removed from its module"
         if not all(_same_memory(tensor, present[0]) for tensor in present):
             return f"{path} was untied"
+        if (packing := self.info.packing) and not packing.takes(target_of(present[0])):
+            return f"{path} was dequantized, or quantized in another way"
         if present[0].shape != memory.shape:
             return f"{path} was resized from {tuple(memory.shape)} to {tuple(present[0].shape)}"
         if present[0].dtype != memory.dtype:
