@@ -10,7 +10,7 @@ import inspect
 import os
 import shutil
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -29,6 +29,8 @@ from shardwright.distributed.control import ControlChannel
 from shardwright.distributed.world import current_world
 from shardwright.engines.base import Engine
 from shardwright.engines.full_tensors import holds_shards, is_shard
+from shardwright.engines.whole.block import open_blocks
+from shardwright.engines.whole.suspension import shadowing
 from shardwright.errors import ShardwrightError
 from shardwright.nested import is_dtensor, local_tensor
 from shardwright.paths import display_path
@@ -83,10 +85,18 @@ class _Save(Override):
             # The main rank may not have called, or have written to another path, or to a disk of its own.
             if call.argument("is_main_process", True) and not call.sees(written):
                 if not is_sharded:
-                    call.save(self.__wrapped__)  # without a copy on the host for each rank of a node
+                    with _writing_on_any_rank(self.module):
+                        call.save(self.__wrapped__)  # without a copy on the host for each rank of a node
                 elif state:
                     call.save_alone()
         return call.result
+
+
+def _writing_on_any_rank(module: nn.Module) -> AbstractContextManager[None]:
+    """transformers writes nothing on another rank than 0, but inside `unsharded` any rank may save alone."""
+    if open_blocks and hasattr(module, "should_save_on_this_rank"):
+        return shadowing(module, should_save_on_this_rank=bool)
+    return nullcontext()
 
 
 class _Call:
