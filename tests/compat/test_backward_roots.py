@@ -2,14 +2,30 @@
 
 from contextlib import nullcontext
 
+import pytest
 import torch
 from torch.autograd import backward
 
-from shardwright._compat.backward_roots import extend_backward
+from shardwright._compat.backward_roots import before_every_backward, extend_backward
 
 
-def test_backward_gains_roots_and_autograd_grad_does_not(monkeypatch):
-    monkeypatch.setattr(torch.autograd, "_engine_run_backward", torch.autograd._engine_run_backward)
+@pytest.fixture(autouse=True)
+def stock_entry(monkeypatch):
+    monkeypatch.setattr(torch.autograd, "_engine_run_backward", torch.autograd.graph._engine_run_backward)
+
+
+def test_each_kind_of_backward_pass_shows_its_roots():
+    leaf, seen = torch.ones((), requires_grad=True), []
+    before_every_backward(seen.append)
+    first, second, added = leaf.neg(), leaf.sin(), leaf.cos()
+    first.backward()
+    torch.autograd.grad(second, leaf)
+    extend_backward(lambda *_: nullcontext([added]))
+    leaf.backward()
+    assert seen == [[first.grad_fn], [second.grad_fn], [added.grad_fn]]
+
+
+def test_backward_gains_roots_and_autograd_grad_does_not():
     used, unused, retained = torch.ones(1, requires_grad=True), torch.ones(1, requires_grad=True), []
 
     def extension(roots, retain_graph):

@@ -31,13 +31,6 @@ def test_hooks_that_are_moved_outside_run_once_around_several_steps():
     assert calls == ["before", None, None, "after", "before", "after"]
 
 
-def test_an_edit_through_an_alias_raises_a_tensors_version():
-    param = torch.zeros(1, requires_grad=True)
-    before = optimizers.version_of(param)
-    param.detach().add_(1)
-    assert optimizers.version_of(param) > before
-
-
 def test_a_grad_scaler_shows_itself_and_leaves_the_gradients_scaled():
     param, seen = torch.ones(1, requires_grad=True), []
     optimizer, scaler = torch.optim.SGD([param], fused=True), torch.amp.GradScaler("cpu", init_scale=8.0)

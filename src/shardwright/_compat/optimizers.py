@@ -53,11 +53,6 @@ def with_hooks_outside(optimizer: Optimizer, step: Callable[..., Any]) -> Callab
     return functools.partial(Optimizer.profile_hook_step(without_hooks), optimizer)
 
 
-def version_of(tensor: torch.Tensor) -> int:
-    """Returns a number that every in-place operator on the tensor raises."""
-    return tensor._version
-
-
 def is_hook_table(attribute: str) -> bool:
     """Whether an optimizer keeps registered hooks under this name."""
     return attribute.endswith("_hooks")
@@ -82,7 +77,6 @@ def check() -> None:
     require(any(is_hook_table(name) and value for name, value in vars(optimizer).items()), "hooks lie in these tables")
     with_hooks_outside(optimizer, optimizer.step)()
     require(len(calls) == 1, "hooks can be moved out of an optimizer's step")
-    require(version_of(torch.zeros(1, device="cpu").add_(1)) == 1, "a tensor counts its edits")
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1)
     require(is_scheduler_wrapper(vars(optimizer).get("step")), "a scheduler marks the step that it wraps")
     vars(optimizer)[STEP_WAS_CALLED] = True

@@ -19,7 +19,8 @@ from torch import nn
 from torch.autograd.graph import Node
 
 from shardwright._compat.autograd import in_backward
-from shardwright._compat.graph import before_every_backward, next_node_number, number_of
+from shardwright._compat.backward_roots import before_every_backward
+from shardwright._compat.graph import next_node_number, number_of
 from shardwright.engines.base import Engine
 from shardwright.nested import tensors_in
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from shardwright._compat.optimizers import version_of
+from shardwright._compat.tensors import version_of
 from shardwright.distributed.fingerprint import fingerprint
 from shardwright.engines.base import ParamInfo
 from shardwright.errors import ShardwrightError
