@@ -224,7 +224,7 @@ class Changes:
         if not engine.capabilities.follows_changes and (new or self.present != set(self.owners)):
             paths = [each.path for each in new] or [info.path for info in self.present ^ set(self.owners)]
             raise ShardwrightError(
-                f"{listing(map(display_path, paths))}: added or removed after prepare(), which "
+                f"{listing(dict.fromkeys(map(display_path, paths)))}: added or removed after prepare(), which "
                 f"{engine.capabilities.spelled} cannot follow.",
                 f"{_BEFORE} Or use engine='fsdp'.",
             )
