@@ -307,3 +307,30 @@ def test_one_rank_cannot_merge_alone_and_unload_gives_the_base(job):
     model, alone = model.unload(), job.build_alone(base)
     job.assert_weights(model, alone, 0)
     assert_close(logits(model), logits(alone))
+
+
+@on_ranks(2, ["fsdp"], ["cpu"])
+def test_an_adapter_with_fewer_rows_than_ranks_is_loaded_again(job):
+    def make():
+        model = peft.get_peft_model(real.llama(), peft.IA3Config())
+        model.batch = real.llama().batch
+        return model
+
+    model, opt = job.start(make)
+    job.run(model, opt, [0])
+    sw.export(model, job.folder / "best")
+    job.run(model, opt, [1])
+    model.load_adapter(job.folder / "best", "default", is_trainable=True)
+    job.assert_weights(model, train_alone(make, job.size, steps=1))
+
+
+@on_ranks(2, ["fsdp", "zero3"], ["cpu"])
+def test_lora_on_parameters_which_peft_parametrizes_in_each_forward(job):
+    def make():
+        base = real.llama(hidden_size=64)
+        config = peft.LoraConfig(r=2, target_modules=[], target_parameters=["q_proj.weight"], init_lora_weights=False)
+        model = peft.get_peft_model(base, config)
+        model.batch = base.batch
+        return model
+
+    job.assert_trains_as_alone(make)

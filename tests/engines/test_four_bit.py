@@ -2,6 +2,7 @@
 
 import functools
 import gc
+import json
 
 import pytest
 import torch
@@ -264,7 +265,7 @@ def test_an_adapter_is_merged_into_the_base_which_is_then_saved(job, where):
 
     model, alone = job.prepare(job.build(make)), exact_inference(job.build_alone(make).merge_and_unload())
     if where == "on the shards":
-        model.merge_and_unload().save_pretrained(job.folder / "merged")
+        sw.export(model.merge_and_unload(), job.folder / "merged")
     else:
         with sw.unsharded(model):
             if job.rank == 0:
@@ -276,6 +277,36 @@ def test_an_adapter_is_merged_into_the_base_which_is_then_saved(job, where):
         expected = alone(tokens).logits
         assert not torch.equal(expected, base()(tokens).logits)
         assert torch.equal(model(tokens).logits, expected)
+
+
+@pytest.mark.filterwarnings("ignore:Merge lora module")
+@on_ranks(2, ["fsdp"], ["cpu"], first=["fsdp", "ddp"])
+def test_a_checkpoint_holds_the_weights_that_a_merge_has_changed(job, first):
+    base = functools.partial(real.four_bit_llama, pretrained(job), torch.bfloat16, quant_type="fp4")
+    model = job.prepare(job.build(lambda: real.lora_of(base())), engine=first)
+    alone = job.build_alone(lambda: real.lora_of(base()))
+    with sw.unsharded(model):
+        pass
+    sw.save(job.folder / "built", model)
+    model, alone = model.merge_and_unload(), alone.merge_and_unload()
+    for engine in ("fsdp", "ddp", "fsdp"):
+        sw.save(job.folder / "merged", model)
+        model = job.prepare(base(), engine=engine)
+        sw.load(job.folder / "merged", model)
+        assert_same_state(job, model, alone, 0)
+    for name, count in (("built", 0), ("merged", 4)):
+        manifest = json.loads((job.folder / name / "shardwright.json").read_text())
+        assert len(manifest["content"]["model"][0]["four_bit"]) == count
+    with refusal("q_proj.weight as a 4-bit weight (fp4"):
+        sw.load(job.folder / "merged", job.prepare(base(quant_type="nf4")))
+
+
+@on_ranks(2, ["fsdp"], ["cpu"])
+def test_peft_adapts_a_base_that_is_prepared_already(job):
+    base, tokens = functools.partial(real.four_bit_llama, pretrained(job), quant_type="nf4"), torch.tensor([[5, 6, 7]])
+    alone = job.build_alone(lambda: real.lora_of(base()))
+    model = peft.PeftModel.from_pretrained(job.prepare(base()), saved(job, alone, "adapter"))
+    assert_close({"logits": model(tokens).logits}, {"logits": alone(tokens).logits})
 
 
 @on_ranks(2, ["fsdp"], ["sim"])

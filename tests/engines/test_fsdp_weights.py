@@ -419,6 +419,22 @@ def test_a_block_runs_on_what_its_parent_has_just_written(job):
     assert_same(job, loop(), EditsTheNextBlock)
 
 
+@on_ranks(2, ["fsdp"], ["cpu"])
+def test_a_large_weight_can_be_freed_after_its_edit_was_compared(job):
+    assert_same(job, loop(), lambda: nn.Sequential(Capped(8, 1024)))
+
+
+@on_ranks(2, ["fsdp"], DEVICES)
+def test_a_part_takes_a_cast_that_changes_nothing_and_refuses_any_other(job):
+    def cast(model):
+        model.head.to(torch.float32)
+        model.blocks[0].to(sw.device_of(model))
+
+    assert_same(job, loop(after_forward=cast, after_step=cast))
+    with refusal("cannot be moved or cast", "dtypes="):
+        job.prepare(Net()).head.half()
+
+
 @on_ranks(2, ["fsdp"], DEVICES)
 def test_a_script_that_prunes_resets_the_optimizers_state_too(job):
     def prune(model, opt):

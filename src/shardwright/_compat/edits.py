@@ -47,9 +47,17 @@ def _set_data(tensor: torch.Tensor, value: torch.Tensor) -> None:
         vars(tensor).get(_ALIAS, tensor).detach().copy_(value.detach())
 
 
+def _set(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    """`register_parametrization` sets a parameter to itself, as peft has it do in each forward. That is no edit."""
+    if len(args) == 1 and args[0] is tensor:
+        return tensor
+    return torch.Tensor.set_(tensor, *args, **kwargs)
+
+
 class _WatchedTensor(torch.Tensor):
     __torch_function__: Any = torch._C._disabled_torch_function_impl
     data: Any = property(_get_data, _set_data)
+    set_: Any = _set
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         return self.detach().clone()
@@ -60,6 +68,7 @@ class _WatchedTensor(torch.Tensor):
 
 class _WatchedParameter(nn.Parameter):
     data: Any = property(_get_data, _set_data)
+    set_: Any = _set
 
 
 _WATCHED: dict[type, type] = {torch.Tensor: _WatchedTensor, nn.Parameter: _WatchedParameter}

@@ -158,9 +158,11 @@ def _with_full_weights(layer: nn.Module, infos: list[ParamInfo]) -> Iterator[Non
             for engine in dict.fromkeys(info.engine for info in infos):
                 stack.enter_context(engine.editing())
             for info, value in values.items():
-                if info.packing:
+                if info.packing is None:
+                    write(info, value.detach())
+                elif value.data_ptr() != full[info].data_ptr():  # peft replaces a 4-bit weight that it changes
                     info.packing = Packing.of(value)
-                write(info, info.packing.to_bytes(value) if info.packing else value.detach())
+                    write(info, info.packing.to_bytes(value))
 
 
 def _can_replace(param: torch.Tensor, info: ParamInfo) -> bool:

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwright.checkpoint import records
+from shardwright.checkpoint import four_bit, records
 from shardwright.checkpoint.codec import encode, package_of
 from shardwright.checkpoint.datafile import json_tensor
 from shardwright.checkpoint.export_layout import layout_of
@@ -80,9 +80,13 @@ class Collector:
             tensors = {info: keys for info, keys in tensors.items() if not _is_frozen_parameter(info)}
         for info, keys in tensors.items():
             self.add_shard(f"{name}/{keys[0]}", info, info.spec, records.local_shard(info))
+        quantized = {} if self.trainable_only else four_bit.changed_weights(model)
+        for key, info in quantized.items():
+            self.add_shard(f"{name}/{key}", info, *four_bit.local_bytes(info))
         extra = {key: module.get_extra_state() for key, module in records.with_extra_state(model).items()}
         return {
             "keys": list(tensors.values()),
+            "four_bit": {key: four_bit.describe(info) for key, info in quantized.items()},
             "extra_state": self.from_main(extra, f"{name}: get_extra_state()"),
             "export": dataclasses.asdict(layout_of(model)) if self.world.is_main else None,
         }

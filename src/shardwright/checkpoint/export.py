@@ -73,6 +73,9 @@ def export(
             with _writing(target) as replacement:
                 write_adapters(module, fetch, replacement, cast, target.name if _is_one_file(target) else None)
             return
+        if getattr(module, "hf_quantizer", None) is not None and not _is_one_file(target):
+            _write_quantized(module, fetch, target, cast)
+            return
         layout = layout_of(module)
         types = {key: TensorType(tuple(value.shape), value.dtype) for key, value in sources.items()}
         if original_keys and not layout.refusal and inherits(module, "transformers", "PreTrainedModel"):
@@ -117,6 +120,14 @@ def export_checkpoint(
             layout, types, fetch = with_original_keys(model, layout, types, fetch)
         _Export(layout, types, dtype, target).write(fetch)
     return found
+
+
+def _write_quantized(module: nn.Module, fetch: Fetch, target: Path, dtype: torch.dtype | None) -> None:
+    """Has transformers write a model that it has quantized, since only it knows what the format's files hold."""
+    if dtype is not None:
+        raise ShardwrightError("export() cannot cast a quantized model.", "Leave out dtype=.")
+    with _writing(target) as replacement, replacement.draft_folder() as drafts_folder:
+        stand_in(module, fetch, with_four_bit=True).save_pretrained(drafts_folder)
 
 
 def _is_one_file(target: Path) -> bool:

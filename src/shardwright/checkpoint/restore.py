@@ -10,7 +10,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwright.checkpoint import records
+from shardwright.checkpoint import four_bit, records
 from shardwright.checkpoint.codec import decode, dtype_named, package_of
 from shardwright.checkpoint.reader import Checkpoint
 from shardwright.errors import ShardwrightError, listing
@@ -84,7 +84,8 @@ def model(checkpoint: Checkpoint, name: str, entry: dict[str, Any], module: nn.M
         for key, value in late.items():
             setattr(*empty[key], value.to(device_of(module)))
 
-    return [_fill(checkpoint, found), set_late_buffers, set_extra_state]
+    set_quantized = four_bit.restore(checkpoint, name, entry.get("four_bit", {}), module)
+    return [_fill(checkpoint, found), set_quantized, set_late_buffers, set_extra_state]
 
 
 def _is_needed(checkpoint: Checkpoint, info: TensorInfo) -> bool:

@@ -36,7 +36,8 @@ def fingerprint(tensor: torch.Tensor) -> int:
 def _sums(table: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     if not table.is_cpu:
         return table.sum(0), table.sum(1)
-    words, slabs = table.numpy(), range(0, len(table), _SLAB)
+    words = torch.from_dlpack(table).numpy()  # its own `numpy()` would keep FSDP from ever freeing the storage
+    slabs = range(0, len(table), _SLAB)
     columns, rows = torch.zeros(_WIDTH, dtype=torch.int64, device="cpu"), table.new_empty(len(table))
     column_sums, row_sums = columns.numpy(), rows.numpy()
     for start in slabs:

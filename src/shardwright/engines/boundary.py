@@ -8,7 +8,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -16,7 +16,7 @@ from torch import nn
 from shardwright._compat.autograd import in_backward
 from shardwright._compat.module_calls import APPLY, CALL
 from shardwright.distributed.progress import FORWARD, tracker
-from shardwright.engines.base import Engine
+from shardwright.engines.base import Engine, param_info_of
 from shardwright.engines.methods import StateDicts, methods_of
 from shardwright.engines.state_dicts import LoadStateDict, guard_state_dicts
 from shardwright.errors import ShardwrightError
@@ -215,14 +215,34 @@ class _Apply(_Guarded):
                 return self.module
             return self.__wrapped__(change, *args, **kwargs)
         if engine and engine.capabilities.shards_params:
-            raise ShardwrightError(
-                "a model with sharded weights cannot be moved or cast after prepare().",
-                "Pass device= or precision= to prepare(); sw.unsharded(model, device='cpu') gives whole CPU weights.",
-            )
+            _refuse_move()
         boundary.device, boundary.param_dtypes = results[0].device, {result.dtype for result in results}
         if isinstance(vars(self.module).get("device"), torch.device):
             vars(self.module)["device"] = boundary.device
         return self.__wrapped__(change, *args, **kwargs)
+
+
+class _ApplyToPart(Override):
+    """The same for a submodule with DTensors, which torch would swap for new ones even if nothing changes."""
+
+    def __call__(self, change: Callable[[torch.Tensor], torch.Tensor], *args: Any, **kwargs: Any) -> Any:
+        infos = {info for param in self.module.parameters() if (info := param_info_of(param))}
+        if not any(info.spec.is_sharded for info in infos):
+            return self.__wrapped__(change, *args, **kwargs)
+        trials = [torch.empty(0, dtype=info.dtype, device=info.engine.mesh.device) for info in infos]
+        if any(change(trial) is not trial for trial in trials):
+            _refuse_move()
+        for child in self.module.children():  # one that was added later may still be elsewhere
+            getattr(child, APPLY)(change)
+        return self.module
+
+
+def _refuse_move() -> NoReturn:
+    raise ShardwrightError(
+        "a model with sharded weights cannot be moved or cast after prepare().",
+        "Do it before, or pass device=, precision= or dtypes= to prepare(). sw.unsharded(model, device='cpu') gives "
+        "whole CPU weights.",
+    )
 
 
 class _NoSync:
@@ -244,6 +264,10 @@ def install(engine: Engine, compute: Compute, device: torch.device, moves_inputs
         _Entry(module, name)
     _ZeroGrad(module, "zero_grad")
     _Apply(module, APPLY)
+    if engine.capabilities.uses_dtensors:
+        for part in module.modules():
+            if APPLY not in vars(part) and next(part.parameters(), None) is not None:
+                _ApplyToPart(part, APPLY)
     guard_state_dicts(engine)
     if not hasattr(module, "no_sync"):
         vars(module)["no_sync"] = _NoSync(boundary)

@@ -108,3 +108,4 @@ def full_value(value: ParamInfo | torch.Tensor) -> torch.Tensor | None:
 def write(info: ParamInfo, full: torch.Tensor) -> None:
     shard = info.engine.local_shard(info)
     shard.copy_(info.spec.select(full).reshape(shard.shape))
+    info.is_rewritten = info.packing is not None

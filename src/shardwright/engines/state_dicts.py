@@ -12,7 +12,7 @@ from shardwright.engines.contents import survey_prepared
 from shardwright.engines.four_bit_state import with_bytes
 from shardwright.engines.full_tensors import holds_shards, write
 from shardwright.errors import ShardwrightError
-from shardwright.nested import local_tensor
+from shardwright.nested import is_dtensor, local_tensor
 from shardwright.transforms.override import Override
 
 
@@ -70,7 +70,7 @@ def _load_full_tensors(
             continue
         if value.shape != info.shape and info.spec.is_sharded:  # torch would quote ZeRO-3's empty shape
             raise RuntimeError(f"{title}: size mismatch for {key}: {value.shape} for a parameter of {info.shape}.")
-        if local_tensor(value).shape == value.shape == info.shape:
+        if value.shape == info.shape and not is_dtensor(value):
             taken[key] = local_tensor(state.pop(key))
     with ExitStack() as stack, torch.no_grad():
         for engine in dict.fromkeys(info.engine for info in infos.values()):

@@ -228,6 +228,7 @@ class _Stager:
 
 def place(model: ModelPlan, staged: Staged) -> None:
     """Swaps in the unsharded tensors. Each stays the object it was, so every alias and optimizer sees the new value."""
+    tied_by_memory = {info for overlap in model.overlaps for info in overlap}
     for info in model.tensors:
         old = info.tensor
         if info.packing:
@@ -239,6 +240,8 @@ def place(model: ModelPlan, staged: Staged) -> None:
                 old.data = staged.pop(info)
             if not model.keeps_device_map:
                 _move_special(info)
+        elif info in tied_by_memory and info in staged:
+            old.detach().copy_(staged.pop(info))
         elif not info.spec.is_sharded and info in staged:
             set_data(old, staged.pop(info))
         for owner, name in info.owners:

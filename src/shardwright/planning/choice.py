@@ -133,6 +133,8 @@ class Chooser:
                 return f"it does not support {name}"
         if capabilities.shards_optimizer and len(self.tensors) < sum(len(model.tensors) for model in self.models):
             return "two of the models share weights, which it would shard twice; put both in one nn.Module"
+        if capabilities.shards_optimizer and (overlaps := [each for model in self.models for each in model.overlaps]):
+            return f"{overlaps[0]}, and it would part them; register one Parameter in both places, or clone one"
         for info in self.tensors:
             if why := _tensor_obstacle(info, capabilities, options.offload):
                 return why

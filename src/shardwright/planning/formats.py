@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 from shardwright.nested import is_dtensor
-from shardwright.planning.four_bit import Packing, is_four_bit, is_waiting
+from shardwright.planning.four_bit import Packing, is_four_bit, is_repacked, is_waiting
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,7 +29,7 @@ REPACKED = replace(QUANTIZED, name="quantized and repacked by an evaluation on t
 
 def format_of(tensor: Any) -> TensorFormat:
     if is_four_bit(tensor) and (is_waiting(tensor) or tensor.quant_state is not None):
-        return REPACKED if getattr(tensor.quant_state, "packing_format_for_cpu", False) else FOUR_BIT
+        return REPACKED if is_repacked(tensor) else FOUR_BIT
     if is_dtensor(tensor):
         return FOUR_BIT if isinstance(getattr(tensor, "packing", None), Packing) else DENSE
     if _carries_scales(tensor):

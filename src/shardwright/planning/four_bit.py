@@ -41,6 +41,11 @@ def is_waiting(weight: Any) -> bool:
     return weight.quant_state is None and not weight.bnb_quantized
 
 
+def is_repacked(weight: Any) -> bool:
+    """Whether an evaluation on the CPU has given the weight the layout of bitsandbytes' AVX-512 kernel."""
+    return bool(getattr(weight.quant_state, "packing_format_for_cpu", False))
+
+
 def parts_of(tensor: Any) -> list[torch.Tensor]:
     """Returns the tensors that make up a value. Only a quantized 4-bit weight has more than itself."""
     if not is_four_bit(tensor) or tensor.quant_state is None:

@@ -9,6 +9,7 @@ from shardwright.distributed.mesh import Mesh
 from shardwright.options import Options
 from shardwright.planning.capabilities import Capabilities
 from shardwright.planning.dtypes import Compute
+from shardwright.planning.shared_memory import Overlap
 from shardwright.planning.survey import Survey
 from shardwright.planning.tensor_info import TensorInfo
 
@@ -40,6 +41,7 @@ class ModelPlan:
     adopted: list[TensorInfo]  # hidden parameters that join the optimizer
     frozen: list[TensorInfo]  # hidden parameters that no optimizer of the call holds
     keeps_device_map: bool = False
+    overlaps: list[Overlap] = field(default_factory=list)  # those that stay in place
     warnings: list[str] = field(default_factory=list)
 
     @property

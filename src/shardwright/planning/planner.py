@@ -22,6 +22,7 @@ from shardwright.planning.optimizers import OptimizerRequirements, requirements_
 from shardwright.planning.placement import plan_placement
 from shardwright.planning.plan import ModelPlan, Plan
 from shardwright.planning.shards import choose_specs
+from shardwright.planning.shared_memory import find_overlaps
 from shardwright.planning.survey import Survey
 from shardwright.planning.tensor_info import TensorInfo
 
@@ -113,6 +114,13 @@ def _plan_model(
                 info.requirements = info.requirements or first
     blocks = find_blocks(survey, options)
     plan = ModelPlan(survey=survey, compute=compute, blocks=blocks, adopted=adopted, frozen=frozen)
+    overlaps = find_overlaps(tensors)
+    plan.overlaps = [each for each in overlaps if each.stays_in_place]
+    if parted := [each for each in overlaps if not each.stays_in_place]:
+        plan.warnings.append(
+            f"{parted[0]}, and moving or casting them parts the two, as `.to()` does. To keep them tied, register one "
+            "Parameter in both places, or make the tie on the model's device and in its final dtype."
+        )
     if options.activation_checkpointing and not plan.blocks and any(info.trains for info in tensors):
         raise ShardwrightError(
             "activation_checkpointing needs blocks, and the model has no repeated modules.", "Name them with blocks=."

@@ -40,6 +40,7 @@ class TensorInfo(Generic[EngineT]):
     index: int = field(init=False, repr=False)  # among the engine's parameters
     grad_spec: ShardSpec = field(init=False, repr=False)  # of the reduced gradient
     optim_spec: ShardSpec = field(init=False, repr=False)  # of the optimizer's state
+    is_rewritten: bool = False  # a 4-bit weight has other values than at `prepare`, so checkpoints must hold it
     optim_shard: torch.Tensor | None = field(init=False, repr=False)  # what this rank's optimizer steps, if anything
 
     @property

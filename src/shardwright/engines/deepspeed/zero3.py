@@ -15,7 +15,7 @@ from shardwright._compat.patching import environment
 from shardwright._compat.zero3 import Converter, Gatherer, shard_of
 from shardwright._compat.zero3_backward import begin_backward_of, keep_through_recomputation
 from shardwright.engines.base import ParamInfo
-from shardwright.engines.collective_order import CollectiveOrder
+from shardwright.engines.collective_order import CollectiveOrder, pass_kind
 from shardwright.engines.deepspeed.common import Zero, config_for
 from shardwright.engines.deepspeed.gathered import GatheredCopies
 from shardwright.engines.deepspeed.methods import MethodCall
@@ -69,7 +69,7 @@ class Zero3(Zero):
     @torch.compiler.disable
     def check_order(self, number: int, path: str, *_: Any) -> None:
         """Stops ranks that are about to gather different modules."""
-        if torch.is_grad_enabled() and not in_backward():
+        if not in_backward():
             self.forward_order.visit(number, lambda: f"the forward of {display_path(path)}")
 
     def call(self, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -105,7 +105,7 @@ class Zero3(Zero):
         if torch.is_inference_mode_enabled():  # DeepSpeed keeps some gathered parameters, which must serve training too
             with torch.inference_mode(False), torch.no_grad():
                 return self.run_forward(name, forward)
-        self.forward_order.restart()
+        self.forward_order.restart(pass_kind(name, self.module))
         self.copies.begin_call()
         token = self.gatherer.begin_forward()
         try:

@@ -21,7 +21,7 @@ from shardwright._compat.module_calls import CALL
 from shardwright._compat.modules import parameter_table
 from shardwright.distributed.sharding import DimShard
 from shardwright.engines.base import Engine, ParamInfo, register_alias
-from shardwright.engines.collective_order import CollectiveOrder
+from shardwright.engines.collective_order import CollectiveOrder, pass_kind
 from shardwright.engines.fsdp.groups import Group
 from shardwright.engines.fsdp.loop import Loop
 from shardwright.engines.fsdp.quantized import serve_four_bit_weights
@@ -128,7 +128,8 @@ class Fsdp(Engine):
     def _order_check(self, number: int, fqn: str) -> Callable[..., None]:
         @torch.compiler.disable
         def visit(*_: Any) -> None:
-            if torch.is_grad_enabled() and not self.gradient_state.running:
+            gathers = torch.is_grad_enabled() or self.mesh.shard.size > 1
+            if gathers and not self.gradient_state.running:
                 self.order.visit(number, lambda: f"the forward of {display_path(fqn)}")
 
         return visit
@@ -139,7 +140,7 @@ class Fsdp(Engine):
     # Forward and backward
 
     def call(self, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        self.order.restart()
+        self.order.restart(pass_kind(name, self.module))
         output = self._run(name, method, args, kwargs)
         if name == "generate" or not torch.is_grad_enabled():
             output = self._outliving_release(output)
@@ -161,8 +162,8 @@ class Fsdp(Engine):
                 before_gathering()
             self.edits.keep_group(group)
 
-        last_visited = self.order.last
-        self.order.restart()
+        position = self.order.kind, self.order.last, self.order.visits
+        self.order.restart(pass_kind(name, self.module))
         try:
             with ExitStack() as stack:
                 for group in self.groups:
@@ -174,8 +175,8 @@ class Fsdp(Engine):
             if gathered and not torch.is_grad_enabled():
                 self.release()
         if self.order.last is None:
-            self.order.last = last_visited
-        else:
+            self.order.kind, self.order.last, self.order.visits = position
+        elif torch.is_grad_enabled():
             self._end_forward()
         return output
 

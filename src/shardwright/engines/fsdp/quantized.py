@@ -204,5 +204,6 @@ class Params4bit(DTensor):
 
 def _as_sharded_weight(shard: torch.Tensor, path: str, packing: Packing) -> torch.Tensor:
     shard.__class__ = Params4bit
-    vars(shard).update(path=path, packing=packing)
+    vars(shard).update(path=path, packing=packing, bnb_quantized=True, compress_statistics=packing.is_nested)
+    vars(shard).update(blocksize=packing.blocksize, quant_type=packing.quant_type, quant_storage=packing.storage)
     return shard

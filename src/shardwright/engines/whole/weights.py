@@ -10,6 +10,7 @@ from shardwright._compat.autograd import accumulator_of
 from shardwright._compat.modules import parameter_table
 from shardwright._compat.subclasses import name_of, reads_attribute, subclasses_disabled
 from shardwright._compat.tensors import is_copy_on_write, mark_copy_on_write, version_of
+from shardwright.distributed.fingerprint import fingerprint
 from shardwright.engines.base import ParamInfo, param_info_of
 from shardwright.engines.whole.redirect import target_of
 from shardwright.errors import ShardwrightError
@@ -48,8 +49,8 @@ class Weight:
     def __post_init__(self) -> None:
         self.memory = self.tensor.detach()
         self.required_grad = self.tensor.requires_grad
-        self.version = version_of(self.tensor)
-        self.touched = self.info.packing is not None  # no version tells of its scales
+        self.version, self.touched = version_of(self.tensor), False
+        self.checksum = fingerprint(self.info.packing.to_bytes(self.tensor)) if self.info.packing else None
         # A version misses writes through `.data`, which take this mark off. Not every allocator can set it.
         self.marked = type(self.tensor) is nn.Parameter and mark_copy_on_write(self.memory)
         self.accumulator: torch.autograd.graph.Node | None = None  # held, or autograd drops it with its hook
@@ -102,6 +103,8 @@ class Weight:
 
     def may_have_changed(self, data_uses: set[int]) -> bool:
         """`data_uses` has the ids of the parameters whose `.data` was read, for those without the mark."""
+        if self.checksum is not None:  # no version tells of a 4-bit weight's scales
+            return fingerprint(self.value()) != self.checksum
         written = not is_copy_on_write(self.memory) if self.marked else id(self.tensor) in data_uses
         self.touched = self.touched or written or version_of(self.tensor) != self.version or not self.is_in_place()
         return self.touched
