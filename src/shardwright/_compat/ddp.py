@@ -81,7 +81,21 @@ class Reducer:
         self._reducer.prepare_for_backward([])
 
 
+def bucket_of(view: torch.Tensor) -> torch.Tensor:
+    """Returns the reducer's own flat tensor, given the view that it has made a parameter's `.grad`."""
+    assert view._base is not None
+    return view._base
+
+
+def users_of(tensor: torch.Tensor) -> int:
+    """Returns a count that grows by one with each further tensor on the same memory."""
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+
+
 def check() -> None:
+    flat = torch.empty(2, device="cpu")
+    before, view = users_of(flat), flat[:1]
+    require(bucket_of(view) is flat and users_of(flat) == before + 1, "a view knows its base, and is counted")
     names = ("_push_all_rebuilt_params", "_rebuild_buckets", "_remove_autograd_hooks", "_autograd_hook")
     require_attributes(dist.Reducer, "prepare_for_backward", *names)
     require_attributes(dist, "_DEFAULT_FIRST_BUCKET_BYTES")

@@ -62,6 +62,11 @@ def divert(tensor: torch.Tensor, kind: int, into: Hooks | None = None) -> Table:
     return table
 
 
+def hooks_of(tensor: torch.Tensor, kind: int) -> Hooks:
+    """Returns the dict from which the handles of a plain tensor's hooks delete."""
+    return getattr(tensor, _ATTRIBUTES[kind]) or {}
+
+
 def reconnect(tensor: torch.Tensor) -> None:
     """Tells autograd of the tensor's hooks again, which it forgets when the tensor's contents are swapped."""
     with subclasses_disabled():

@@ -37,6 +37,7 @@ ELEMENTWISE = frozenset(
 ELEMENTWISE_IN_PLACE = frozenset(
     [f"{name}_" for name in _PAIRED] + "copy_ fill_ zero_ __idiv__ __ipow__ __iand__ __ior__ __ixor__".split()
 )
+RESHAPING_IN_PLACE = frozenset("t_ transpose_ swapaxes_ swapdims_ squeeze_ unsqueeze_ resize_ as_strided_".split())
 ALIASING = frozenset({"data", "detach"})
 
 # Over all elements, they give the same when they are applied to each shard and then to those results.

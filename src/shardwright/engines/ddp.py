@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from shardwright._compat.ddp import Reducer
 from shardwright.engines.base import Engine, ParamInfo
+from shardwright.engines.bucket_views import BucketViews
 from shardwright.engines.full_tensors import average
 from shardwright.engines.replica import Replica
 from shardwright.engines.sparse import no_rows, sparse_mean
@@ -33,6 +34,7 @@ class Ddp(Engine):
         self.positions: dict[int, int] = {}  # by the parameter's index
         self.unmarked: dict[int, int] = {}  # the positions that the reducer is waiting for in this pass
         self.buckets: list[set[int]] = []  # of indexes
+        self.bucket_views: list[BucketViews] = []
         self.late: dict[ParamInfo, torch.Tensor] = {}
         self.sync = False
         # Parameters outside a model wait for the end of the pass, since that model's ranks may be at different blocks.
@@ -53,6 +55,7 @@ class Ddp(Engine):
         if infos:
             self.positions = {info.index: position for position, info in enumerate(infos)}
             self.buckets = [{infos[position].index for position in bucket} for bucket in self.reducer.buckets]
+            self.bucket_views = [BucketViews([self.params[index] for index in bucket]) for bucket in self.buckets]
         for info in infos:
             self.gradient_state.attach(info, info.tensor).register_hook(self.ready_hook(info.index))
         for info in self.sparse:
@@ -74,6 +77,8 @@ class Ddp(Engine):
         self.sync = sync and bool(self.positions or self.sparse)
         if sync and self.positions:
             self.waits = self.options.find_unused and PREPARED not in vars(self.module)
+            for views in self.bucket_views:
+                views.before_reduction()
             self.reducer.begin()
             self.unmarked = dict(self.positions)
 
@@ -92,6 +97,8 @@ class Ddp(Engine):
             self.reducer.mark_ready(position)
 
     def after_backward(self) -> None:
+        for views in self.bucket_views if self.sync else ():
+            views.after_reduction()
         late, self.late = self.late, {}
         infos = sorted(late, key=lambda info: info.index)
         average([late[info] for info in infos], self.mesh)

@@ -28,6 +28,7 @@ class _Placeholder(torch.Tensor):
         raise ShardwrightError(
             "this engine splits gradients among ranks, so `.grad` cannot be read or clipped directly.",
             "Use sw.clip_grad_norm_(model, max_norm) or max_grad_norm=; opt.grad_norm gives the norm.",
+            "To look at a gradient or change it, use the weight's register_hook(), or engine='fsdp'.",
             "In place of a GradScaler, pass precision='fp16' and call sw.backward(loss).",
         )
 

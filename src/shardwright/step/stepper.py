@@ -81,6 +81,8 @@ class Stepper:
         self.present_state(to_script=not self.exposed)
 
     def present_state(self, to_script: bool) -> None:
+        if self.swaps or self.owners:  # its state is made of plain tensors
+            return
         for engine in self.window.members:
             engine.present_state(vars(self.optimizer).get("state", {}), to_script)
 
@@ -212,11 +214,11 @@ class Stepper:
             stack.enter_context(self.owners.whole(self.owners.buckets, in_step=False))
 
     def _expose(self, stack: ExitStack, in_step: bool) -> None:
+        self.present_state(to_script=False)
+        stack.callback(self.present_state, to_script=True)
         for engine in self.window.members:
             engine.restore_views()
             stack.enter_context(engine.stepping())
-        self.present_state(to_script=False)
-        stack.callback(self.present_state, to_script=True)
         if self.swaps:
             stack.enter_context(optim_shards.swapped(self.optimizer, self.owners.slots, in_step))
         stepping.append(self.optimizer)

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
+from shardwright._compat.bypasses import apply_functions_through
 from shardwright._compat.subclasses import GRAD_ATTRIBUTES, name_of, reads_attribute, subclasses_disabled
 from shardwright._compat.zero3 import COMPARES_KINDS, NotesGathering, full_shape
 from shardwright.engines.base import ParamInfo, param_info_of
@@ -69,6 +70,26 @@ class Released(NotesGathering):
                 return function(*args, **kwargs)
         with subclasses_disabled():
             return function(*args, **kwargs)
+
+
+def _apply_function(apply: Any, args: Any, kwargs: Any) -> Any:
+    _gather_or_refuse("a custom autograd Function", tensors_in(args))
+    return apply(*args, **kwargs)
+
+
+@torch.compiler.disable
+def copy_returned_weights(_module: nn.Module, _args: Any, output: Any) -> Any:
+    """A forward hook. A weight that the model returns, as for a fused loss, would be empty by then."""
+
+    def copy(tensor: torch.Tensor) -> torch.Tensor:
+        if type(tensor) is Released:
+            _gather_or_refuse("forward", [tensor])
+        return tensor.clone() if param_info_of(tensor) else tensor
+
+    return map_tensors(output, copy)
+
+
+apply_functions_through(Released, _apply_function)
 
 
 def _keeper_of(info: ParamInfo) -> Keeper | None:

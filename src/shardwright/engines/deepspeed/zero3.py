@@ -19,6 +19,7 @@ from shardwright.engines.collective_order import CollectiveOrder, pass_kind
 from shardwright.engines.deepspeed.common import Zero, config_for
 from shardwright.engines.deepspeed.gathered import GatheredCopies
 from shardwright.engines.deepspeed.methods import MethodCall
+from shardwright.engines.deepspeed.released import copy_returned_weights
 from shardwright.engines.methods import lost_edit
 from shardwright.engines.side_entries import SideEntries
 from shardwright.loading.place import Staged, set_data
@@ -49,6 +50,7 @@ class Zero3(Zero):
         self.watch_gradients(as_they_come=True)
         self.publish_shards()
         keep_through_recomputation(self.gatherer)
+        self.module.register_forward_hook(copy_returned_weights, prepend=True)
         weighted = [module for module in self.module.modules() if any(True for _ in module.parameters())]
         self.side_entries = SideEntries(self, weighted, partial(begin_backward_of, self.gatherer))
         self.forward_order = CollectiveOrder(self.mesh.control)

@@ -22,6 +22,7 @@ from shardwright._compat.modules import parameter_table
 from shardwright.distributed.sharding import DimShard
 from shardwright.engines.base import Engine, ParamInfo, register_alias
 from shardwright.engines.collective_order import CollectiveOrder, pass_kind
+from shardwright.engines.fsdp import former
 from shardwright.engines.fsdp.groups import Group
 from shardwright.engines.fsdp.loop import Loop
 from shardwright.engines.fsdp.quantized import serve_four_bit_weights
@@ -115,6 +116,10 @@ class Fsdp(Engine):
                 value: torch.Tensor = dtensor_like(on_meta, shard)
             elif info.trains:
                 value = self.as_shared_state(info, info.tensor.detach())
+                if type(info.tensor) is nn.Parameter and not info.aliased:  # or else the model computes with that one
+                    self.replicated[info] = nn.Parameter(info.tensor.detach(), info.tensor.requires_grad)
+                    vars(self.replicated[info]).update(vars(info.tensor))
+                    register_alias(self.replicated[info], info)
             else:
                 continue
             original = info.tensor
@@ -124,6 +129,8 @@ class Fsdp(Engine):
                     vars(info.tensor).setdefault(name, attribute)
             register_alias(info.tensor, info)
             _register(info, info.tensor)
+            if not (info.packing or original is self.replicated.get(info)):
+                former.mark_replaced(original)
 
     def _order_check(self, number: int, fqn: str) -> Callable[..., None]:
         @torch.compiler.disable
@@ -193,7 +200,7 @@ class Fsdp(Engine):
 
     @torch.compiler.disable
     def _enter_model(self, name: str) -> None:
-        self.loop.gathered.clear()
+        self.loop.drop_copies()
         if self.turns:
             self.turns.method = name
         self.edits.method, self.reads.in_model_call = name, True

@@ -10,17 +10,19 @@
 A custom autograd Function is always given full tensors, since what it computes from them is each rank's own.
 """
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.tensor import DTensor
 
-from shardwright._compat import operators
+from shardwright._compat import bypasses, operators
 from shardwright._compat.autograd import accumulator_of
 from shardwright._compat.dtensor import dtensor_like, replace_shard, shard_of
 from shardwright._compat.subclasses import name_of, subclasses_disabled
 from shardwright.engines.fsdp import tensors
+from shardwright.engines.fsdp.layout import Layout
 from shardwright.engines.fsdp.on_full_tensors import run_on_full_tensors
 from shardwright.engines.fsdp.on_lists import run_foreach, run_on_all_shards, unscale
 from shardwright.engines.fsdp.on_shards import (
@@ -54,6 +56,10 @@ def dispatch(function: Function, args: Args, kwargs: Kwargs) -> Any:
     name, access = name_of(function), getattr(function, "__name__", "")
     if name in operators.GRADIENT and access in _ACCESSORS:
         return _access_gradient(function, *args)
+    if name == "register_hook" and isinstance(args[0], ShardedTensor) and not args[0].is_leaf:
+        args = args[0], partial(_run_hook, args[0].shard_layout, args[1])
+    if name in operators.RESHAPING_IN_PLACE and isinstance(args[0], _OURS):
+        return _reshape_in_place(function, name, args, kwargs)
     if name in operators.METADATA or (access in _ACCESSORS and name not in operators.COMPUTED_ATTRIBUTES):
         with subclasses_disabled():
             return function(*args, **kwargs)
@@ -86,6 +92,16 @@ def _compute(function: Function, name: str, args: Args, kwargs: Kwargs) -> Any:
         if name in (*operators.REDUCTIONS, "mean") and reduces_by_shard(name, sharded, args, kwargs):
             return reduce(function, name, sharded, args[1:], kwargs)
     return run_on_full_tensors(function, name, args, kwargs)
+
+
+def _reshape_in_place(function: Function, name: str, args: Args, kwargs: Kwargs) -> Any:
+    if isinstance(args[0], ShardedTensor):
+        raise ShardwrightError(
+            f"{name} cannot change the shape of {args[0].shard_layout.path}, or of a tensor that is sharded like it.",
+            "Use the operator that returns a new tensor, or call it on `.full_tensor()`.",
+        )
+    with subclasses_disabled():
+        return function(*args, **kwargs)
 
 
 # Attributes
@@ -140,6 +156,26 @@ def _assign_data(function: Function, tensor: torch.Tensor, value: torch.Tensor) 
 # Autograd
 
 
+def _run_hook(layout: Layout, hook: Function, gradient: torch.Tensor) -> torch.Tensor | None:
+    """Lets a hook on an elementwise function of a weight mix its gradient with plain tensors."""
+    if not isinstance(gradient, DTensor):
+        return hook(gradient)
+    sharded = tensors.adopt(dtensor_like(gradient, shard_of(gradient)), layout)
+    result = hook(sharded)
+    return None if result is None else dtensor_like(gradient, shard_for(sharded, result).contiguous())
+
+
+def _apply_function(apply: Function, args: Args, kwargs: Kwargs) -> Any:
+    return run_on_full_tensors(apply, "apply", args, kwargs)
+
+
+def _refuse_as_data(value: ShardedTensor) -> None:
+    raise ShardwrightError(
+        f"{value.shard_layout.path}, or a tensor that is sharded like it, cannot become a plain tensor's `.data`.",
+        "Assign its `.full_tensor()`, or use `.data.copy_()`.",
+    )
+
+
 def _differentiate(function: Function, args: Args, kwargs: Kwargs) -> Any:
     """Puts graph edges in the place of our tensors, so that the pass itself runs with subclasses enabled."""
 
@@ -166,3 +202,5 @@ def _differentiate(function: Function, args: Args, kwargs: Kwargs) -> Any:
 
 
 tensors.set_dispatch(torch.compiler.disable(dispatch))
+bypasses.apply_functions_through(ShardedTensor, torch.compiler.disable(_apply_function))
+bypasses.before_assignment_to_data(ShardedTensor, _refuse_as_data)

@@ -12,6 +12,7 @@ from torch import nn
 
 from shardwright._compat import fsdp, fsdp_control
 from shardwright.engines.base import Engine, ParamInfo, param_info_of, register_alias
+from shardwright.engines.fsdp import former
 from shardwright.engines.fsdp.turns import Turns
 
 
@@ -32,7 +33,9 @@ class Group:
         self.views: dict[ParamInfo, nn.Parameter] = {}  # what modules hold in place of a 4-bit weight's bytes
         self.on_first_gather: Callable[[], None] | None = None
         self.turns: Turns | None = None  # where ranks may skip blocks
+        self.is_freed = False  # and `unsharded` are marked so
         managed.wrap_wait_for_unshard(self._wait_for_unshard)
+        managed.wrap_reshard(self._reshard)
         managed.wrap_post_backward(self._post_backward)
 
     def _wait_for_unshard(self, wait: Callable[[], None]) -> None:
@@ -43,6 +46,17 @@ class Group:
             wait()
         if not self.unsharded and self.managed.is_unsharded():
             self._adopt_unsharded()
+        elif self.is_freed and self.managed.is_unsharded():
+            self.is_freed = False
+            for param in self.unsharded.values():
+                former.unmark(param)
+
+    def _reshard(self, reshard: Callable[[], None]) -> None:
+        reshard()
+        if self.unsharded and not self.is_freed:
+            self.is_freed = True
+            for param in self.unsharded.values():
+                former.mark_freed(param)
 
     def _adopt_unsharded(self) -> None:
         for info, managed in self.members:

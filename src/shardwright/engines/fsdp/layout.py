@@ -16,8 +16,8 @@ from shardwright.engines.full_tensors import average
 from shardwright.nested import raw_bytes
 
 _EVERY_RANK = (
-    "It is sharded, so every rank must read it, in the same order. To work with the weights on one rank, enter "
-    "`with sw.unsharded(model):` on all ranks."
+    "It is sharded, so every rank must read it, in the same order, also to log it on one. To work with the weights on "
+    "one rank, enter `with sw.unsharded(model):` on all ranks."
 )
 
 

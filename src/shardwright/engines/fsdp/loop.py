@@ -23,6 +23,7 @@ from shardwright.engines.fsdp import dispatch  # noqa: F401  (which `tensors.py`
 from shardwright.engines.fsdp.edits import Edits
 from shardwright.engines.fsdp.groups import Group
 from shardwright.engines.fsdp.layout import Layout
+from shardwright.engines.fsdp.on_shards import shard_for
 from shardwright.engines.fsdp.quantized import refuse_edit
 from shardwright.engines.fsdp.tensors import ShardedTensor, Source, adopt, is_alike
 from shardwright.errors import ShardwrightError, listing
@@ -50,6 +51,7 @@ class Loop:
         }
         self.weights |= {info: LoopWeight(self, info, None, plain) for info, plain in replicated.items()}
         self.gathered: dict[LoopWeight, Source] = {}  # for a loop that goes through one weight row by row
+        self.addressed: dict[LoopWeight, Source] = {}  # the copies that `data_ptr()` has pointed to
         self.edited: Counter[int] = Counter()  # how often each was edited since the ranks last compared
         self.agreed_edits: set[int] = set()
         self.shard_gradients: dict[ParamInfo, torch.Tensor] = {}  # of the running backward pass
@@ -87,9 +89,13 @@ class Loop:
                 real_data(shard).copy_(plain.detach())
                 plain.data = shard.detach()
 
+    def drop_copies(self) -> None:
+        self.gathered.clear()
+        self.addressed.clear()
+
     def note_writes(self) -> None:
         """Says that the engine may have changed any parameter or gradient."""
-        self.gathered.clear()
+        self.drop_copies()
         for weight in self.weights.values():
             weight.param.shard_layout.writes += 1
 
@@ -112,9 +118,12 @@ class Loop:
         """Lets the script treat optimizer state that is sharded like its weight as it treats the weight."""
         for weight in self.weights.values():
             param = weight.param
-            for value in state.get(param, {}).values():
+            values = state.get(param, {})
+            for name, value in values.items():
                 if not to_script and type(value) is ShardedTensor:
                     value.__class__ = DTensor  # type: ignore[assignment]
+                elif not to_script and weight.group and _is_whole_like(value, param):  # the script has assigned it
+                    values[name] = dtensor_like(param, shard_for(param, value).contiguous().clone())
                 elif to_script and type(value) is DTensor:
                     if layout := vars(value).get("shard_layout"):
                         adopt(value, layout)
@@ -149,6 +158,10 @@ class Loop:
         self.full_gradients.clear()
 
 
+def _is_whole_like(value: object, param: torch.Tensor) -> bool:
+    return isinstance(value, torch.Tensor) and not isinstance(value, DTensor) and value.shape == param.shape
+
+
 class LoopWeight:
     """One parameter: the `Weight` of `tensors.py`."""
 
@@ -164,11 +177,17 @@ class LoopWeight:
     def read(self) -> Source:
         """Returns a gathered copy. The last one is kept, and all that a custom Function's kernels may point to."""
         gathered = self.loop.gathered
+        if self in self.loop.addressed and self.loop.addressed[self].is_current():
+            return self.loop.addressed[self]
         if self not in gathered or not gathered[self].is_current():
             if not operators.in_custom_function():
                 gathered.clear()
             gathered[self] = Source(self.param)
         return gathered[self]
+
+    def keep_until_next_use(self, source: Source) -> None:
+        """Keeps a copy until the model next runs or steps."""
+        self.loop.addressed[self] = source
 
     def before_read(self) -> None:
         if self.group is not None:

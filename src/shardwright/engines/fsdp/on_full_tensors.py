@@ -38,8 +38,18 @@ def run_on_full_tensors(function: Function, name: str, args: Args, kwargs: Kwarg
         array.flags.writeable = False  # no edit through it could be noticed
         return array
     result = function(*full_args, **full_kwargs)
-    call.keep_edits(name, is_collective=getattr(function, "__module__", None) == dist.all_reduce.__module__)
+    call.keep_edits(name, getattr(function, "__module__", None))
+    if name == "data_ptr" and call.sources and isinstance(args[0], ShardedTensor):
+        _keep_alive(args[0], call.sources[0][1])
     return map_tensors(result, call.result)
+
+
+def _keep_alive(tensor: ShardedTensor, source: Source) -> None:
+    """Keeps the copy whose address was asked for, as safetensors does to write it."""
+    if (weight := weight_of(tensor)) and weight.param is tensor:
+        weight.keep_until_next_use(source)
+    else:
+        tensor.addressed = source.full
 
 
 class _Call:
@@ -52,13 +62,13 @@ class _Call:
         self.device = next((each.device for each in others if each.ndim), None)  # offloaded shards are elsewhere
         self.given: dict[int, torch.Tensor] = {}  # by the operand's id
         self.originals: dict[int, tuple[torch.Tensor, int]] = {}  # by the id of what was given, with its version
-        self.sources: list[tuple[torch.Tensor, Source, object]] = []
+        self.sources: list[tuple[torch.Tensor, Source]] = []
 
     def full(self, operand: torch.Tensor) -> torch.Tensor:
         if id(operand) not in self.given:
             full, source = self._gather(operand)
             if source is not None:
-                self.sources.append((full, source, full.grad_fn))
+                self.sources.append((full, source))
             self.given[id(operand)], self.originals[id(full)] = full, (operand, version_of(full))
         return self.given[id(operand)]
 
@@ -82,10 +92,12 @@ class _Call:
             source.full = source.full.to(self.device)
         return tensors.full_of(operand, source.full), source
 
-    def keep_edits(self, name: str, is_collective: bool) -> None:
-        for full, source, node in self.sources:
-            if is_collective or self._was_edited(full):
-                if name.endswith("_") and _records_edit(full, node):
+    def keep_edits(self, name: str, module: str | None) -> None:
+        """`module` is the function's. A collective counts no edits, and an initializer turns gradients off."""
+        may_record = name.endswith("_") and torch.is_grad_enabled() and module != torch.nn.init.__name__
+        for full, source in self.sources:
+            if module == dist.all_reduce.__module__ or self._was_edited(full):
+                if may_record and full.requires_grad:
                     raise ShardwrightError(
                         f"{name} edits {source.sharded.shard_layout.path}, or a tensor that is sharded like it, "
                         "in place with gradients on.",
@@ -101,7 +113,7 @@ class _Call:
                 return operand
         if type(tensor) is not torch.Tensor:
             return tensor
-        for full, source, _ in self.sources:
+        for full, source in self.sources:
             if tensor.layout == torch.strided and tensor.untyped_storage() is full.untyped_storage():
                 return mark_gathered(tensor, source)
         return mark_gathered(tensor) if self.marks_results else tensor
@@ -114,7 +126,3 @@ def _require_on_device(param: ShardedTensor) -> None:
             f"{param.shard_layout.path} is offloaded, and was passed to a custom autograd Function.",
             "Pass weight.to(model.device) in its place.",
         )
-
-
-def _records_edit(full: torch.Tensor, node: object) -> bool:
-    return full.requires_grad and full.grad_fn is not node

@@ -36,6 +36,8 @@ class Weight(Protocol):
 
     def read(self) -> "Source": ...
 
+    def keep_until_next_use(self, source: "Source") -> None: ...
+
     def before_read(self) -> None: ...
 
     def before_write(self) -> None: ...
@@ -70,6 +72,7 @@ class ShardedTensor(DTensor):
     __torch_function__: Any = vars(_Dispatched)["__torch_function__"]
     shard_layout: Layout
     weight_ref: "weakref.ref[Weight] | None" = None  # set if its memory is a parameter's
+    addressed: torch.Tensor | None = None  # the gathered copy that its latest `data_ptr()` points to
 
     def full_tensor(self, *, grad_placements: Any = None) -> torch.Tensor:
         return full_of(self, Source(self).full if self.shard_layout.spec.is_sharded else None)

@@ -185,6 +185,8 @@ class Block:
         suspension, self.suspension = self.suspension, None
         if suspension is not None:
             suspension.resume()
+            for weight in weights.values():
+                weight.retire()
 
     def _report(self) -> _Report:
         weights = list(self.weights.values())

@@ -1,12 +1,14 @@
 """Follows one parameter through an `unsharded` block: whether it was edited or replaced, and what its value is now."""
 
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import nn
 
 from shardwright._compat.autograd import accumulator_of
+from shardwright._compat.gradient_hooks import Hooks, hooks_of
 from shardwright._compat.modules import parameter_table
 from shardwright._compat.subclasses import name_of, reads_attribute, subclasses_disabled
 from shardwright._compat.tensors import is_copy_on_write, mark_copy_on_write, version_of
@@ -79,6 +81,18 @@ class Weight:
             if isinstance(self.tensor.grad, _ShardedGradient):
                 self.tensor.grad = None
 
+    def retire(self) -> None:
+        """Gives the engine's parameter the hooks that were set on its copy, which no gradient may reach from now on."""
+        whole, own = self.tensor, self.info.tensor
+        if whole is own or not whole.requires_grad:
+            return
+        if own.requires_grad:
+            for kind, register in enumerate((own.register_hook, own.register_post_accumulate_grad_hook)):
+                hooks = hooks_of(whole, kind)
+                for key in list(hooks):
+                    register(partial(_while_registered, hooks, key))
+        whole.register_hook(partial(_refuse_late_gradient, self.info.path))
+
     def held(self) -> list[torch.Tensor | None]:
         """Returns what stands in each of the parameter's places now."""
         found = (parameter_table(module).get(name) for module, name in self.places)
@@ -132,6 +146,17 @@ class Weight:
             parameter_table(module)[name] = self.tensor
         if self.tensor is self.info.tensor and not _same_memory(self.tensor, self.memory):
             self.tensor.data = self.memory
+
+
+def _while_registered(hooks: Hooks, key: int, value: torch.Tensor) -> Any:
+    return hooks[key](value) if key in hooks else None
+
+
+def _refuse_late_gradient(path: str, _gradient: torch.Tensor) -> NoReturn:
+    raise ShardwrightError(
+        f"a backward pass has reached the copy of {display_path(path)} from a sw.unsharded() block that has ended.",
+        "Compute that part of the loss outside the block, or in a method of the model. Or detach() the copy.",
+    )
 
 
 def _same_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
