@@ -153,12 +153,8 @@ def test_edits_and_losses_on_other_meshes_and_offloaded(job, options):
             edit(model)
 
     assert_same(job, loop(after_backward=all_edits), **options)
-    for name in ("squares", "norms", "linear"):
+    for name in ("squares", "norms", "linear", "fused"):
         assert_same(job, loop(LOSSES[name]), **options)
-    assert_same(job, loop(lambda m, x: FusedLoss.apply(m(x, features=True), m.head.weight.to(x.device))), **options)
-    if options.get("offload") == "all":
-        with refusal("model.head.weight is offloaded", "weight.to(model.device)"):
-            assert_same(job, loop(LOSSES["fused"]), **options)
 
 
 @on_ranks(2, ["fsdp"], DEVICES)
@@ -248,6 +244,11 @@ def orthogonality(weight):
     return (product - torch.eye(len(product), device=product.device)).square().mean()
 
 
+def masked_in_backward(tensor):
+    tensor.register_hook(lambda gradient: gradient * on(MASK, gradient))
+    return tensor
+
+
 LOSSES = {
     "squares": lambda m, x: plain_loss(m, x) + 0.05 * squares(m),
     "before the forward": lambda m, x: 0.05 * squares(m) + plain_loss(m, x),
@@ -259,6 +260,7 @@ LOSSES = {
     "linear": lambda m, x: (F.linear(m(x, features=True), m.head.weight, m.head.bias) * m.gain - 1).square().mean(),
     "fused": lambda m, x: FusedLoss.apply(m(x, features=True), m.head.weight) + 0.05 * squares(m),
     "fused on a cast": lambda m, x: FusedLoss.apply(m(x, features=True).double(), m.head.weight.double()).float(),
+    "hooked": lambda m, x: plain_loss(m, x) + masked_in_backward(m.head.weight * 2).square().sum(),
     "no forward": lambda m, x: squares(m),
 }
 
@@ -420,6 +422,18 @@ def test_a_block_runs_on_what_its_parent_has_just_written(job):
 
 
 @on_ranks(2, ["fsdp"], ["cpu"])
+def test_initializers_take_rows_and_slices_with_gradients_on(job):
+    def program(model, opt, batches):
+        nn.init.zeros_(model.head.weight[3])
+        nn.init.normal_(model.stem.weight[3:])
+        nn.init.xavier_uniform_(model.blocks[0][0].weight[2:6])
+        nn.init.orthogonal_(model.blocks[1][0].weight.data[:4])
+        loop()(model, opt, batches)
+
+    assert_same(job, program)
+
+
+@on_ranks(2, ["fsdp"], ["cpu"])
 def test_a_large_weight_can_be_freed_after_its_edit_was_compared(job):
     assert_same(job, loop(), lambda: nn.Sequential(Capped(8, 1024)))
 
@@ -441,6 +455,7 @@ def test_a_script_that_prunes_resets_the_optimizers_state_too(job):
         state = opt.state[model.head.weight]["momentum_buffer"]
         state.mul_(on(MASK, state))
         opt.state[model.stem.weight]["momentum_buffer"][3:5] = 0
+        opt.state[model.head.bias]["momentum_buffer"] = torch.arange(5.0, device=state.device) / 10
         for group in opt.param_groups:
             group["lr"] = 0.1 / (1 + state.norm().item())
 

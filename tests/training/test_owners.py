@@ -472,3 +472,64 @@ def test_a_count_of_calls_outside_the_optimizer_sees_one_a_step(job):
     job.run(model, opt)
     assert len(calls) == 3
     job.assert_weights(model, train_alone(Net, job.size, zoo.Orthogonal))
+
+
+@on_ranks(2, ["fairscale2", "zero2", "zero3"], ["cpu"], offload=[None, "optimizer"])
+def test_other_engines_shards_are_known_as_their_parameters_too(job, offload):
+    if offload and job.engine == "fairscale2":
+        pytest.skip("it has no offload")
+    job.assert_trains_as_alone(Net, zoo.ElementsByIdentity, offload=offload)
+
+
+@pytest.mark.slow
+@on_ranks(2, ["fairscale2"], ["cpu"])
+def test_bitsandbytes_settings_that_go_by_place_follow_their_parameter(job):
+    manager = pytest.importorskip("bitsandbytes").optim.GlobalOptimManager.get_instance()
+    model = job.build(Wide)
+    try:
+        manager.override_config(model.blocks[0].up.weight, "optim_bits", 32)
+        manager.register_parameters(model.parameters())
+        manager.register_module_override(model.stem, "weight", {"optim_bits": 32})
+        model, opt = job.prepare(model, eight_bit(model))
+        job.run(model, opt, [0])
+    finally:
+        manager.initialize()
+    mine = [name for name, param in model.named_parameters() if "absmax1" in opt.state.get(param, ())]
+    assert sorted(sw.gather(mine)) == ["blocks.0.down.weight", "blocks.1.down.weight", "blocks.1.up.weight"]
+
+
+@on_ranks(2, ["fairscale2"], ["cpu"])
+def test_a_faint_dependence_on_other_tensors_is_found(job):
+    with refusal("FaintlyCoupled", "depends on the others"):
+        job.start(Net, lambda model: zoo.FaintlyCoupled(model.parameters()))
+
+
+@on_ranks(2, ["ddp", "fsdp", "fairscale1"], ["cpu"])
+def test_one_that_shares_out_its_tensors_runs_under_ddp_alone(job):
+    if job.engine == "ddp":
+        job.assert_trains_as_alone(Net, zoo.SharesOut)
+    else:
+        with refusal("SharesOut", "engine='ddp'"):
+            job.start(Net, zoo.SharesOut)
+
+
+@on_ranks(2, ["fsdp", "fairscale2"], ["cpu"])
+def test_adafactors_schedule_gives_every_rank_the_owners_rate(job):
+    optimization = pytest.importorskip("transformers.optimization")
+
+    def rates(model, prepare, backward):
+        opt = optimization.Adafactor(model.parameters(), lr=None, warmup_init=True)
+        model, opt, schedule = prepare(model, opt, optimization.AdafactorSchedule(opt))
+        for step in range(2):
+            backward(model, step)
+            opt.step()
+            schedule.step()
+            opt.zero_grad()
+            yield float(schedule.get_last_lr()[0])
+
+    def on_all_batches(model, step):
+        sum(model(**batch) / job.size for batch in batches_for(model, step, job.size, 1)[0]).backward()
+
+    expected = list(rates(job.build_alone(Net), lambda *objects: objects, on_all_batches))
+    ours = rates(job.build(Net), job.prepare, lambda model, step: model(**job.batch(model, step)).backward())
+    assert list(ours) == pytest.approx(expected, rel=1e-4) and expected[0] > 0

@@ -3,6 +3,7 @@
 from contextlib import contextmanager
 
 import torch
+import torch.distributed as dist
 
 
 class PerTensor(torch.optim.Optimizer):
@@ -212,3 +213,42 @@ class Averaging(PerTensor):
                     if "fast" in self.state[param]:
                         param.lerp_(self.state[param]["fast"].to(param.device), weight)
                 group["training"] = training
+
+
+class ElementsByIdentity(PerTensor):
+    """Steps each element by itself, at a pace that it looks up for the parameter."""
+
+    def __init__(self, model):
+        super().__init__(model.parameters())
+        self.fast, self.faster = {id(model.stem.weight)}, [model.head.bias, model.head.weight]
+        self.paces = {model.blocks[1].up.weight: 3.0}
+
+    def direction(self, param, group, place):
+        pace = self.paces.get(param, 1.0) + (id(param) in self.fast) + any(param is other for other in self.faster)
+        return pace * param.grad
+
+
+class FaintlyCoupled(PerTensor):
+    """Its small decay is divided by a statistic of all tensors."""
+
+    def direction(self, param, group, place):
+        gradients = [each.grad for each in group["params"] if each.grad is not None]
+        mean = sum(gradient.square().sum() for gradient in gradients) / sum(each.numel() for each in gradients)
+        return param.grad + 1e-5 * param / mean.sqrt()
+
+
+class SharesOut(torch.optim.Optimizer):
+    """Each rank steps some of the tensors and sends them to the others, as distributed Muons do."""
+
+    def __init__(self, model):
+        super().__init__(model.parameters(), {"lr": 0.05})
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        rank, size = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+        for place, param in enumerate(self.param_groups[0]["params"]):
+            if place % size == rank:
+                self.state[param]["last"] = param.grad.clone()
+                param.sub_(unit(param.grad), alpha=0.05)
+            if size > 1:
+                dist.broadcast(param, place % size)

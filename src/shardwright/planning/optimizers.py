@@ -2,8 +2,9 @@
 
 import inspect
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from types import FunctionType, ModuleType
+from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from shardwright.planning.walk import walk
 
 _CUT = 3001  # at no multiple of a row or of an 8-bit optimizer's block
 _MOST_SEEDS = 4
+_FINE = 1e-5
 _OF_TORCH = ("defaults", "param_groups", "param_names", "params", "state")
 _PLAIN = (bool, int, float, str, type(None))
 
@@ -68,19 +70,23 @@ _memos: WeakIdKeyDictionary = WeakIdKeyDictionary()
 
 
 def requirements_of(
-    optimizer: Optimizer, group: dict[str, Any], device: torch.device, afresh: bool = False
+    optimizer: Optimizer, group: dict[str, Any], device: torch.device, afresh: bool = False, long: bool = True
 ) -> OptimizerRequirements:
-    """Tries a twin of the optimizer with the settings of one group, unless it has been tried with the same ones."""
+    """Tries a twin of the optimizer with the settings of one group, unless it has been tried with the same ones.
+
+    Without `long` it is not taken past a warm-up, which matters only to an engine that splits its state.
+    """
     memo: _Memo = _memos.setdefault(optimizer, _Memo())
     number = next(number for number, each in enumerate(optimizer.param_groups) if each is group)
     if number not in memo.seeds:
         memo.seeds[number] = [[Seed()]] if known_as(optimizer) == "elementwise" else _seeds(optimizer, group)
     settings = {name: value for name, value in group.items() if name not in ("params", "param_names", "lr")}
-    key = repr((settings, plain_settings(optimizer), memo.seeds[number], device))
+    long = long and known_as(optimizer) == "unknown"
+    key = repr((settings, plain_settings(optimizer), memo.seeds[number], device, long))
     if afresh:
         memo.requirements.clear()
     if key not in memo.requirements:
-        memo.requirements[key] = _find_out(optimizer, group, device, memo.seeds[number])
+        memo.requirements[key] = _find_out(optimizer, group, device, memo.seeds[number], long)
     return memo.requirements[key]
 
 
@@ -108,7 +114,7 @@ def _seeds(optimizer: Optimizer, group: dict[str, Any]) -> list[list[Seed]]:
 
 
 def _find_out(
-    optimizer: Optimizer, group: dict[str, Any], device: torch.device, seeds: list[list[Seed]]
+    optimizer: Optimizer, group: dict[str, Any], device: torch.device, seeds: list[list[Seed]], long: bool
 ) -> OptimizerRequirements:
     """Runs the trials on the CPU, or else on the device."""
     unfit = OptimizerRequirements(type(optimizer).__name__, elementwise=False, separable=False, known="unknown")
@@ -117,10 +123,12 @@ def _find_out(
     failure = ""
     for where in dict.fromkeys((CPU, device)):
         try:
-            requirements = _try_each_way(optimizer, group, where, seeds)
+            with _Collectives() if known_as(optimizer) == "unknown" else nullcontext() as collectives:
+                requirements = _try_each_way(optimizer, group, where, seeds, long)
         except Exception as error:
             failure = f"a trial step on a small tensor failed ({type(error).__name__}: {error})"
             continue
+        requirements = replace(requirements, communicates=collectives is not None and collectives.seen)
         if failure:
             return replace(
                 requirements, not_on_host=f"{failure}. Use an optimizer that runs on the CPU, or leave out offload"
@@ -138,12 +146,12 @@ def _is_capturable_on_host(optimizer: Optimizer, trial: Trial) -> bool:
 
 
 def _try_each_way(
-    optimizer: Optimizer, group: dict[str, Any], device: torch.device, choices: list[list[Seed]]
+    optimizer: Optimizer, group: dict[str, Any], device: torch.device, choices: list[list[Seed]], long: bool
 ) -> OptimizerRequirements:
     """Gives the twin more only if it fails without: its constructor's state, a call of `train()`, a closure."""
     known, errors = known_as(optimizer), []
     settings = {name: value for name, value in group.items() if name != "params"}
-    plain = Trial(group=settings, device=device, long=known == "unknown")
+    plain = Trial(group=settings, device=device, long=long)
     ways = [plain]
     if callable(getattr(optimizer, "train", None)):
         ways.append(replace(plain, train=True))
@@ -167,7 +175,6 @@ def _together(found: list[OptimizerRequirements]) -> OptimizerRequirements:
         separable=not coupled,
         coupled_at_times=bool(coupled) and all(each.coupled_at_times for each in coupled),
         state=max(each.state for each in found),
-        communicates=any(each.communicates for each in found),
         skips_placeholders=all(each.skips_placeholders for each in found),
         positional=any(each.positional for each in found),
         can_idle=all(each.can_idle for each in found),
@@ -186,7 +193,10 @@ def _try(optimizer: Optimizer, trial: Trial, known: Known) -> OptimizerRequireme
     )
     if known == "elementwise":
         return found
-    in_parts = _holds(lambda: same(trial.run(optimizer, lambda t: list(t.flatten().tensor_split([_CUT]))), whole))
+    # The short trial goes first, since a long vector may cost a preconditioned optimizer dearly.
+    in_parts = _holds(lambda: alike(replace(trial, long=False).run(optimizer, _cut).first, whole.first))
+    if in_parts and known == "unknown":
+        in_parts = _holds(lambda: same(trial.run(optimizer, _cut), whole))
     found = replace(
         found,
         elementwise=in_parts,
@@ -194,6 +204,10 @@ def _try(optimizer: Optimizer, trial: Trial, known: Known) -> OptimizerRequireme
         drops_gradients=whole.gradients == "dropped",
     )
     return found if known == "per-tensor" else _try_unknown(optimizer, trial, whole, found)
+
+
+def _cut(tensor: torch.Tensor) -> list[torch.Tensor]:
+    return list(tensor.flatten().tensor_split([_CUT]))
 
 
 def _try_unknown(
@@ -205,11 +219,12 @@ def _try_unknown(
     short = replace(trial, long=False)
     with_closure = replace(short, closure=True)
     closure_couples = _holds(lambda: _is_coupled(optimizer, with_closure))
-    separable = same(beside, whole) and not closure_couples
+    # A neighbour changes no rounding, so even a small term shows. It does take its share of random numbers.
+    starts_alike = whole.draws or alike(beside.first, whole.first, _FINE)
+    separable = starts_alike and same(beside, whole) and not closure_couples
     positional = not _holds(lambda: alike(short.run(optimizer, neighbour="before").first, whole.first))
     skips = _holds(lambda: _skips_placeholders(optimizer, trial, whole, positional))
-    with _Collectives() as collectives:
-        busy = short.run(optimizer).twin
+    busy = short.run(optimizer).twin
     can_idle = _holds(lambda: _all_settings(short.idle(optimizer, placeholder=skips)) == _all_settings(busy))
     # One that clears gradients may do so through `zero_grad`, which would clear those of the next bucket too.
     is_plain = skips and can_idle and not trial.closure and whole.gradients in ("kept", "changed")
@@ -218,7 +233,6 @@ def _try_unknown(
         elementwise=found.elementwise and separable,
         separable=separable,
         coupled_at_times=not separable and not trial.closure and alike(beside.first, whole.first),
-        communicates=collectives.seen,
         skips_placeholders=skips,
         positional=positional,
         can_idle=can_idle,
@@ -303,13 +317,15 @@ def _all_settings(twin: Optimizer) -> str:
 
 
 class _Collectives(TorchFunctionMode):
-    """Notices calls to `torch.distributed`."""
+    """Notices collectives, and leaves them out: where an optimizer goes by its rank, the ranks' trials would part."""
 
     seen = False
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.seen = self.seen or (getattr(function, "__module__", None) or "").startswith("torch.distributed")
-        return function(*args, **(kwargs or {}))
+        if getattr(function, "__module__", None) != torch.distributed.all_reduce.__module__:
+            return function(*args, **(kwargs or {}))
+        self.seen = True
+        return SimpleNamespace(wait=lambda *_: True) if (kwargs or {}).get("async_op") else None
 
 
 class _Writes(TorchFunctionMode):

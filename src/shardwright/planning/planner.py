@@ -37,7 +37,8 @@ def make_plan(
     must_fit: bool = True,
 ) -> Plan:
     """Decides dtypes, blocks, the engine and every tensor's shard spec. It fills in the surveys' records."""
-    requirements = _requirements_by_tensor(optimizers, world.device)
+    stays_whole = options.engine in ("single", "ddp") or (options.engine == "auto" and world.size == 1)
+    requirements = _requirements_by_tensor(optimizers, world.device, long=not stays_whole)
     models = [_plan_model(survey, requirements, _options_for(options, survey, surveys), world) for survey in surveys]
     chooser = Chooser(models, options, world, engines)
     plan = chooser.plan()
@@ -74,7 +75,7 @@ def _mentions(survey: Survey, wanted: str | type) -> bool:
 
 
 def _requirements_by_tensor(
-    optimizers: list[Optimizer], device: torch.device
+    optimizers: list[Optimizer], device: torch.device, long: bool
 ) -> dict[int, OptimizerRequirements] | None:
     if not optimizers:
         return None
@@ -84,7 +85,7 @@ def _requirements_by_tensor(
         for group in optimizer.param_groups:
             settings = repr([item for item in group.items() if item[0] not in ("params", "param_names", "lr")])
             if group["params"] and settings not in tried:
-                tried[settings] = requirements_of(optimizer, group, device)
+                tried[settings] = requirements_of(optimizer, group, device, long=long)
             by_tensor.update({id(param): tried[settings] for param in group["params"]})
     return by_tensor
 

@@ -13,17 +13,25 @@ from dataclasses import replace
 import torch
 from torch.optim import Optimizer
 
+from shardwright.distributed.control import digest
 from shardwright.distributed.mesh import Mesh
 from shardwright.distributed.sharding import DimShard
 from shardwright.errors import ShardwrightError
 from shardwright.paths import display_path
 from shardwright.planning.capabilities import Capabilities
+from shardwright.planning.known_optimizers import known_as
 from shardwright.planning.optimizers import OptimizerRequirements, requirements_of, same
 from shardwright.planning.plan import Plan
 from shardwright.planning.tensor_info import TensorInfo
 from shardwright.planning.trial import Trial
 
 _NO_KERNEL = "raises NotImplementedError"
+_COUPLED = (
+    "It gets no whole tensors, since its update of one depends on the others. If that is its own clipping, turn it off "
+    "and pass max_grad_norm= to prepare()"
+)
+_SHARES_OUT = "does other work on each rank, as one does that shares out its tensors by itself"
+_USE_SINGLE_DEVICE = "Use its variant for a single device, or engine='ddp'."
 _PREPARE_IT = "Pass it to prepare(), which gives it whole tensors: opt = prepare(opt)."
 
 
@@ -76,6 +84,8 @@ def require_suitable(
     for group in optimizer.param_groups:
         if held := [by_id[id(param)] for param in group["params"] if id(param) in by_id]:
             groups.append((group, held, requirements_of(optimizer, group, plan.mesh.device)))
+    if known_as(optimizer) == "unknown":
+        _require_same_trials([each for *_, each in groups], optimizer, plan)
     could_take_owners = capabilities.uses_dtensors and all(each.takes_owners for *_, each in groups)
     if by_owners is None:
         by_owners = could_take_owners
@@ -89,6 +99,14 @@ def require_suitable(
                 _require_dtensor_step(optimizer, requirements, bool(group.get("fused")), plan, dim, fix)
 
 
+def _require_same_trials(found: list[OptimizerRequirements], optimizer: Optimizer, plan: Plan) -> None:
+    """An optimizer that deals its tensors out among the ranks by itself shows each rank's trial something else."""
+    outline = [(each.elementwise, each.separable, each.positional, each.communicates, each.state) for each in found]
+    low, high = plan.mesh.control.barrier("prepare()", digest(outline))
+    if low != high:
+        raise refusal(plan.capabilities, f"{type(optimizer).__name__} {_SHARES_OUT}", _USE_SINGLE_DEVICE)
+
+
 def _require_dtensor_step(
     optimizer: Optimizer, requirements: OptimizerRequirements, fused: bool, plan: Plan, dim: int, fix: str
 ) -> None:
@@ -96,6 +114,8 @@ def _require_dtensor_step(
     where = "on sharded columns" if dim else "on sharded rows"
     for trial in requirements.trials:
         if not requirements.elementwise and (why := _fails_on_dtensors(optimizer, trial, plan.mesh, dim)):
+            if not requirements.separable:
+                why += f". {_COUPLED}"
             raise refusal(plan.capabilities, f"{where}, {requirements.name} {why}", fix)
         if fused and _fails_on_dtensors(optimizer, trial, plan.mesh, dim, fused=True) == _NO_KERNEL:
             raise refusal(

@@ -58,6 +58,7 @@ class Outcome:
     later: list[torch.Tensor] = field(default_factory=list)  # at each call of a closure, and after each age
     weights: list[nn.Parameter]
     gradients: Literal["kept", "changed", "zeroed", "dropped"] = "kept"  # what a step did to the subject's
+    draws: bool = False  # its first steps took random numbers, or may have
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,11 +77,13 @@ class Trial:
         """`split` makes the tensors that stand for a matrix. Placeholders are neighbours without gradients."""
         with isolated():
             run = _Run(self, optimizer, split or (lambda tensor: [tensor]), neighbour)
+            stream = torch.get_rng_state()
             for _ in range(_FIRST_STEPS - 1):
                 run.step()
             before = _numbers(run.twin) if self.long else []
             run.step()
             run.outcome.first.append(run.subject())
+            run.outcome.draws = self.device.type != "cpu" or not torch.equal(stream, torch.get_rng_state())
             if self.long:
                 run.go_on([(table, key) for (table, key), old in before if _number(table.get(key)) == old + 1])
         return run.outcome
@@ -214,12 +217,12 @@ def placeholder_for(shape: tuple[int, ...], dtype: torch.dtype, device: torch.de
     return nn.Parameter(zeros, dtype.is_floating_point or dtype.is_complex)
 
 
-def alike(ones: list[torch.Tensor], others: list[torch.Tensor]) -> bool:
+def alike(ones: list[torch.Tensor], others: list[torch.Tensor], tolerance: float = 1e-3) -> bool:
     """Whether two trials moved the subject in the same way, as far as both went."""
     start = next(samples()).flatten()
     for one, other in zip(ones, others, strict=False):
         one, other = one.nan_to_num(0, 0, 0), other.nan_to_num(0, 0, 0)
-        if (one - other).abs().max() > 1e-3 * (other - start).abs().max() + 1e-8:
+        if (one - other).abs().max() > tolerance * (other - start).abs().max() + 1e-8:
             return False
     return True
 

@@ -192,9 +192,10 @@ class GradientState:
         capabilities = self.engine.capabilities
         if capabilities.shards_params and (torch.is_grad_enabled() or (again and not capabilities.repeats_backward)):
             which = "one with create_graph=True" if torch.is_grad_enabled() else "a second through the same graph"
+            fsdp = "" if torch.is_grad_enabled() else "engine='fsdp', "
             raise ShardwrightError(
                 f"{capabilities.spelled} frees the weights during a backward pass, so it cannot run {which}.",
-                "These can: engine='ddp', engine='fairscale', engine='deepspeed' with zero_stage=2.",
+                f"These can: engine='ddp', {fsdp}engine='fairscale', engine='deepspeed' with zero_stage=2.",
             )
         self.join()
 

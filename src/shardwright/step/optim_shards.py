@@ -5,7 +5,7 @@ An optimizer shard is what `optim_spec` gives this rank of a parameter: the para
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -16,7 +16,10 @@ from shardwright.distributed.device import CPU
 from shardwright.engines.base import ParamInfo, param_info_of
 from shardwright.nested import is_dtensor, local_tensor, map_tensors
 from shardwright.planning.trial import tags_of
+from shardwright.step import identities
 from shardwright.transforms.optimizer_state import follow
+
+Copies = dict[ParamInfo, nn.Parameter]  # stepped in place of optimizer shards, as on the host. Empty between steps.
 
 
 def is_offloaded(info: ParamInfo) -> bool:
@@ -32,14 +35,17 @@ def needs_swap(infos: list[ParamInfo]) -> bool:
 
 
 @contextmanager
-def swapped(optimizer: Optimizer, owned: Collection[ParamInfo], in_step: bool = True) -> Iterator[None]:
+def swapped(
+    optimizer: Optimizer, owned: Collection[ParamInfo], copies: Copies, in_step: bool, knows_parameters: bool
+) -> Iterator[None]:
     """Has the optimizer's groups and state hold the optimizer shards, in place of the model's parameters.
 
-    Those that are `owned` are left to `Owners`. A step leaves out a tensor that it would copy in vain.
+    Those that are `owned` are left to `Owners`. A step leaves out a tensor that it would copy in vain. An optimizer
+    of a class that is not torch's own may know its parameters by identity, as in a set of those without decay.
     """
     groups, state = optimizer.param_groups, optimizer.state
     params, names = [group["params"] for group in groups], [group.get("param_names") for group in groups]
-    tensors = [[_tensor_to_step(param, owned, in_step) for param in members] for members in params]
+    tensors = [[_tensor_to_step(param, owned, copies, in_step) for param in members] for members in params]
     pairs = [
         [(param, tensor) for param, tensor in zip(members, stepped, strict=True) if tensor is not None]
         for members, stepped in zip(params, tensors, strict=True)
@@ -52,7 +58,13 @@ def swapped(optimizer: Optimizer, owned: Collection[ParamInfo], in_step: bool = 
         group["params"] = [optim_shard for _, optim_shard in members]
         optimizer.state.update({optim_shard: state[param] for param, optim_shard in members if param in state})
     try:
-        yield
+        with ExitStack() as stack:
+            if knows_parameters:
+                stand_ins = {id(param): tensor for members in pairs for param, tensor in members if tensor is not param}
+                kept = [[tensor is not None for tensor in stepped] for stepped in tensors]
+                stack.enter_context(identities.known_as_their_parameters(optimizer, stand_ins))
+                stack.enter_context(identities.at_new_places(optimizer, kept))
+            yield
     finally:
         after, optimizer.state = optimizer.state, state
         state.update({key: value for key, value in after.items() if isinstance(key, str)})
@@ -66,9 +78,12 @@ def swapped(optimizer: Optimizer, owned: Collection[ParamInfo], in_step: bool = 
                 info = param_info_of(param)
                 if info and info.optim_shard is not None and optim_shard is not info.optim_shard and info not in owned:
                     local_tensor(info.optim_shard).copy_(optim_shard.detach())
+                    optim_shard.grad, optim_shard.data = None, optim_shard.new_empty(0)
 
 
-def _tensor_to_step(param: torch.Tensor, owned: Collection[ParamInfo], in_step: bool) -> torch.Tensor | None:
+def _tensor_to_step(
+    param: torch.Tensor, owned: Collection[ParamInfo], copies: Copies, in_step: bool
+) -> torch.Tensor | None:
     info = param_info_of(param)
     assert info is not None
     if info in owned:
@@ -81,7 +96,12 @@ def _tensor_to_step(param: torch.Tensor, owned: Collection[ParamInfo], in_step: 
     has_gradient = gradient is not None and gradient.numel() > 0
     if not (has_gradient or (info.trains and not in_step)):
         return None
-    stand_in = nn.Parameter(local_tensor(optim_shard).to(state_device(info)))
+    values = local_tensor(optim_shard).to(state_device(info))
+    if info in copies:
+        copies[info].data = values
+    else:
+        copies[info] = nn.Parameter(values)
+    stand_in = copies[info]
     vars(stand_in).update(tags_of(param))
     if gradient is not None:
         stand_in.grad = gradient.to(stand_in)

@@ -164,7 +164,7 @@ class MethodCall:
                 results.append([each.detach().flatten().cpu() for each in (subject, subject.grad) if each is not None])
         except Exception:
             return False
-        return not alike(*results)
+        return not alike(results[0], results[1])
 
 
 class _Watched(list[Any]):

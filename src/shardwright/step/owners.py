@@ -246,11 +246,14 @@ class Owners:
             for bucket in buckets:
                 _fill(bucket)
             filled = [slot for slot in slots if slot.stand_in.grad is not None]
-            guard = EditGuard(
-                [slot.info for slot in slots if slot.owner is not None], by_value=self.is_audited or not in_step
-            )
+            split = [slot.info for slot in slots if slot.owner is not None]
+            guard = EditGuard(split, by_value=self.is_audited or not in_step)
             identities.follow_overrides(self.optimizer, self.stand_ins)
-            with self._holding_stand_ins(slots, in_step), identities.in_lists(self.optimizer, self.stand_ins):
+            with ExitStack() as stack:
+                for info in split:
+                    stack.enter_context(info.engine.counting_edits(info))
+                stack.enter_context(self._holding_stand_ins(slots, in_step))
+                stack.enter_context(identities.in_lists(self.optimizer, self.stand_ins))
                 yield
             guard.check(type(self.optimizer).__name__)
             dropped = self._dropped(slots, filled, in_step)

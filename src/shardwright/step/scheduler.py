@@ -1,5 +1,7 @@
 """The prepared scheduler: the user's own object, which waits while its optimizer's steps are deferred."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +10,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwright.distributed.collect import mean
+from shardwright.engines.libraries import inherits
 from shardwright.step.optimizer import stepper_of
 from shardwright.step.stepper import Stepper
 from shardwright.step.window import Window
@@ -43,10 +46,33 @@ class PreparedScheduler:
                 args = (mean(float(args[0])), *args[1:])
             elif "metrics" in kwargs:
                 kwargs["metrics"] = mean(float(kwargs["metrics"]))
+        if stepper and stepper.layout and inherits(self, "transformers", "AdafactorSchedule"):
+            with _first_states(stepper):
+                return super().step(*args, **kwargs)  # type: ignore[misc]
         return super().step(*args, **kwargs)  # type: ignore[misc]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return object.__new__, (self._unprepared,), vars(self)
+
+
+@contextmanager
+def _first_states(stepper: Stepper) -> Iterator[None]:
+    """Shows every rank the numbers in the state of each group's first parameter, which one rank owns."""
+    state, firsts = stepper.optimizer.state, [group["params"][0] for group in stepper.optimizer.param_groups]
+    mine = [
+        {name: float(value) for name, value in state.get(param, {}).items() if name in ("step", "RMS")}
+        for param in firsts
+    ]
+    everyone = stepper.window.mesh.control.gather("AdafactorSchedule.step()", mine)
+    before = {param: state[param] for param in firsts if param in state}
+    for param, numbers in zip(firsts, zip(*everyone, strict=True), strict=True):
+        state[param] = max(numbers, key=len)
+    try:
+        yield
+    finally:
+        for param in firsts:
+            del state[param]
+        state.update(before)
 
 
 def _stepper(scheduler: Any) -> Stepper | None:

@@ -41,6 +41,8 @@ class Stepper:
         self.optimizer, self.window, self.bind = optimizer, window, bind
         self.outside: list[Engine] = []  # for the tensors that belong to no model
         self.owners = Owners(optimizer)
+        self.copies: optim_shards.Copies = {}
+        self.knows_parameters = known_as(optimizer) != "elementwise"
         self.retrial: Retrial | None = None
         self.exposed = False  # the optimizer holds the tensors that it steps
         self.call: MethodCall | None = None  # of another method of the optimizer, which is running
@@ -220,7 +222,8 @@ class Stepper:
             engine.restore_views()
             stack.enter_context(engine.stepping())
         if self.swaps:
-            stack.enter_context(optim_shards.swapped(self.optimizer, self.owners.slots, in_step))
+            optimizer, owned = self.optimizer, self.owners.slots
+            stack.enter_context(optim_shards.swapped(optimizer, owned, self.copies, in_step, self.knows_parameters))
         stepping.append(self.optimizer)
         stack.callback(stepping.pop)
         self.exposed = True

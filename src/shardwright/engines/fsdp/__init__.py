@@ -5,7 +5,7 @@ A parameter that FSDP cannot shard, such as a scalar, is *replicated*: every ran
 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -287,6 +287,9 @@ class Fsdp(Engine):
         # The optimizer may also hold plain tensors, of another model or of none.
         with implicit_replication(), self.loop.stock_dtensors():
             yield
+
+    def counting_edits(self, info: ParamInfo) -> AbstractContextManager[None]:
+        return self.loop.own_class(info)  # foreach operators raise no stock DTensor's version
 
     def present_state(self, state: Mapping[Any, Any], to_script: bool) -> None:
         self.loop.present_state(state, to_script)

@@ -114,6 +114,18 @@ class Loop:
                 param.__class__ = ShardedTensor
             self.note_writes()
 
+    @contextmanager
+    def own_class(self, info: ParamInfo) -> Iterator[None]:
+        """Undoes `stock_dtensors` for one parameter."""
+        param = self.weights[info].param
+        before, param.__class__ = type(param), ShardedTensor
+        try:
+            yield
+        finally:
+            if type(gradient := param.grad) is ShardedTensor and before is DTensor:
+                gradient.__class__ = DTensor  # type: ignore[assignment]
+            param.__class__ = before
+
     def present_state(self, state: Mapping[Any, Any], to_script: bool) -> None:
         """Lets the script treat optimizer state that is sharded like its weight as it treats the weight."""
         for weight in self.weights.values():
