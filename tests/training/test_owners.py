@@ -411,7 +411,8 @@ def test_what_owners_cannot_follow_in_a_call_is_refused(job):
             super().step()
 
     edits = [
-        (0, lambda weight: weight.data.mul_(2)),
+        (0, lambda weight: weight.data.to_local().mul_(2)),
+        (2, lambda weight: weight.data.mul_(2)),
         (2, lambda weight: weight.detach().mul_(2)),
         (2, lambda weight: nn.utils.clip_grad_norm_([weight], 1e-4)),
     ]

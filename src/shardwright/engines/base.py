@@ -221,9 +221,9 @@ class Engine:
         """Surrounds an optimizer's step. Afterwards the model computes with the new values."""
         return nullcontext()
 
-    def counting_edits(self, info: ParamInfo) -> AbstractContextManager[None]:
-        """Inside `stepping`, has every in-place operator on the parameter or its gradient raise that one's version."""
-        return nullcontext()
+    def counting_edits(self, info: ParamInfo) -> AbstractContextManager[Callable[[], int]]:
+        """Inside `stepping`, yields a count of the script's edits to a sharded parameter and to its gradient."""
+        raise NotImplementedError
 
     def present_state(self, state: Mapping[Any, Any], to_script: bool) -> None:
         """Gives the tensors in an optimizer's state the class that the script, or else its step, works on."""

@@ -1,8 +1,10 @@
 """Notices an optimizer that edits the model's own weights or gradients while it holds whole copies of them."""
 
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
 import torch
 
-from shardwright._compat.tensors import version_of
 from shardwright.distributed.fingerprint import fingerprint
 from shardwright.engines.base import ParamInfo
 from shardwright.errors import ShardwrightError
@@ -10,31 +12,35 @@ from shardwright.nested import local_tensor
 from shardwright.paths import display_path
 
 
-class EditGuard:
-    """Versions cost nothing, but miss an edit through `.data`. With `by_value`, all ranks compare checksums instead."""
+@contextmanager
+def refusing_edits(infos: list[ParamInfo], optimizer: str, by_value: bool) -> Iterator[None]:
+    """The engine's count of edits costs nothing, but misses one to a local shard. `by_value` compares checksums too.
 
-    def __init__(self, infos: list[ParamInfo], by_value: bool) -> None:
-        self.infos, self.by_value = infos, by_value
-        self.marks = [(self._mark(info.tensor), self._mark(info.tensor.grad)) for info in infos]
+    The optimizer may clear the gradients.
+    """
+    before = [_checksums(info) for info in infos] if by_value else []
+    with ExitStack() as stack:
+        counters = [stack.enter_context(info.engine.counting_edits(info)) for info in infos]
+        yield
+        edited = [int(count() > 0 and _has_gradient(info)) for info, count in zip(infos, counters, strict=True)]
+    if before:
+        for index, (info, (weight, gradient)) in enumerate(zip(infos, before, strict=True)):
+            now = _checksums(info)
+            edited[index] |= now[0] != weight or (now[1] != gradient and _has_gradient(info))
+        edited = infos[0].engine.mesh.control.all_max(edited)  # an edit may change only some ranks' shards
+    if any(edited):
+        raise ShardwrightError(
+            f"{optimizer} edited {display_path(infos[edited.index(1)].path)} through the model while it was "
+            "stepping a whole copy of it, which would overwrite the edit.",
+            "Edit the tensors in its param_groups, or move the edit to a step hook or to the loop.",
+        )
 
-    def _mark(self, tensor: torch.Tensor | None) -> int | None:
-        if tensor is None:
-            return None
-        return fingerprint(local_tensor(tensor)) if self.by_value else version_of(tensor)
 
-    def _is_edited(self, info: ParamInfo, weight: int | None, gradient: int | None) -> bool:
-        if self._mark(info.tensor) != weight:
-            return True
-        now = info.tensor.grad  # which the optimizer may clear
-        return now is not None and self._mark(now) != gradient and bool(local_tensor(now).any())
+def _checksums(info: ParamInfo) -> tuple[int, int | None]:
+    gradient: torch.Tensor | None = info.engine.gradient(info)
+    return fingerprint(local_tensor(info.tensor)), None if gradient is None else fingerprint(gradient)
 
-    def check(self, optimizer: str) -> None:
-        edited = [int(self._is_edited(info, *marks)) for info, marks in zip(self.infos, self.marks, strict=True)]
-        if self.by_value and self.infos:  # an edit may change only some ranks' shards
-            edited = self.infos[0].engine.mesh.control.all_max(edited)
-        if any(edited):
-            raise ShardwrightError(
-                f"{optimizer} edited {display_path(self.infos[edited.index(1)].path)} through the model while it was "
-                "stepping a whole copy of it, which would overwrite the edit.",
-                "Edit the tensors in its param_groups, or move the edit to a step hook or to the loop.",
-            )
+
+def _has_gradient(info: ParamInfo) -> bool:
+    gradient = info.engine.gradient(info)
+    return gradient is not None and bool(gradient.any())

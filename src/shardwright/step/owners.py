@@ -30,7 +30,7 @@ from shardwright.planning.optimizers import OptimizerRequirements, requirements_
 from shardwright.planning.owners import choose_owners, fill_buckets
 from shardwright.planning.trial import placeholder_for, samples
 from shardwright.step import identities
-from shardwright.step.edit_guard import EditGuard
+from shardwright.step.edit_guard import refusing_edits
 from shardwright.step.exchange import Parcel, from_owners, to_owners
 from shardwright.step.sharded_state import from_dtensors, from_plain_shards
 
@@ -247,15 +247,13 @@ class Owners:
                 _fill(bucket)
             filled = [slot for slot in slots if slot.stand_in.grad is not None]
             split = [slot.info for slot in slots if slot.owner is not None]
-            guard = EditGuard(split, by_value=self.is_audited or not in_step)
             identities.follow_overrides(self.optimizer, self.stand_ins)
-            with ExitStack() as stack:
-                for info in split:
-                    stack.enter_context(info.engine.counting_edits(info))
-                stack.enter_context(self._holding_stand_ins(slots, in_step))
-                stack.enter_context(identities.in_lists(self.optimizer, self.stand_ins))
+            with (
+                refusing_edits(split, type(self.optimizer).__name__, by_value=self.is_audited or not in_step),
+                self._holding_stand_ins(slots, in_step),
+                identities.in_lists(self.optimizer, self.stand_ins),
+            ):
                 yield
-            guard.check(type(self.optimizer).__name__)
             dropped = self._dropped(slots, filled, in_step)
             changes_gradients = not in_step or any(each.changes_gradients for each in self.requirements.values())
             for slot in dropped:

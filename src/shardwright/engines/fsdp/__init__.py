@@ -288,8 +288,8 @@ class Fsdp(Engine):
         with implicit_replication(), self.loop.stock_dtensors():
             yield
 
-    def counting_edits(self, info: ParamInfo) -> AbstractContextManager[None]:
-        return self.loop.own_class(info)  # foreach operators raise no stock DTensor's version
+    def counting_edits(self, info: ParamInfo) -> AbstractContextManager[Callable[[], int]]:
+        return self.loop.counting_edits(info)
 
     def present_state(self, state: Mapping[Any, Any], to_script: bool) -> None:
         self.loop.present_state(state, to_script)

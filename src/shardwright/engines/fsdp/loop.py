@@ -5,7 +5,7 @@
 
 import weakref
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -115,12 +115,13 @@ class Loop:
             self.note_writes()
 
     @contextmanager
-    def own_class(self, info: ParamInfo) -> Iterator[None]:
-        """Undoes `stock_dtensors` for one parameter."""
+    def counting_edits(self, info: ParamInfo) -> Iterator[Callable[[], int]]:
+        """Undoes `stock_dtensors` for one parameter, since neither `.data` nor foreach operators raise its version."""
         param = self.weights[info].param
         before, param.__class__ = type(param), ShardedTensor
+        writes = param.shard_layout.writes
         try:
-            yield
+            yield lambda: param.shard_layout.writes - writes
         finally:
             if type(gradient := param.grad) is ShardedTensor and before is DTensor:
                 gradient.__class__ = DTensor  # type: ignore[assignment]
