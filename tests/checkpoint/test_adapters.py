@@ -324,11 +324,12 @@ def test_an_adapter_with_fewer_rows_than_ranks_is_loaded_again(job):
     job.assert_weights(model, train_alone(make, job.size, steps=1))
 
 
-@on_ranks(2, ["fsdp", "zero3"], ["cpu"])
-def test_lora_on_parameters_which_peft_parametrizes_in_each_forward(job):
+@on_ranks(2, ["fsdp", "zero3"], ["cpu"], experts=[False, True])
+def test_lora_on_parameters_which_peft_parametrizes_in_each_forward(job, experts):
     def make():
-        base = real.llama(hidden_size=64)
-        config = peft.LoraConfig(r=2, target_modules=[], target_parameters=["q_proj.weight"], init_lora_weights=False)
+        base = real.mixtral() if experts else real.llama(hidden_size=64)
+        targets = ["experts.gate_up_proj", "experts.down_proj"] if experts else ["q_proj.weight"]
+        config = peft.LoraConfig(r=2, target_modules=[], target_parameters=targets, init_lora_weights=False)
         model = peft.get_peft_model(base, config)
         model.batch = base.batch
         return model

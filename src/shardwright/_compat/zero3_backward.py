@@ -19,6 +19,11 @@ def begin_backward_of(gatherer: Gatherer, module: nn.Module) -> None:
         offload.pre_sub_module_backward_function(module)
 
 
+def is_leaf(module: nn.Module) -> bool:
+    """Whether DeepSpeed gathers and reduces all parameters below the module together, as for the experts it knows."""
+    return bool(import_module("deepspeed.utils").z3_leaf_module(module))
+
+
 def keep_through_recomputation(gatherer: Gatherer) -> None:
     """Stops the recomputed forward of a module from releasing the parameters that its running backward has gathered.
 

@@ -13,7 +13,7 @@ from shardwright._compat.module_calls import CALL
 from shardwright._compat.modules import parameter_table
 from shardwright._compat.patching import environment
 from shardwright._compat.zero3 import Converter, Gatherer, shard_of
-from shardwright._compat.zero3_backward import begin_backward_of, keep_through_recomputation
+from shardwright._compat.zero3_backward import begin_backward_of, is_leaf, keep_through_recomputation
 from shardwright.engines.base import ParamInfo
 from shardwright.engines.collective_order import CollectiveOrder, pass_kind
 from shardwright.engines.deepspeed.common import Zero, config_for
@@ -52,6 +52,9 @@ class Zero3(Zero):
         keep_through_recomputation(self.gatherer)
         self.module.register_forward_hook(copy_returned_weights, prepend=True)
         weighted = [module for module in self.module.modules() if any(True for _ in module.parameters())]
+        for module in weighted:
+            if is_leaf(module) and any(param.requires_grad for param in module.parameters()):
+                module.register_forward_pre_hook(_with_input_gradient)
         self.side_entries = SideEntries(self, weighted, partial(begin_backward_of, self.gatherer))
         self.forward_order = CollectiveOrder(self.mesh.control)
         if self.mesh.shard.size > 1:
@@ -183,3 +186,12 @@ class Zero3(Zero):
         """Makes the stream that gathers wait for the one on which the shards were just written."""
         if self.mesh.device.type != "cpu":
             self.gatherer.gather_stream.wait_stream(torch.accelerator.current_stream(self.mesh.device))
+
+
+@torch.compiler.disable
+def _with_input_gradient(_module: torch.nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    """DeepSpeed reduces a leaf's gradients once its inputs have theirs. If none needs one, it would do so at once."""
+    inputs = [value for value in args if isinstance(value, torch.Tensor) and value.is_floating_point()]
+    if not (inputs and torch.is_grad_enabled()) or any(value.requires_grad for value in inputs):
+        return None
+    return tuple(value.detach().requires_grad_() if value is inputs[0] else value for value in args)
