@@ -91,7 +91,8 @@ def test_an_fp16_tower_hidden_in_a_list(job):
     weight = next(model.vision_tower[0].parameters())
     assert (weight.device, weight.dtype, weight.requires_grad) == (job.device, torch.float32, False)
     if job.shards_weights and job.size > 1:
-        assert weight.numel() == 0 or weight.to_local().numel() < weight.numel()
+        shard = weight.ds_tensor if job.engine == "zero3" else weight.to_local()
+        assert shard.numel() < weight.numel()
     elif not job.shards_weights:
         assert weight.numel()
     job.assert_weights(model, train_alone(widened, job.size))
