@@ -251,4 +251,6 @@ class SharesOut(torch.optim.Optimizer):
                 self.state[param]["last"] = param.grad.clone()
                 param.sub_(unit(param.grad), alpha=0.05)
             if size > 1:
-                dist.broadcast(param, place % size)
+                copies = [torch.empty_like(param) for _ in range(size)]
+                dist.all_gather(copies, param)
+                param.copy_(copies[place % size])

@@ -30,14 +30,13 @@ def apply_functions_through(kind: type, applier: Applier) -> None:
 
 @functools.cache
 def _wrap_apply() -> None:
-    stock = vars(torch.autograd.Function)["apply"].__func__
+    stock = vars(torch.autograd.Function)["apply"]  # a class method, in Python or from torch 2.14 on in C++
 
-    @functools.wraps(stock)
     def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
         for value in args:
             if type(value) in _appliers and not cls.__module__.startswith(_ENGINES):
                 return _appliers[type(value)](functools.partial(apply, cls), args, kwargs)
-        return stock(cls, *args, **kwargs)
+        return stock.__get__(None, cls)(*args, **kwargs)
 
     torch.autograd.Function.apply = classmethod(apply)  # type: ignore[method-assign, assignment]
 
@@ -65,6 +64,6 @@ def _watch_assignments() -> torch.library.Library:
 
 
 def check() -> None:
-    require(isinstance(vars(torch.autograd.Function).get("apply"), classmethod), "Function.apply is written in Python")
+    require("apply" in vars(torch.autograd.Function), "custom Functions inherit `apply` from one class")
     require(hasattr(torch._C.DispatchKey, _ABOVE_AUTOGRAD), "subclasses pass a dispatch key above autograd")
     require(hasattr(torch.ops.aten, "_has_compatible_shallow_copy_type"), "assigning `.data` asks an operator")
