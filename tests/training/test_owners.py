@@ -452,6 +452,7 @@ def test_flat_shards_refuse_one_that_turns_to_whole_tensors(job):
     with refusal("flat shards"):
         opt.add_param_group({"params": model.head.parameters(), "normalize": True})
     assert len(opt.param_groups) == 1
+    next(iter(job.prepare(torch.utils.data.DataLoader(range(4)))))  # from now on, the process notes every step
     model, opt = job.start(Net, lambda model: KeepsHistory(model.parameters()))
     with refusal("with its present settings", "flat shards"):
         job.run(model, opt, range(20))

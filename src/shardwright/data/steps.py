@@ -11,6 +11,7 @@ from typing import Protocol
 
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwright.engines.base import Engine
 from shardwright.step.iterations import Step, describe_step, timestamp
@@ -30,7 +31,8 @@ class StepListener(Protocol):
 
 _listeners: "weakref.WeakSet[StepListener]" = weakref.WeakSet()
 _lock = threading.RLock()  # a prefetching thread may be the one that adds a listener
-_last_steps: dict[int, int] = {}  # timestamps, by the optimizer's id
+# Timestamps, by optimizer. Not with a finalizer, by which a trial would take the optimizer for one with native state.
+_last_steps: WeakIdKeyDictionary = WeakIdKeyDictionary()
 _awaited_at = 0  # no listener has begun to await a step since then, so a steady step need not ask them
 
 
@@ -56,10 +58,7 @@ def _register_hook() -> None:
 
 
 def _after_step(optimizer: Optimizer, *_: object) -> None:
-    key = id(optimizer)
-    since, _last_steps[key] = _last_steps.get(key, 0), timestamp()
-    if not since:
-        weakref.finalize(optimizer, _last_steps.pop, key, None)
+    since, _last_steps[optimizer] = _last_steps.get(optimizer, 0), timestamp()
     if _awaited_at > since and (models := models_stepped_by(optimizer)):
         _tell_listeners(describe_step(models, since), since)
 
