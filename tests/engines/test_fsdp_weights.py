@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn import functional as F
+from torch.nn.utils import prune as torch_prune
 
 import shardwright as sw
 from harness import on_ranks, refusal
@@ -469,6 +470,19 @@ def test_a_script_that_prunes_resets_the_optimizers_state_too(job):
             prune(model, opt)
 
     assert_same(job, program)
+
+
+@on_ranks(2, ["fsdp"], ["cpu"], change=["rename", "replace"], training=[True, False])
+def test_a_forward_does_not_undo_the_renaming_or_replacing_of_a_weight(job, change, training):
+    model = Net()
+    torch_prune.l1_unstructured(model.head, "weight", 0.5)
+    model = job.prepare(model)
+    if change == "rename":
+        torch_prune.remove(model.head, "weight")
+    else:
+        model.stem.bias = nn.Parameter(torch.ones(8))
+    with refusal("was replaced or removed after prepare()"), torch.set_grad_enabled(training):
+        model(DATA[0])
 
 
 @pytest.mark.slow

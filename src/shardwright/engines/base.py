@@ -68,6 +68,9 @@ class ChangeTracker(Protocol):
     def follow(self) -> None:
         """Adopts or refuses each change. All ranks call it."""
 
+    def require_in_place(self) -> None:
+        """Refuses a change that a forward pass would undo, without any exchange."""
+
 
 class Engine:
     """Runs one model on the mesh. A subclass overrides what its library does otherwise."""

@@ -39,7 +39,9 @@ class Contents:
             if type(module) is Hidden:
                 module.follow_replacements(self.root)
             members += child_table(module).values()
-            members += parameter_table(module).values()
+            table = parameter_table(module)
+            members += table.values()
+            members += table.keys()  # `prune.remove` changes nothing but a name
         return members
 
     def have_changed(self) -> bool:

@@ -220,7 +220,7 @@ class Changes:
         )
 
     def refuse_under_sharding(self, new: list[TensorInfo]) -> None:
-        engine, modules = self.engine, set(self.engine.module.modules())
+        engine = self.engine
         if not engine.capabilities.follows_changes and (new or self.present != set(self.owners)):
             paths = [each.path for each in new] or [info.path for info in self.present ^ set(self.owners)]
             raise ShardwrightError(
@@ -228,6 +228,15 @@ class Changes:
                 f"{engine.capabilities.spelled} cannot follow.",
                 f"{_BEFORE} Or use engine='fsdp'.",
             )
+        self.refuse_replaced()
+
+    def require_in_place(self) -> None:
+        """FSDP puts each weight back under its old name as it gathers it, also in a forward pass without gradients."""
+        if self.engine.capabilities.uses_dtensors and self.engine.contents.have_changed():
+            self.refuse_replaced()
+
+    def refuse_replaced(self) -> None:
+        engine, modules = self.engine, set(self.engine.module.modules())
         for info, owners in self.owners.items():
             for owner, name in owners:
                 held = parameter_table(owner).get(name)

@@ -163,10 +163,14 @@ class GradientState:
         engine = self.engine
         for record in resumed_records:
             record.note_forward(engine, training=torch.is_grad_enabled() and engine.module.training)
-        if self.follows_forwards and torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            engine.changes.follow()
-            for window in self.windows:
-                window.forward_began(inputs)
+        if not self.follows_forwards or torch.compiler.is_compiling():
+            return
+        if not torch.is_grad_enabled():
+            engine.changes.require_in_place()
+            return
+        engine.changes.follow()
+        for window in self.windows:
+            window.forward_began(inputs)
 
     def after_forward(self, output: object) -> None:
         """Hooks the outputs, which the outer backward pass reaches before any inner one."""
