@@ -105,6 +105,19 @@ def test_results_of_another_kind_of_machine_are_set_aside(tmp_path, change):
     assert (tmp_path / "test-gpu.old.json").exists() == bool(change)
 
 
+def test_parts_that_run_at_the_same_time_add_up(tmp_path):
+    machine = dict.fromkeys("device_type device device_count python torch accelerate transformers cuda nccl".split())
+    first, second = (Results(tmp_path / "test-gpu.json", machine) for _ in range(2))
+    for results in (first, second):
+        results.expect("one"), results.expect("two")
+        results.write()
+    first.expect("one", outcome="failed")
+    second.expect("two", outcome="skipped")
+    first.write(), second.write(), first.write()
+    totals = json.loads((tmp_path / "test-gpu.json").read_text())["totals"]
+    assert totals == {"passed": 0, "failed": 1, "skipped": 1, "not reached": 0}
+
+
 WITHOUT_EXTRAS = """
 import sys, pytest
 sys.modules.update(dict.fromkeys(

@@ -166,13 +166,16 @@ class GpuRun:
         if reason != NOT_REACHED:
             facts = {"outcome": report.outcome, "reason": reason[-2000:], "seconds": round(report.duration, 2)}
             self.results.expect(item.nodeid, ran=_way(gpu_order.ranks_of(item)), **facts)
-            self.results.write()  # after every case, in case the run is killed
+            if time.monotonic() - self.results.written_at > 5:  # in case the run is killed
+                self.results.write()
         return report
 
     def not_reached(self):
         return [item for item in self.chosen if not self.results.is_reached(item.nodeid)]
 
     def pytest_sessionfinish(self, session):
+        if self.results is not None:
+            self.results.write()
         if session.exitstatus == pytest.ExitCode.OK and self.not_reached():
             session.exitstatus = pytest.ExitCode.INTERRUPTED
 

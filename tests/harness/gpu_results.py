@@ -1,8 +1,12 @@
-"""The results file of the GPU cases. Runs of one source on one kind of machine add up."""
+"""The results file of the GPU cases. Runs of one source on one kind of machine add up, also at the same time."""
 
 import collections
+import fcntl
 import hashlib
 import json
+import os
+import time
+from contextlib import contextmanager
 
 from harness.gpus import NOT_REACHED
 from harness.programs import ROOT
@@ -19,30 +23,49 @@ def source_digest():
     return digest.hexdigest()[:16]
 
 
+@contextmanager
+def _locked(folder):
+    folder.mkdir(parents=True, exist_ok=True)
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(descriptor)
+
+
 class Results:
     def __init__(self, file, machine):
         self.file, self.set_aside = file, None
         self.data = {"machine": machine, "source": source_digest(), "all_files": False}
         self.data |= {"not_installed": [], "sharing": [], "cases": {}}
-        if file.exists():
-            self._continue(file)
         self.cases = self.data["cases"]
+        self.ran = set()  # here, and not in another run
+        self.written_at = 0.0
+        with _locked(file.parent):
+            self._add_other_runs()
 
-    def _continue(self, file):
+    def _add_other_runs(self):
+        if not self.file.exists():
+            return
         try:
-            earlier = json.loads(file.read_text())
-            same = earlier["source"] == self.data["source"] and all(
-                earlier["machine"][key] == self.data["machine"][key] for key in _KIND_OF_MACHINE
+            stored = json.loads(self.file.read_text())
+            same = stored["source"] == self.data["source"] and all(
+                stored["machine"][key] == self.data["machine"][key] for key in _KIND_OF_MACHINE
             )
         except (ValueError, KeyError, TypeError):
             same = False
-        if same:
-            self.data = earlier | {"machine": self.data["machine"]}
-        else:
-            self.set_aside = file.replace(file.with_suffix(".old.json"))
+        if not same:
+            self.set_aside = self.file.replace(self.file.with_suffix(".old.json"))
+            return
+        self.cases.update({name: case for name, case in stored["cases"].items() if name not in self.ran})
+        self.data["all_files"] |= stored["all_files"]
+        self.data["sharing"] = sorted({*self.data["sharing"], *stored["sharing"]})
 
     def expect(self, name, **facts):
         self.cases.setdefault(name, {"outcome": NOT_REACHED}).update(facts)
+        if "outcome" in facts:
+            self.ran.add(name)
 
     def is_reached(self, name):
         return self.cases[name]["outcome"] != NOT_REACHED
@@ -70,8 +93,10 @@ class Results:
         return " ".join(sentences)
 
     def write(self):
-        summary = {"statement": self.statement(), "totals": self.totals()}
-        self.file.parent.mkdir(parents=True, exist_ok=True)
-        draft = self.file.with_suffix(".draft")
-        draft.write_text(json.dumps(summary | self.data | summary, indent=1) + "\n")
-        draft.replace(self.file)
+        with _locked(self.file.parent):
+            self._add_other_runs()
+            summary = {"statement": self.statement(), "totals": self.totals()}
+            draft = self.file.with_suffix(".draft")
+            draft.write_text(json.dumps(summary | self.data, indent=1) + "\n")
+            draft.replace(self.file)
+        self.written_at = time.monotonic()
