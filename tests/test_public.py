@@ -63,7 +63,8 @@ def public_callables():
     """Functions, classes, and the methods that we define, by name. Only `world()` constructs a `World`."""
     found = {name: getattr(sw, name) for name in sw.__all__}
     for kind in [*filter(inspect.isclass, found.values()), World]:
-        methods = {name: getattr(kind, name) for name in vars(kind) if not name.startswith("_")}
+        ours = [base for base in kind.__mro__ if base.__module__.startswith("shardwright")]
+        methods = {name: getattr(kind, name) for base in ours for name in vars(base) if not name.startswith("_")}
         found |= {f"{kind.__name__}.{name}": each for name, each in methods.items() if inspect.isfunction(each)}
     return found
 

@@ -1,0 +1,175 @@
+"""The `Accelerator`'s `prepare` and its relatives, which send models and optimizers through our pipeline."""
+
+from typing import Any
+
+import accelerate
+import torch
+from accelerate.optimizer import AcceleratedOptimizer
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from shardwright._compat import accelerate_state
+from shardwright.distributed.world import World
+from shardwright.engines import DDP
+from shardwright.engines.base import param_info_of
+from shardwright.engines.boundary import engine_of
+from shardwright.integrations.accelerate import state
+from shardwright.integrations.accelerate.settings import unsupported
+from shardwright.options import Options
+from shardwright.pipeline import prepare_with
+from shardwright.step.optimizer import stepper_of
+from shardwright.step.scheduler import prepare_scheduler
+from shardwright.transforms.wrappers import unwrap
+
+
+class _Optimizer(AcceleratedOptimizer):
+    """accelerate's wrapper decides when a step is due. The prepared optimizer inside it takes the step."""
+
+    def step(self, closure: Any = None) -> Any:
+        stepper = stepper_of(self.optimizer)
+        if not self.gradient_state.sync_gradients:
+            if stepper:
+                stepper.window.defer()
+            return None
+        loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
+        accelerate_state.set_step_was_skipped(self, bool(stepper and not stepper.window.stepped))
+        return loss
+
+
+class Preparing(accelerate.Accelerator):
+    _settings: dict[str, Any]  # the options that were given outright
+    _defaults: dict[str, Any]  # those of plugins and the launcher
+    _options: Options
+    _world: World
+    _plugins: tuple[Any, Any]  # FSDP's and DeepSpeed's
+    _unbound: list[Optimizer]  # they came before their model
+    _forced: bool  # whether the step counts as due, whatever accelerate's window says
+
+    def prepare(self, *args: Any, device_placement: Any = None) -> Any:
+        """Makes models, optimizers, loaders and schedulers ready for this job. Every rank calls it.
+
+        Args:
+            *args: The objects. Any of another kind is passed through.
+            device_placement: For each object, whether it goes to the device. Only a loader's entry has an effect.
+
+        Returns:
+            The prepared objects in the order given; a single one is not put in a tuple.
+
+        Example:
+            model, opt, loader = accelerator.prepare(model, opt, loader)
+        """
+        placements = [None] * len(args) if device_placement is None else list(device_placement)
+        if len(placements) != len(args):
+            raise ValueError(f"`device_placement` needs one entry for each of the {len(args)} objects.")
+        if dummies := {type(thing).__name__ for thing in args} & {"DummyOptim", "DummyScheduler"}:
+            raise unsupported(min(dummies), "Build the optimizer and the scheduler in the script.")
+        done = self._run_pipeline(args, self._settings)
+        results = [done.get(id(thing), thing) for thing in args]
+        for index, thing in enumerate(results):
+            if isinstance(thing, torch.utils.data.DataLoader):
+                results[index] = self.prepare_data_loader(thing, placements[index])
+            elif isinstance(thing, torch.optim.lr_scheduler.LRScheduler):
+                results[index] = self.prepare_scheduler(thing)
+            else:
+                continue
+            accelerate_state.mark_prepared(results[index])
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> Any:
+        """Prepares one model.
+
+        Args:
+            model: The module.
+            device_placement: Has no effect: the model is always placed.
+            evaluation_mode: Whether to keep a full copy on each rank, whatever the engine, and return it unwrapped.
+
+        Returns:
+            The prepared model.
+
+        Example:
+            teacher = accelerator.prepare_model(teacher, evaluation_mode=True)
+        """
+        if not evaluation_mode:
+            return self.prepare(model)
+        unsharded = {"engine": DDP.engine, "zero_stage": None, "offload": None, "shard_size": None}
+        return unwrap(self._run_pipeline([model], self._settings | unsharded)[id(model)])
+
+    def prepare_optimizer(self, optimizer: Optimizer, device_placement: Any = None) -> Any:
+        """Prepares one optimizer, before or after its model.
+
+        Args:
+            optimizer: The optimizer.
+            device_placement: Has no effect: optimizer state follows its parameters.
+
+        Returns:
+            accelerate's wrapper around it.
+
+        Example:
+            opt = accelerator.prepare_optimizer(opt)
+        """
+        return self.prepare(optimizer)
+
+    def prepare_scheduler(self, scheduler: Any) -> Any:
+        """Prepares one learning-rate scheduler.
+
+        Args:
+            scheduler: A scheduler of a prepared optimizer.
+
+        Returns:
+            accelerate's wrapper around it.
+
+        Example:
+            sched = accelerator.prepare_scheduler(sched)
+        """
+        if isinstance(scheduler, ReduceLROnPlateau):  # so that it gets the mean of the ranks' metrics
+            prepare_scheduler(scheduler)
+        return super().prepare_scheduler(scheduler)
+
+    def _run_pipeline(self, things: Any, settings: dict[str, Any]) -> dict[int, Any]:
+        models = [thing for thing in things if isinstance(thing, nn.Module)]
+        optimizers = [t for t in things if isinstance(t, Optimizer) and not isinstance(t, AcceleratedOptimizer)]
+        coming = {id(param) for model in models for param in model.parameters()}
+
+        def has_model(optimizer: Optimizer) -> bool:
+            return any(id(p) in coming or param_info_of(p) for group in optimizer.param_groups for p in group["params"])
+
+        waiting = [*self._unbound, *optimizers]
+        ready = [optimizer for optimizer in waiting if has_model(optimizer) or (models and optimizer in optimizers)]
+        done = dict(zip(map(id, models), self._bind(models, ready, settings), strict=False))
+        self._unbound = [optimizer for optimizer in waiting if optimizer not in ready]
+        known, wrappers = accelerate_state.models_of(self), accelerate_state.optimizers_of(self)
+        known += [model for model in done.values() if all(model is not other for other in known)]
+        for optimizer in optimizers:
+            done[id(optimizer)] = next((w for w in wrappers if w.optimizer is optimizer), None)
+            if done[id(optimizer)] is None:
+                done[id(optimizer)] = _Optimizer(optimizer, device_placement=False)
+                wrappers.append(done[id(optimizer)])
+        return done
+
+    def _bind(self, models: list[nn.Module], optimizers: list[Optimizer], settings: dict[str, Any]) -> Any:
+        if not models and not optimizers:
+            return ()
+        results = prepare_with([*models, *optimizers, None], settings, self._defaults)
+        for stepper in filter(None, map(stepper_of, optimizers)):
+            stepper.window.is_due = lambda: self.sync_gradients or self._forced
+            if stepper.window.scaler and self.scaler:
+                stepper.window.scaler = self.scaler
+        if models and settings is self._settings and (engine := engine_of(results[0])):
+            state.publish(self.state, self._options, engine.capabilities.engine, self._world, *self._plugins)
+        return results
+
+    def free_memory(self, *objects: Any) -> Any:
+        """Forgets all that was prepared, and empties the device's cache.
+
+        Args:
+            *objects: Further objects to let go of.
+
+        Returns:
+            A `None` for each of them, to assign to their variables.
+
+        Example:
+            model, opt = accelerator.free_memory(model, opt)
+        """
+        self._unbound = []
+        return super().free_memory(*objects)
