@@ -37,7 +37,7 @@ OPTIONS = {
 }
 AS_FLAGS = [f"--{name.replace('_', '-')}" for name in OPTIONS]
 FLAGS = {
-    "launch": [*"--nproc --nnodes --node-rank --rdzv-endpoint --max-restarts -m --module".split(), *AS_FLAGS],
+    "launch": [*"--nproc --nnodes --node-rank --rdzv-endpoint --max-restarts -m --module --drop-in".split(), *AS_FLAGS],
     "explain": [
         *"--world-size --device-memory --json --quantize --double-quant --lora-rank --lora-targets".split(),
         *AS_FLAGS,

@@ -9,9 +9,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import accelerate
 import torch
-from accelerate import DistributedType, utils
+from accelerate import Accelerator, DistributedType, utils
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.state import AcceleratorState, PartialState
 
@@ -71,12 +70,12 @@ def set_step_was_skipped(optimizer: AcceleratedOptimizer, skipped: bool) -> None
     optimizer._is_overflow = skipped
 
 
-def models_of(accelerator: accelerate.Accelerator) -> list[torch.nn.Module]:
+def models_of(accelerator: Accelerator) -> list[torch.nn.Module]:
     """Returns the accelerator's own list of its prepared models."""
     return accelerator._models
 
 
-def optimizers_of(accelerator: accelerate.Accelerator) -> list[AcceleratedOptimizer]:
+def optimizers_of(accelerator: Accelerator) -> list[AcceleratedOptimizer]:
     """Returns the accelerator's own list of its prepared optimizers."""
     return accelerator._optimizers
 
@@ -125,6 +124,6 @@ def check() -> None:
     mark_selected(plugin)
     require(plugin.selected, "_set_selected selects a DeepSpeed plugin")
     lists = {"_models", "_optimizers"}
-    require(lists <= set(_names_used_by(accelerate.Accelerator.free_memory)), f"an Accelerator keeps {sorted(lists)}")
-    marks = accelerate.Accelerator.prepare_scheduler.__code__.co_consts
+    require(lists <= set(_names_used_by(Accelerator.free_memory)), f"an Accelerator keeps {sorted(lists)}")
+    marks = Accelerator.prepare_scheduler.__code__.co_consts
     require("_is_accelerate_prepared" in marks, "an Accelerator knows what it has prepared by _is_accelerate_prepared")

@@ -17,6 +17,11 @@ def add_script(parser: argparse.ArgumentParser, help: str) -> None:
     parser.add_argument("script", nargs=argparse.PARSER, action=_Script, help=help)
 
 
+def add_drop_in(parser: argparse.ArgumentParser) -> None:
+    text = "make accelerate.Accelerator and transformers.Trainer ours, with no edit to the script"
+    parser.add_argument("--drop-in", action="store_true", help=text)
+
+
 def add_option_flags(parser: argparse.ArgumentParser) -> None:
     group, defaults = parser.add_argument_group("options of prepare()"), Options()
     for name in NAMES:

@@ -14,7 +14,7 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from shardwright.cli.agent import Agent
 from shardwright.cli.attempts import Attempt, Nodes
 from shardwright.cli.failures import Evidence, Report
-from shardwright.cli.flags import add_option_flags, add_script, given_options
+from shardwright.cli.flags import add_drop_in, add_option_flags, add_script, given_options
 from shardwright.cli.nodes import Shape, shape_of
 from shardwright.distributed.addresses import loopback_interface
 from shardwright.distributed.device import usable_cores
@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--rdzv-endpoint", metavar="HOST:PORT", help="node 0, where the nodes meet")
     parser.add_argument("--max-restarts", default="0", help="times to start all ranks again after a failure")
     parser.add_argument("-m", "--module", action="store_true", help="run the script as `python -m` does")
+    add_drop_in(parser)
     add_option_flags(parser)
     add_script(parser, "followed by its own arguments, which are passed on untouched")
 
@@ -58,8 +59,9 @@ def run(chosen: argparse.Namespace) -> int:
     if shape.nnodes == 1 and (name := loopback_interface()):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
+    job = {"argv": [chosen.script, *chosen.script_arguments], "module": chosen.module, "drop_in": chosen.drop_in}
     try:
-        report = _Launcher(shape, [chosen.script, *chosen.script_arguments], chosen.module, restarts).run()
+        report = _Launcher(shape, job, restarts).run()
     except SignalException as error:
         return 128 + error.sigval
     if report.status:
@@ -82,9 +84,9 @@ def _must_be_started_again(shape: Shape) -> bool:
 class _Launcher:
     """Runs attempts on this node until one succeeds or no restart is left."""
 
-    def __init__(self, shape: Shape, argv: list[str], as_module: bool, restarts: int) -> None:
+    def __init__(self, shape: Shape, job: dict[str, object], restarts: int) -> None:
         self.shape, self.restarts = shape, restarts
-        self.job = {"argv": argv, "module": as_module, "restarts": restarts}
+        self.job = {**job, "restarts": restarts}  # what `rank.py` is told
         self.signals: list[int] = []
         # A scheduler's warning goes to the ranks, which may save first, and not to the agent, which would kill them.
         for number in STOP_SIGNALS:

@@ -1,6 +1,6 @@
 """What `shardwright launch` starts for each rank: the user's script, with a note left if it fails.
 
-It runs as a file and imports only the standard library, so the script is the first to import torch.
+It runs as a file and imports nothing that imports torch, so the script is the first to do so.
 """
 
 import contextlib
@@ -16,6 +16,8 @@ import time
 import traceback
 import types
 from pathlib import Path
+
+from shardwright.cli import drop_in
 
 _PARENT_DEATH_SIGNAL = 1  # of prctl
 _GRACE = 5.0  # seconds that a failed rank's clean-up may take; it may be waiting for peers
@@ -80,6 +82,8 @@ def main(folder: Path) -> None:
     os.environ.update(TORCHELASTIC_RESTART_COUNT=str(job["attempt"]), TORCHELASTIC_MAX_RESTARTS=str(job["restarts"]))
     sys.argv = job["argv"]
     logging.getLogger("shardwright").addHandler(_StallNotes(folder / f"stall-{rank}", rank))
+    if job["drop_in"]:
+        drop_in.install()
     try:
         _run(sys.argv[0], job["module"])
     except BaseException as error:
