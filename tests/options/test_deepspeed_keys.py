@@ -61,6 +61,41 @@ def test_saying_how_to_clip_ends_the_warning(read, config, arguments, norm):
     assert (options.max_grad_norm, said) == (norm, "")
 
 
+OWN_OPTIMIZER = {"type": "AdamW", "params": {"lr": "auto", "adam_w_mode": True, "torch_adam": True}}
+OWN_SCHEDULER = {"type": "WarmupLR", "params": {"warmup_max_lr": "auto", "warmup_num_steps": "auto"}}
+QUIET = {**ZERO, "gradient_clipping": 0}
+
+
+@pytest.mark.parametrize("source", ["config", "accelerate launch"])
+def test_what_deepspeed_would_build_itself_is_named_with_the_difference(read, source, tmp_path, monkeypatch):
+    config = {**QUIET, "optimizer": OWN_OPTIMIZER, "scheduler": OWN_SCHEDULER}
+    if source == "accelerate launch":
+        (tmp_path / "zero.json").write_text(json.dumps(config))
+        monkeypatch.setenv("ACCELERATE_USE_DEEPSPEED", "true")
+        monkeypatch.setenv("ACCELERATE_DEEPSPEED_CONFIG_FILE", str(tmp_path / "zero.json"))
+    options, said = read(config if source == "config" else None)
+    optimizer, scheduler = said.splitlines()
+    assert options.zero_stage == 2
+    assert "its own optimizer, AdamW" in optimizer and "the script's optimizer" in optimizer
+    assert "WarmupLR, which warms up" in scheduler and "differ from DeepSpeed's" in scheduler
+
+
+def test_removing_those_sections_ends_the_warnings(read):
+    assert read(QUIET)[1] == read({**QUIET, "optimizer": {}, "scheduler": None})[1] == ""
+
+
+def test_a_number_beside_torch_adam_is_still_refused(read):
+    with refusal("eps=0.1", "script's own optimizer"):
+        read({**QUIET, "optimizer": {"type": "Adam", "params": {"torch_adam": True, "eps": 0.1}}})
+
+
+def test_sequence_parallelism_is_refused_by_its_size_and_not_by_its_dtype(read):
+    config = YAML + "  seq_parallel_communication_data_type: fp32\nparallelism_config:\n  parallelism_config_sp_size: "
+    assert read(config + "1")[0].zero_stage == 2
+    with refusal("parallelism_config_sp_size=4", "no tensor, context or sequence parallelism"):
+        read(config + "4")
+
+
 def top_level_keys():
     """No model lists these, so they are the ones that DeepSpeed asks a config for."""
     from deepspeed.runtime.config import DeepSpeedConfig

@@ -111,6 +111,16 @@ def test_case_quotes_and_spellings_of_numbers_do_not_matter(read):
     assert changed(read(typed)) == changed(read(OURS))
 
 
+def test_a_key_may_be_repeated_with_the_same_value(read):
+    assert changed(read(OURS + "engine: fsdp")) == changed(read(OURS))
+
+
+def test_sagemakers_keys_are_reported_and_the_rest_is_read(read):
+    text = "distributed_type: DATA_PARALLEL\nmixed_precision: bf16\nregion: eu-west-1\niam_role_name: trainers"
+    with pytest.warns(UserWarning, match="no effect here: region, iam_role_name"):
+        assert changed(read(text)) == {"engine": "ddp", "precision": "bf16"}
+
+
 def test_arguments_win_over_variables_which_win_over_the_file(read, monkeypatch):
     monkeypatch.setenv("SHARDWRIGHT_ACCUMULATE", "8")
     monkeypatch.setenv("SHARDWRIGHT_PRECISION", "fp16")

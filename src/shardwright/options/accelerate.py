@@ -19,6 +19,8 @@ _IDLE = """
     compute_environment debug rdzv_backend same_network main_training_function enable_cpu_affinity mpirun_config
     ipex_config downcast_bf16 tpu_name tpu_zone tpu_use_cluster tpu_use_sudo tpu_vm tpu_env command_file commands
     fp8_config megatron_lm_config
+    ec2_instance_type iam_role_name image_uri profile region base_job_name pytorch_version transformers_version
+    py_version sagemaker_inputs_file sagemaker_metrics_file additional_args
 """.split()
 KEYS = frozenset({*_LAUNCH, *_USED, *_IDLE})
 
@@ -37,9 +39,11 @@ _DEEPSPEED_USED = """
 _DEEPSPEED_IDLE = """
     zero3_init_flag zero3_save_16bit_model offload_optimizer_nvme_path offload_param_nvme_path deepspeed_hostfile
     deepspeed_multinode_launcher deepspeed_exclusion_filter deepspeed_inclusion_filter deepspeed_moe_layer_cls_names
+    seq_parallel_communication_data_type
 """.split()
 _STRATEGIES = ("full_shard", "shard_grad_op", "no_shard", "hybrid_shard", "hybrid_shard_zero2")
 _MULTI = [f"multi_{kind}" for kind in ("cpu", "gpu", "xpu", "npu", "mlu", "musa", "sdaa", "hpu", "neuron")]
+_MULTI.append("data_parallel")  # as SageMaker calls it
 
 
 def read_accelerate(document: Mapping[str, Entry], reading: Reading) -> None:
@@ -47,7 +51,7 @@ def read_accelerate(document: Mapping[str, Entry], reading: Reading) -> None:
     reading.launch |= {key: document[key] for key in _LAUNCH if key in document and not document[key].unset}
     kind = "no"
     if (entry := given.get("distributed_type")) and not entry.off:
-        if entry.text in ("xla", "tpu", "megatron_lm"):
+        if entry.text in ("xla", "tpu", "megatron_lm", "model_parallel"):
             raise entry.error(f"shardwright does not support {entry.value}.", "Use MULTI_GPU, FSDP or DEEPSPEED.")
         kind = entry.checked(values.one_of("no", *_MULTI, "fsdp", "deepspeed"))
     if is_on(given.get("use_cpu")) or kind == "multi_cpu":
@@ -156,4 +160,5 @@ def from_environment(env: Mapping[str, str]) -> dict[str, Any]:
             document[f"{kind}_config"] = Entry(switch.name, sections[kind], switch.where)
     reading = Reading()
     read_accelerate(document, reading)
+    reading.report_differences()
     return reading.options

@@ -64,6 +64,13 @@ _HALF_IDLE = """
     immediate_grad_update check_grad_overflow lower_precision_safe_modules
 """.split()
 _HALF_REFUSED = "fp16_master_weights_and_grads bf16_master_weights_and_grads bf16_optimizer_states".split()
+# Among an optimizer's `params`, these only say which class its `type` stands for.
+_VARIANTS = ("torch_adam", "adam_w_mode")
+_SCHEDULES = {
+    "warmuplr": "which warms up along a logarithm and then holds the learning rate",
+    "warmupdecaylr": "which warms up along a logarithm and then decays linearly",
+    "warmupcosinelr": "which warms up along a logarithm and then decays along a cosine",
+}
 
 
 def read_deepspeed(document: Mapping[str, Entry], reading: Reading) -> None:
@@ -73,18 +80,32 @@ def read_deepspeed(document: Mapping[str, Entry], reading: Reading) -> None:
     note_clipping(given, reading)
     _batch_sizes(given, reading)
     _precision(given, reading)
-    for entry in filter(None, map(given.get, ("optimizer", "scheduler"))):
-        params = entry.section["params"].section if "params" in entry.section else {}
-        if fixed := [param for param in params.values() if not param.unset]:
-            raise fixed[0].error(
-                f"the script's own {entry.name} is used, so {fixed[0].name}={fixed[0].value} would be ignored.",
-                f"Set it in the script, and remove {entry.name!r} from the config.",
-            )
-        reading.idle.append(entry.name)
+    for key in ("optimizer", "scheduler"):
+        if key in given and given[key].section:
+            _leave_to_the_script(key, given[key], reading)
     if zero := given.get("zero_optimization"):
         _zero(zero, reading)
     else:
         reading.options.setdefault("engine", "ddp")
+
+
+def _leave_to_the_script(key: str, entry: Entry, reading: Reading) -> None:
+    """DeepSpeed builds the optimizer or scheduler that such a section names. We never do, so it may fix no number."""
+    params = entry.section["params"].section if "params" in entry.section else {}
+    if fixed := [param for name, param in params.items() if name not in _VARIANTS and not param.unset]:
+        raise fixed[0].error(
+            f"the script's own {entry.name} is used, so {fixed[0].name}={fixed[0].value} would be ignored.",
+            f"Set it in the script, and remove {entry.name!r} from the config.",
+        )
+    kind = entry.section.get("type")
+    if kind is None or kind.unset:  # without one, DeepSpeed too uses the script's
+        reading.idle.append(entry.name)
+        return
+    built = f"{kind.value}, {_SCHEDULES[kind.text]}" if kind.text in _SCHEDULES else kind.value
+    reading.differences.append(
+        f"{entry.where}: DeepSpeed would build its own {key}, {built}. shardwright uses the script's {key}, so the "
+        f"results differ from DeepSpeed's unless that is the same. Remove {entry.name!r} to accept that."
+    )
 
 
 def _require_defaults(given: Mapping[str, Entry]) -> None:

@@ -171,8 +171,8 @@ def _converter(path: Path) -> Callable[[Any, int], Any]:
             normal = name if depth and "." in name else name.lower().replace("-", "_").replace(" ", "_")
             if name == "<<":
                 merged |= entry.section
-            elif normal in own:
-                raise entry.error(f"{name} is given twice.", "Remove one.")
+            elif normal in own and own[normal].plain != entry.plain:
+                raise entry.error(f"{name} is given twice, with different values.", "Remove one.")
             else:
                 own[normal] = entry
         return merged | own
