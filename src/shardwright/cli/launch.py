@@ -19,9 +19,11 @@ from shardwright.cli.nodes import Shape, shape_of
 from shardwright.distributed.addresses import loopback_interface
 from shardwright.distributed.device import usable_cores
 from shardwright.distributed.launcher import STOP_SIGNALS, in_slurm_step
+from shardwright.engines import ENGINES
 from shardwright.errors import ShardwrightError
 from shardwright.options import values
 from shardwright.options.config import read_config
+from shardwright.options.reading import Reading
 from shardwright.options.sources import PREFIX
 
 _PREEMPTED = 128 + signal.SIGTERM
@@ -60,6 +62,7 @@ def run(chosen: argparse.Namespace) -> int:
         os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
         os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
     job = {"argv": [chosen.script, *chosen.script_arguments], "module": chosen.module, "drop_in": chosen.drop_in}
+    job |= _requests(options, reading)
     try:
         report = _Launcher(shape, job, restarts).run()
     except SignalException as error:
@@ -70,6 +73,17 @@ def run(chosen: argparse.Namespace) -> int:
         print(f"shardwright: stopped on a signal. Exit status {_PREEMPTED} asks for a new start.", file=sys.stderr)
         return _PREEMPTED
     return report.status
+
+
+def _requests(flags: dict[str, str], reading: Reading | None) -> dict[str, object]:
+    """Returns what is lost on a script that never reads its options: the flags, and an engine that shards."""
+    configured = reading.options if reading else {}
+    engine = values.engine("engine", os.environ.get(f"{PREFIX}ENGINE") or configured.get("engine", "auto"))
+    shards = any(each.engine == engine and each.shards_optimizer for each in ENGINES)
+    asked = [f"--{name.replace('_', '-')}" for name in flags if name != "config"]
+    if configured:
+        asked.append(f"the options in {flags['config']}")
+    return {"asked": asked, "sharding_engine": engine if shards else None}
 
 
 def _must_be_started_again(shape: Shape) -> bool:

@@ -17,7 +17,7 @@ import traceback
 import types
 from pathlib import Path
 
-from shardwright.cli import drop_in
+from shardwright.cli import drop_in, unread
 
 _PARENT_DEATH_SIGNAL = 1  # of prctl
 _GRACE = 5.0  # seconds that a failed rank's clean-up may take; it may be waiting for peers
@@ -84,11 +84,15 @@ def main(folder: Path) -> None:
     logging.getLogger("shardwright").addHandler(_StallNotes(folder / f"stall-{rank}", rank))
     if job["drop_in"]:
         drop_in.install()
+    elif engine := job["sharding_engine"]:
+        unread.refuse_stock_accelerator(f"the engine {engine} would not be used")
     try:
         _run(sys.argv[0], job["module"])
     except BaseException as error:
-        if isinstance(error, KeyboardInterrupt) or (isinstance(error, SystemExit) and not error.code):
-            sys.exit(128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 0)
+        if isinstance(error, KeyboardInterrupt):
+            sys.exit(128 + signal.SIGINT)
+        if isinstance(error, SystemExit) and not error.code:
+            return
         frames = error.__traceback__
         while frames and frames.tb_frame.f_code.co_filename == __file__:
             frames = frames.tb_next
@@ -106,6 +110,8 @@ def main(folder: Path) -> None:
         sys.exit(1)
     finally:
         _note_preemption(folder)
+        if sys.exc_info()[1] is None:
+            unread.warn_if_unread(job["asked"])
 
 
 if __name__ == "__main__":

@@ -10,10 +10,18 @@ from shardwright.options.schema import CLIPS_BY_DEFAULT, NAMES, Options, checked
 
 PREFIX = "SHARDWRIGHT_"
 _OF_AN_ENGINE = ("zero_stage", "offload", "shard_size", "comm_hook", "blocks", "tuning")
+_was_resolved = False
+
+
+def was_resolved() -> bool:
+    """Whether anything in this process has asked for its options."""
+    return _was_resolved
 
 
 def resolve(arguments: Mapping[str, Any], defaults: Mapping[str, Any] | None = None) -> Options:
     """Returns the options of one call. `defaults` stand in for what `accelerate launch` put in the environment."""
+    global _was_resolved
+    _was_resolved = True
     said = {**_from_variables(), **{name: checked(name, value) for name, value in arguments.items()}}
     layers: list[Mapping[str, Any]] = [defaults or {}]
     if not defaults and any(name.startswith("ACCELERATE_") for name in os.environ):
