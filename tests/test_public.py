@@ -25,6 +25,7 @@ SIGNATURES = {
     "save": "path, *objects, extras=None, background=False, keep=None, trainable_only=False",
     "seed": "n",
     "state_dict": "model",
+    "trainer": "cls, **options",
     "unsharded": "model, device=None",
     "unwrap": "model",
     "world": "device=None, timeout=None",

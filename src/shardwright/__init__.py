@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from shardwright.distributed.rng import seed
     from shardwright.distributed.world import world
     from shardwright.integrations.accelerate import Accelerator
+    from shardwright.integrations.transformers import trainer
     from shardwright.options import Options
     from shardwright.pipeline import explain, normalize, prepare
     from shardwright.step.clipping import clip_grad_norm_
@@ -42,6 +43,7 @@ __all__ = [
     "save",
     "seed",
     "state_dict",
+    "trainer",
     "unsharded",
     "unwrap",
     "world",
@@ -65,6 +67,7 @@ _MODULES = {
     "save": "checkpoint.save",
     "seed": "distributed.rng",
     "state_dict": "checkpoint.state",
+    "trainer": "integrations.transformers",
     "unsharded": "step.unsharded",
     "unwrap": "transforms.wrappers",
     "world": "distributed.world",

@@ -11,8 +11,8 @@ from shardwright.data import prepare_loader, tie_loaders
 from shardwright.distributed import rng
 from shardwright.distributed.control import digest
 from shardwright.distributed.mesh import Mesh
-from shardwright.distributed.world import World, world_alone, world_on
-from shardwright.engines import ENGINES, engine_class
+from shardwright.distributed.world import World, world_alone, world_on, world_rank
+from shardwright.engines import DDP, ENGINES, SINGLE, engine_class
 from shardwright.engines.base import Engine
 from shardwright.engines.boundary import install
 from shardwright.errors import ShardwrightError
@@ -34,6 +34,8 @@ from shardwright.transforms.apply import apply_plan
 from shardwright.transforms.optimizer_state import follow_parameters
 from shardwright.transforms.wrappers import device_of
 from shardwright.versions import warn_if_untested
+
+_expects_engine = False
 
 
 def prepare(*objects: Any, **settings: Any) -> Any:
@@ -57,7 +59,8 @@ def prepare(*objects: Any, **settings: Any) -> Any:
 
 def prepare_with(objects: Sequence[Any], settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> Any:
     """Runs the pipeline. `defaults` are options that every other source overrides."""
-    options, world = _start(settings, defaults)
+    options, world = start(settings, defaults)
+    expect_engine()
     with world.control.propagating_errors("prepare()"):
         given = Arguments(objects, "prepare")
         for optimizer in given.optimizers:
@@ -100,6 +103,7 @@ def normalize(*objects: Any, **settings: Any) -> Any:
         raise ShardwrightError(f"normalize() wraps nothing, so it has no use for {others[0]}=.", "Use prepare().")
     if given.loaders or given.schedulers:
         raise ShardwrightError("normalize() takes models and optimizers only.", "Use prepare() for the others.")
+    _warn_of_unused_engine(options)
     options = Options(engine="single", **{name: getattr(options, name) for name in NORMALIZE_OPTIONS})
     for optimizer in given.optimizers:
         thaw.thaw_normalized(optimizer)
@@ -140,7 +144,7 @@ def explain(*objects: Any, world_size: int | None = None, **settings: Any) -> Ex
     return Explanation(plan)
 
 
-def _start(settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> tuple[Options, World]:
+def start(settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> tuple[Options, World]:
     """Reads the options and joins the job. A rank whose options are wrong still joins the others, to tell them."""
     try:
         options = resolve(settings, defaults)
@@ -149,6 +153,22 @@ def _start(settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> tuple[Op
         world_on("cpu" if on_cpu else "auto", None).control.barrier("prepare()", failure=error)
         raise
     return options, world_on(options.device, options.timeout)
+
+
+def expect_engine() -> None:
+    """Notes that the program has a way to use the engine that the launcher asks for."""
+    global _expects_engine
+    _expects_engine = True
+
+
+def _warn_of_unused_engine(options: Options) -> None:
+    """A stock Trainer would run plain DDP. It does follow `accelerate launch`, whose choice is left out."""
+    asked = resolve({"config": options.config, "max_grad_norm": None}, {"engine": "auto"}).engine
+    if asked not in ("auto", SINGLE.engine, DDP.engine) and not _expects_engine and world_rank() == 0:
+        warn(
+            f"engine={asked!r} was asked for, but normalize() starts no engine, and neither does a stock Trainer. "
+            "Use sw.trainer(Trainer) or sw.prepare(), or start the script with `shardwright launch --drop-in`."
+        )
 
 
 def _check_engine(plan: Plan, given: Arguments) -> None:

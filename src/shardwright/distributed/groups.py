@@ -117,6 +117,12 @@ def backend_for(device_type: str) -> str:
     return "gloo" if backend == "gloo" else f"cpu:gloo,{device_type}:{backend}"
 
 
+def default_group_serves(device_type: str) -> bool:
+    """Whether engines can use the default group. If no backend was named, it claims gloo unless it has NCCL."""
+    backend = backends().get(device_type)
+    return backend is not None and (dist.get_backend() != dist.Backend.UNDEFINED or backend in ("gloo", "nccl"))
+
+
 def open_control_channel(timeout: float, monitored: bool = False) -> ControlChannel:
     """Returns a new control channel among all ranks, on a gloo group of its own.
 

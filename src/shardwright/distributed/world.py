@@ -99,7 +99,7 @@ class World:
             self._group = None
         if self._group is None:
             self._group = dist.group.WORLD
-            if self.device.type not in groups.backends():
+            if not groups.default_group_serves(self.device.type):
                 wait = timedelta(seconds=self.control.timeout or DEFAULT_TIMEOUT)
                 self._group = dist.new_group(backend=groups.backend_for(self.device.type), timeout=wait)
                 groups.set_timeout(self._group, wait.total_seconds())

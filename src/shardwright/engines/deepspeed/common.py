@@ -6,7 +6,7 @@ import torch
 import torch.distributed as dist
 
 from shardwright._compat.deepspeed import Config, select_device
-from shardwright.distributed.groups import set_timeout
+from shardwright.distributed.groups import backends, set_timeout
 from shardwright.distributed.mesh import Mesh
 from shardwright.engines.base import Engine, ParamInfo
 from shardwright.engines.partitioned import Partitioned
@@ -28,7 +28,7 @@ class Zero(Partitioned):
                     f"DeepSpeed does not start on {mesh.device.type} ({type(error).__name__}: {error}).",
                     "Run `shardwright doctor`, or use engine='fsdp'.",
                 ) from error
-            if mesh.job.group is not dist.group.WORLD:
+            if mesh.job.group is not dist.group.WORLD and mesh.device.type not in backends():
                 raise ShardwrightError(
                     f"DeepSpeed uses the default process group, which has no backend for {mesh.device.type}.",
                     "Start the group with one, or leave starting it to prepare().",

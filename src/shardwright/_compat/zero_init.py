@@ -1,0 +1,33 @@
+"""Undoes `deepspeed.zero.Init`, under which transformers builds every model once it has seen a ZeRO-3 config.
+
+`zero.Init` keeps each parameter object. It empties the data, and adds attributes and methods that reach the shards.
+"""
+
+import inspect
+from typing import TypeVar
+
+from torch import nn
+
+from shardwright._compat.probes import require
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def make_whole(model: Model) -> Model:
+    """Gives each such parameter its whole value, on the host, and makes it an ordinary one. Every rank calls it."""
+    for param in model.parameters():
+        if hasattr(param, "ds_id"):
+            from deepspeed.runtime.zero import GatheredParameters
+
+            with GatheredParameters([param]):
+                whole = param.data.to("cpu", copy=True)
+            vars(param).clear()
+            param.data = whole
+    return model
+
+
+def check() -> None:
+    from deepspeed.runtime.zero import Init
+
+    convert = inspect.unwrap(Init._convert_to_deepspeed_param).__code__
+    require({"ds_id", "ds_tensor"} <= set(convert.co_names), "zero.Init marks its parameters with ds_id")

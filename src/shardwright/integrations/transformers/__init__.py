@@ -1,0 +1,81 @@
+"""transformers' `Trainer` on our pipeline. Trainer sees plain data parallelism, and the engine stays behind it.
+
+| module | job |
+|---|---|
+| `subclass` | builds the class, and lists the methods that it wraps |
+| `arguments` | `TrainingArguments` as our options |
+| `accelerator` | prepares the models and the optimizer |
+| `setup` | the constructor, and where the model waits until it is prepared |
+| `evaluation` | each sample counts once |
+| `saving`, `resuming` | `save_model` and `checkpoint-N` |
+"""
+
+from typing import Any, TypeVar
+
+import shardwright.integrations.accelerate  # noqa: F401  # first, since it hides a plugin that would break the others
+
+# isort: split
+import transformers.integrations.deepspeed
+from transformers import Trainer
+
+from shardwright._compat import trainer as private
+from shardwright.errors import ShardwrightError
+from shardwright.integrations.transformers import arguments
+from shardwright.integrations.transformers.subclass import Sharded, subclass
+from shardwright.options.schema import checked
+from shardwright.pipeline import expect_engine
+
+T = TypeVar("T")
+
+
+def trainer(cls: type[T], **options: Any) -> type[T]:
+    """Returns a subclass of a Trainer that runs on any engine. docs/trainer.md has the details.
+
+    Args:
+        cls: `transformers.Trainer`, or a class built on it, such as TRL's `SFTTrainer` or your own.
+        **options: The fields of `Options`, such as `engine`. They override what `TrainingArguments` imply.
+
+    Returns:
+        A class that takes the same arguments, and can be subclassed further.
+
+    Example:
+        trainer = sw.trainer(Trainer, engine="fsdp")(model, TrainingArguments("run"), train_dataset=dataset)
+    """
+    if not (isinstance(cls, type) and issubclass(cls, Trainer)):
+        given = f"the class {cls.__name__}" if isinstance(cls, type) else f"a {type(cls).__name__} object"
+        raise ShardwrightError(
+            f"trainer() takes transformers.Trainer or a class built on it, and was given {given}.",
+            "Pass the class, and call the result: sw.trainer(Trainer)(model, args).",
+        )
+    for name, value in options.items():
+        checked(name, value)
+    _require_known_transformers()
+    expect_engine()
+    return subclass(cls, options)
+
+
+def drop_in() -> None:
+    """From now on, constructing `Trainer` or any class built on it gives an instance of `trainer(cls)`."""
+    _require_known_transformers()
+    expect_engine()
+    ours: dict[type, type] = {}
+
+    def construct(cls: type, *_args: Any, **_kwargs: Any) -> Any:
+        if not issubclass(cls, Sharded) and cls not in ours:
+            ours[cls] = subclass(cls, {})
+        return object.__new__(ours.get(cls, cls))
+
+    setattr(Trainer, "__new__", staticmethod(construct))  # noqa: B010
+    private.choose_devices_with(arguments.join_job)
+    # While it knows of a ZeRO-3 config, transformers builds every model in shards of DeepSpeed's own.
+    setattr(transformers.integrations.deepspeed, "set_hf_deepspeed_config", lambda config: None)  # noqa: B010
+
+
+def _require_known_transformers() -> None:
+    try:
+        private.check()
+    except AssertionError as error:
+        raise ShardwrightError(
+            f"shardwright cannot run the Trainer of transformers {transformers.__version__}: {error}.",
+            "Upgrade shardwright, or: pip install 'transformers>=5.17,<5.28'",
+        ) from error

@@ -1,0 +1,142 @@
+"""The accelerator inside our Trainers. It prepares on any engine, and shows Trainer and TRL plain data parallelism.
+
+Were they to see a plugin, they would wrap, load and save with FSDP's or DeepSpeed's own calls.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils import recursively_apply
+from torch import nn
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from shardwright._compat import accelerate_state
+from shardwright._compat import trainer as private
+from shardwright._compat.patching import patched
+from shardwright._compat.zero_init import make_whole
+from shardwright.engines import DDP
+from shardwright.engines.boundary import engine_of
+from shardwright.integrations.accelerate import Accelerator
+from shardwright.integrations.transformers.arguments import LEFT_TO_TRAINER, may_shard_weights
+from shardwright.options import Options
+from shardwright.options.reading import warn_once
+from shardwright.pipeline import prepare_with
+from shardwright.transforms.wrappers import unwrap
+
+_REPLICATED = {"engine": DDP.engine, "zero_stage": None, "offload": None, "shard_size": None, "comm_hook": None}
+# These describe the trained model, and not a reference or reward model beside it.
+_OF_THE_POLICY: dict[str, Any] = {
+    "hidden": {},
+    "dtypes": {},
+    "blocks": None,
+    "activation_checkpointing": False,
+    "find_unused": False,
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class TailStep:
+    """A step at the end of an evaluation, in which only the first ranks have new samples. The rest repeat rank 0's."""
+
+    ranks: int
+    rows: int  # of each rank's batch
+    items: torch.Tensor | None  # what this step's summed losses are divided by, if Trainer counts tokens
+
+
+class TrainerAccelerator(Accelerator):
+    """Our `Accelerator`, as a Trainer needs it.
+
+    Args:
+        options: The resolved options.
+        settings: Those that were given outright.
+        defaults: Those that the `TrainingArguments` imply.
+        **kwargs: What Trainer passes to accelerate about loaders and accumulation.
+    """
+
+    def __init__(self, options: Options, settings: Mapping[str, Any], defaults: Mapping[str, Any], **kwargs: Any):
+        job = {"device": options.device, "timeout": options.timeout, "precision": options.precision}
+        super().__init__(**kwargs, **job, **_REPLICATED, **LEFT_TO_TRAINER)
+        self.restore_state = private.remember_states()
+        self.settings, self.defaults = {**settings, **LEFT_TO_TRAINER}, defaults
+        self.may_shard_weights = may_shard_weights(options)
+        self.policy: nn.Module | None = None  # the trainer's own model
+        self.tail_step: TailStep | None = None
+        self.is_saving = self.is_checkpointing = False
+        self.deferred_load: Any = None  # loads a checkpoint's weights, for a model that was on the meta device
+        self.resumed_streams: dict[str, Any] | None = None  # of random numbers, until Trainer asks for them
+
+    def prepare(self, *args: Any, device_placement: Any = None) -> Any:
+        """Sends models and optimizers through the pipeline, and leaves the rest to the parent class."""
+        things = [thing.optimizer if isinstance(thing, AcceleratedOptimizer) else thing for thing in args]
+        ours = [thing for thing in things if isinstance(thing, (nn.Module, Optimizer))]
+        prepared = dict(zip(map(id, ours), self._through_pipeline(ours, self.settings), strict=True))
+        results = []
+        for thing, placement in zip(things, device_placement or [None] * len(things), strict=True):
+            if isinstance(thing, nn.Module):
+                results.append(prepared[id(thing)])
+            else:
+                results.append(super().prepare(thing, device_placement=[placement]))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> Any:
+        """Prepares the trainer's model for good, also to evaluate. Any other that is only evaluated is frozen."""
+        if not evaluation_mode:
+            return self.prepare(model)
+        if unwrap(model) is self.policy or engine_of(model):
+            return unwrap(self.prepare(model))
+        trained = set(self.policy.parameters()) if self.policy is not None else set()
+        for param in set(model.parameters()) - trained:
+            param.requires_grad_(False)
+        settings = self.settings | _OF_THE_POLICY
+        if not any(param.is_meta for param in model.parameters()):
+            settings |= {"weights": None, "fresh": ()}
+        if not self.may_shard_weights:
+            settings |= _REPLICATED
+        return unwrap(prepare_with([make_whole(model)], settings, self.defaults))
+
+    def _through_pipeline(self, things: list[Any], settings: Mapping[str, Any]) -> list[Any]:
+        if not things:
+            return []
+        for thing in things:
+            if isinstance(thing, nn.Module) and not engine_of(thing):
+                make_whole(thing)
+        *results, _ = prepare_with([*things, None], settings, self.defaults)
+        known = accelerate_state.models_of(self)
+        known += [each for each in results if isinstance(each, nn.Module) and each not in known]
+        return results
+
+    def prepare_data_loader(self, data_loader: DataLoader[Any], *args: Any, **kwargs: Any) -> Any:
+        """Prepares a loader, and gives all ranks equally many batches even where `even_batches` is off."""
+        batches = data_loader.batch_sampler
+        if self.even_batches or self.split_batches or getattr(batches, "drop_last", False):
+            return super().prepare_data_loader(data_loader, *args, **kwargs)
+        if not hasattr(data_loader.dataset, "__len__") or len(data_loader) % self.num_processes == 0:
+            return super().prepare_data_loader(data_loader, *args, **kwargs)
+        warn_once(
+            f"even_batches is off, but {len(data_loader)} batches do not divide among {self.num_processes} ranks, so "
+            "the last step is filled with the first samples. dataloader_drop_last=True leaves that step out."
+        )
+        with patched(self, even_batches=True):
+            return super().prepare_data_loader(data_loader, *args, **kwargs)
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        """Gathers from all ranks, without the samples that only fill up the end of an evaluation."""
+        step = self.tail_step
+        if step is None:
+            return super().gather_for_metrics(input_data, use_gather_object)
+        with patched(self.gradient_state.active_dataloader, remainder=0):
+            gathered = super().gather_for_metrics(input_data, use_gather_object)
+
+        def without_repeats(values: Any) -> Any:
+            return values[: min(len(values) // self.num_processes, step.rows) * step.ranks]
+
+        try:
+            if not use_gather_object:
+                return recursively_apply(without_repeats, gathered, error_on_other_type=True)
+        except TypeError:  # as accelerate finds out that it has other objects than tensors
+            pass
+        return without_repeats(gathered)
