@@ -43,7 +43,7 @@ FLAGS = {
         *"--world-size --device-memory --json --quantize --double-quant --lora-rank --lora-targets".split(),
         *AS_FLAGS,
     ],
-    "check": ["--engines", "--nproc", "--steps", "--timeout"],
+    "check": ["--engines", "--nproc", "--steps", "--timeout", "--drop-in"],
     "export": ["--dtype", "--model", "--ema", "--original-keys"],
     "doctor": ["--nproc", "--json"],
 }

@@ -20,6 +20,7 @@ from shardwright import cli
         ),
         ("check t.py --steps 1 --lr 3 --nproc 4", {"steps": "1", "nproc": "2"}, "--lr 3 --nproc 4"),
         ("check t.py --steps 1 -- --steps 5 --", {"steps": "1"}, "--steps 5 --"),
+        ("check t.py --drop-in --steps 1 --lr 3", {"drop_in": True, "steps": "1"}, "--lr 3"),
         ("check t.py -- --steps 5", {"steps": "3"}, "--steps 5"),
     ],
 )

@@ -138,3 +138,26 @@ def test_a_timeout_leaves_no_rank_behind_without_linuxs_calls(tmp_path):
     status, (row,) = check(tmp_path, "ddp --timeout 25", ("model = Net()", HANGS_ON_RANKS), env=env)
     assert status == 1 and "did not finish in 25 s" in row
     assert [is_running(file.name.removeprefix("pid-")) for file in tmp_path.glob("pid-*")] == [False, False]
+
+
+SAVE = "    sw.save(sys.argv[1], model)"
+
+
+@pytest.mark.parametrize(
+    ("engine", "ending"),
+    [
+        ("ddp", "    if sw.world().is_main:\n        sw.save(sys.argv[1], model)"),
+        pytest.param("fsdp", "if sw.world().is_main:\n    sw.export(model, path=sys.argv[1])", marks=pytest.mark.slow),
+        pytest.param("ddp", "if sw.world().rank:\n    sw.save(sys.argv[1], model)", marks=pytest.mark.slow),
+    ],
+    ids=["in the loop", "at the end", "after the main rank has ended"],
+)
+def test_a_save_on_one_rank_alone_is_not_equal(tmp_path, engine, ending):
+    status, (row,) = check(tmp_path, engine, (SAVE, ending))
+    assert status == 1 and "refused" in row and ("save" in row or "export" in row), row
+
+
+@pytest.mark.slow
+def test_a_script_may_read_back_what_it_saved(tmp_path):
+    status, (row, note) = check(tmp_path, "fsdp", (SAVE, f"{SAVE}\nsw.load(sys.argv[1], model)\nopen(sys.argv[1])"))
+    assert (status, row.split()) == (0, ["fsdp", "equal"]) and "saves are moved" in note

@@ -5,6 +5,7 @@ import contextlib
 import importlib.util
 import json
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -13,7 +14,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from shardwright.cli.flags import add_script
+from shardwright.cli.flags import add_drop_in, add_script
 from shardwright.cli.sharing import Devices, find_sharing
 from shardwright.distributed.sharding import FlatShard
 from shardwright.engines import ENGINES
@@ -31,11 +32,13 @@ _FLAGS = {  # each takes one value: its default, and its help
     "--steps": ("3", "optimizer steps to compare (default: 3)"),
     "--timeout": ("900", "seconds that one run may take (default: 900)"),
 }
+_SWITCHES = ("--drop-in", "-h", "--help")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, (default, text) in _FLAGS.items():
         parser.add_argument(flag, default=default, help=text)
+    add_drop_in(parser)
     add_script(parser, "followed by its own arguments, after `--` if they look like these flags")
     parser.set_defaults(parse=_parse)
 
@@ -43,8 +46,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
     """Also takes our flags from right after the script, up to a `--` or another word that is not ours."""
     chosen = parser.parse_args(_join_engines(words))
-    while (rest := chosen.script_arguments) and rest[0].partition("=")[0] in (*_FLAGS, "-h", "--help"):
-        count = 1 if "=" in rest[0] else 2
+    while (rest := chosen.script_arguments) and rest[0].partition("=")[0] in (*_FLAGS, *_SWITCHES):
+        count = 2 if rest[0] in _FLAGS else 1
         parser.parse_args([*rest[:count], "--", chosen.script, *rest[count:]], chosen)
     if rest[:1] == ["--"]:
         del rest[0]
@@ -74,6 +77,7 @@ def run(chosen: argparse.Namespace) -> int:
     job: dict[str, Any] = {
         "argv": [chosen.script, *chosen.script_arguments],
         "ranks": ranks,
+        "drop_in": chosen.drop_in,
         "steps": values.count("--steps", chosen.steps),
     }
 
@@ -88,26 +92,30 @@ def run(chosen: argparse.Namespace) -> int:
             sharing = find_sharing(devices)
             job["shared"] = asdict(sharing.devices)
             print(f"{f'{ranks} ranks':<20}share {devices.count} × {devices.type} {sharing.describe()}")
-        verdicts = []
+        verdicts, notes = [], [*oracle["doubts"], *oracle["notes"]]
+        job |= {"steps": oracle["steps"], "reads_size": oracle["reads_size"]}
         for capabilities in map(_NAMED.__getitem__, names):
             print(f"{capabilities.label:<20}", end="", flush=True)
-            settings = {"engine": capabilities.engine, "stage": capabilities.stage, "steps": oracle["steps"]}
+            settings = {"engine": capabilities.engine, "stage": capabilities.stage}
             result = _run(Path(folder), job | settings, ranks, timeout)
             verdicts.append(
                 "inconclusive" if result["verdict"] == "differs" and oracle["doubts"] else result["verdict"]
             )
             print(f"{verdicts[-1]:<14}{result.get('detail', '')}".rstrip(), flush=True)
-    notes = [*oracle["doubts"], *oracle["notes"]]
+            notes += result.get("notes", [])
     if "differs" in verdicts:
         notes += oracle["hints"]
-    for note in notes:
+    for note in dict.fromkeys(notes):
         print(f"note: {note}")
     return int(any(verdict != "equal" for verdict in verdicts))
 
 
 def _run(folder: Path, job: dict[str, Any], ranks: int, timeout: float) -> dict[str, Any]:
     (folder / "job.json").write_text(json.dumps(job))
-    (result := folder / "result.json").unlink(missing_ok=True)
+    equal, fault = folder / "equal.json", folder / "fault.json"
+    equal.unlink(missing_ok=True)
+    fault.unlink(missing_ok=True)
+    shutil.rmtree(folder / "saved", ignore_errors=True)
     launch = ["-m", "shardwright", "launch", "--nproc", str(ranks)] if job["engine"] else []
     command = [sys.executable, *launch, "-m", "shardwright.cli.rehearsal", str(folder)]
     errors = folder / "stderr"
@@ -120,8 +128,10 @@ def _run(folder: Path, job: dict[str, Any], ranks: int, timeout: float) -> dict[
             if job["engine"]:
                 _interrupt(process)
             process.kill()
-    if result.exists():
-        return json.loads(result.read_text())
+    if fault.exists():
+        return json.loads(fault.read_text())
+    if equal.exists() and process.returncode == 0:  # another rank may have failed after the main one was done
+        return json.loads(equal.read_text())
     lines = errors.read_text(errors="replace").strip().splitlines()
     return {"verdict": "failed", "detail": "\n    ".join(["the script ended with:", *lines[-8:]])}
 

@@ -1,4 +1,4 @@
-"""One run of `shardwright check`: the user's script, with dropout and saving off, stopped after a few steps."""
+"""One run of `shardwright check`: the first steps of the user's script, with dropout off and its saves moved."""
 
 import contextlib
 import importlib
@@ -6,6 +6,7 @@ import json
 import os
 import runpy
 import sys
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,9 +16,12 @@ from torch.utils.data import DataLoader
 
 import shardwright
 from shardwright._compat.train_mode import turn_off_dropout, uses_batch_statistics
-from shardwright.cli import standin
+from shardwright.cli import drop_in, unread
+from shardwright.cli.imports import after_import
+from shardwright.cli.outputs import Outputs
+from shardwright.cli.patches import around
 from shardwright.cli.sharing import Devices
-from shardwright.cli.standin import around
+from shardwright.cli.standin import StandIn
 from shardwright.distributed import rng
 from shardwright.distributed.control import digest
 from shardwright.distributed.world import current_world, world_rank
@@ -30,6 +34,7 @@ from shardwright.paths import display_path
 from shardwright.step.stepper import Stepper
 from shardwright.step.window import Window
 
+_LIBRARIES = ("shardwright.", "accelerate.", "transformers.")
 _NOISE = 1e-4  # of the typical gradient; below it Adam's update follows rounding errors
 _TOLERANCE = {True: 0.005, False: 0.1}  # of the largest update, in fp32 and in 16 bits
 
@@ -38,11 +43,14 @@ class Rehearsal:
     """Runs the script under the settings in `folder`, and leaves the verdict there.
 
     The run in one process is the *oracle*: it saves the parameters after each step, and later runs compare with them.
+    Those go on until another step would begin, so that what the script does after the last one is seen to return.
     """
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.job = folder, json.loads((folder / "job.json").read_text())
         self.is_oracle = self.job["engine"] is None
+        self.outputs = Outputs(folder / "saved")
+        self.reads_size = False  # the script has asked its Accelerator for the number of ranks
         self.steps = 0  # real ones, of all optimizers
         self.devices: dict[str, Any] | None = None  # the accelerators, if the script steps on one
         self.start: dict[Any, torch.Tensor] = {}
@@ -50,19 +58,10 @@ class Rehearsal:
         self.random: set[int] = set()
         self.remarks: dict[str, set[str]] = {"doubts": set(), "notes": set(), "hints": set()}
 
-    def run(self) -> NoReturn:
+    def run(self) -> None:
         if shared := self.job.get("shared"):
             Devices(**shared).share(world_rank())
-        turn_off_dropout()
-        self.without_saving()
-        around(importlib.import_module("shardwright.pipeline"), "resolve", self.with_engine)
-        around(Stepper, "step", self.step)
-        around(DataLoader, "__iter__", self.note_loader)
-        around(shardwright.Accelerator, "prepare_data_loader", _in_one_order)
-        if self.is_oracle:
-            standin.stand_in_for(self.job["ranks"])
-            around(Window, "allows_zero_grad", self.note_discard)
-            around(Stepper, "expose_optim_shards", self.note_gradients)
+        self.patch()
         shardwright.seed(0)
         sys.argv = self.job["argv"]
         sys.path[0] = os.path.dirname(os.path.realpath(sys.argv[0]))
@@ -73,42 +72,81 @@ class Rehearsal:
         except SystemExit as error:
             if error.code:
                 raise
-        if not self.is_oracle:
+        except OSError as error:
+            if not (self.has_compared_all and self.outputs.folder.exists()):
+                raise
+            self.remarks["notes"].add(f"after the last step the script stopped, since its saves are moved: {error}")
+        if self.is_oracle:
+            self.end("equal")
+        if not self.has_compared_all:
             self.end("differs", f"the script ended after {self.steps} steps, and took more in one process")
-        self.end("equal")
+        self.record("equal")  # and exits as the script would, so that a rank which waits for this one is told
 
-    def end(self, verdict: str, detail: str = "") -> NoReturn:
+    def patch(self) -> None:
+        turn_off_dropout()
+        around(importlib.import_module("shardwright.pipeline"), "resolve", self.with_engine)
+        around(Stepper, "step", self.step)
+        around(DataLoader, "__iter__", self.note_loader)
+        around(shardwright.Accelerator, "prepare_data_loader", _in_one_order)
+        _around_trainers_start(self.outputs.start_trainer)
+        if self.is_oracle:
+            stand_in = StandIn(self.job["ranks"])
+            stand_in.install()
+            _around_trainers_start(stand_in.start_trainer)
+            self.outputs.turn_off()
+            around(Window, "allows_zero_grad", self.note_discard)
+            around(Stepper, "expose_optim_shards", self.note_gradients)
+            size = shardwright.Accelerator.num_processes.fget
+            shardwright.Accelerator.num_processes = property(lambda accelerator: self.note_size(size(accelerator)))
+        else:
+            self.outputs.redirect()
+        if self.job["drop_in"]:
+            drop_in.install()
+        else:
+            unread.refuse_stock_accelerator("no engine can be checked")
+
+    @property
+    def has_compared_all(self) -> bool:
+        return self.steps == self.job["steps"]
+
+    def record(self, verdict: str, detail: str = "") -> None:
         result = {
             "verdict": verdict,
             "detail": detail,
             "steps": self.steps,
             "devices": self.devices,
+            "reads_size": self.reads_size,
             **{k: sorted(v) for k, v in self.remarks.items()},
         }
         if world_rank() == 0 or verdict == "refused":
             draft = self.folder / f"draft-{world_rank()}"
             draft.write_text(json.dumps(result))
             with contextlib.suppress(FileExistsError):  # the first rank to end knows the cause
-                os.link(draft, self.folder / "result.json")
+                os.link(draft, self.folder / ("equal.json" if verdict == "equal" else "fault.json"))
             draft.unlink()
-        os._exit(int(verdict == "refused"))  # not even the script's `finally` may save anything
 
-    def without_saving(self) -> None:
-        for name in ("save", "export"):
-            setattr(shardwright, name, lambda *_, **__: None)
-        for name in ("save_state", "save_model"):
-            setattr(shardwright.Accelerator, name, lambda *_, **__: None)
+    def end(self, verdict: str, detail: str = "") -> NoReturn:
+        self.record(verdict, detail)
+        os._exit(int(verdict == "refused"))  # not even the script's `finally` may save anything
 
     def with_engine(self, resolve: Any, arguments: Any, defaults: Any = None) -> Options:
         ours = {"engine": self.job["engine"] or SINGLE.engine, "zero_stage": self.job.get("stage")}
         return resolve({**arguments, **ours, "offload": None, "shard_size": None, "comm_hook": None}, defaults)
 
     def note_loader(self, iterate: Any, loader: Any) -> Any:
-        if not sys._getframe(2).f_globals["__name__"].startswith(("shardwright.", "accelerate.")):
+        caller = sys._getframe(2).f_globals["__name__"]
+        if caller.startswith("accelerate."):
+            with torch.random.fork_rng(devices=[]):  # each epoch draws a seed for its workers, which is no noise
+                return iterate(loader)
+        if not caller.startswith(_LIBRARIES):
             self.remarks["hints"].add(
                 "a DataLoader was iterated that was not prepared, so all ranks get the same batches."
             )
         return iterate(loader)
+
+    def note_size(self, size: int) -> int:
+        self.reads_size |= not sys._getframe(2).f_globals["__name__"].startswith(_LIBRARIES)
+        return size
 
     def note_discard(self, allows: Any, window: Window) -> Any:
         if window.unstepped is not None:
@@ -130,13 +168,17 @@ class Rehearsal:
         return update(stepper, *args)
 
     def step(self, step: Any, stepper: Stepper, *args: Any) -> Any:
+        if self.has_compared_all:
+            current_world().control.barrier("the step after the last that `check` compares")
+            self.end("equal")
         infos = [info for info in stepper.window.params if info.trains]
         if self.is_oracle:
             self.look_for_doubts()
             if (device := stepper.window.mesh.device).type != "cpu":
                 self.devices = asdict(Devices.like(device))
             self.start |= {w: w.tensor.detach().to("cpu", copy=True) for w in infos if w not in self.start}
-        result = step(stepper, *args)
+        with self.at_the_oracles_rates(stepper):
+            result = step(stepper, *args)
         if not stepper.window.stepped:
             return result
         self.steps += 1
@@ -155,9 +197,30 @@ class Rehearsal:
             difference = _first_difference(infos, values, moved, expected, _TOLERANCE[exact])
         if difference := current_world().control.broadcast(difference):
             self.end("differs", f"at step {self.steps}, {difference}")
-        if self.steps == self.job["steps"]:
+        if self.is_oracle and self.has_compared_all:
             self.end("equal")
         return result
+
+    @contextlib.contextmanager
+    def at_the_oracles_rates(self, stepper: Stepper) -> Iterator[None]:
+        """A script that scales its schedule by `num_processes`, as accelerate asks, has other rates in one process."""
+        file = self.folder / f"rates-{self.steps + 1}.json"
+        groups = [group for group in stepper.optimizer.param_groups if isinstance(group.get("lr"), float)]
+        own = rates = [group["lr"] for group in groups]
+        if self.is_oracle:
+            file.write_text(json.dumps(own))
+        elif self.job["reads_size"] and stepper.window.will_step:
+            rates = json.loads(file.read_text())
+        if rates == own:
+            yield
+            return
+        self.remarks["notes"].add(
+            "the script reads num_processes, and has other learning rates on several ranks. All runs took those of "
+            "one process, so its schedule was not checked."
+        )
+        _set_rates(groups, rates)
+        yield
+        _set_rates(groups, own)
 
     def look_for_doubts(self) -> None:
         streams = rng.capture(current_world().device)
@@ -178,6 +241,16 @@ class Rehearsal:
                     else "batch statistics are per micro-batch. Comparing running statistics, or with one large batch, "
                     "would be meaningless, so only weights are compared."
                 )
+
+
+def _around_trainers_start(wrapper: Callable[..., None]) -> None:
+    """Must come before `drop_in.install`, to find the stock class, whose `__init__` every Trainer runs."""
+    after_import("transformers.trainer", lambda module: around(module.Trainer, "__init__", wrapper))
+
+
+def _set_rates(groups: list[dict[str, Any]], rates: list[float]) -> None:
+    for group, rate in zip(groups, rates, strict=False):
+        group["lr"] = rate
 
 
 def _in_one_order(prepare: Any, accelerator: Any, *args: Any, **kwargs: Any) -> Any:

@@ -1,68 +1,155 @@
 """Makes one process stand in for several ranks, for `check`: it takes their micro-batches in turn, and accumulates."""
 
-import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
 import torch
-from accelerate.data_loader import DataLoaderShard
+from accelerate.data_loader import BatchSamplerShard, DataLoaderShard
 from accelerate.scheduler import AcceleratedScheduler
+from torch.utils.data import BatchSampler, IterableDataset
 
+import shardwright
+from shardwright.cli.patches import around, changed
 from shardwright.data.sharder import BatchSharder, LocalBatch
 from shardwright.step import clipping
 from shardwright.step.window import Window
 
 
-def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Replaces a function with `wrapper(function, ...)`, for the rest of this process."""
-    inner = getattr(owner, name)
-    setattr(owner, name, functools.wraps(inner)(lambda *args, **kwargs: wrapper(inner, *args, **kwargs)))
+class StandIn:
+    """Patches loaders to yield every rank's local batch in turn, and windows to be that many times as long.
 
+    A Trainer weights each micro-batch by its share of the step's tokens. So under one, the Trainer's own accumulation
+    is lengthened, and windows, schedulers and a loader's length are left alone.
+    """
 
-def stand_in_for(ranks: int) -> None:
-    """Patches loaders to yield every rank's local batch in turn, and windows to be that many times as long."""
-    windows: list[Window] = []
+    def __init__(self, ranks: int) -> None:
+        self.ranks = ranks
+        self.under_trainer = False
+        self.windows: list[Window] = []
+        self.accelerator: Any = None  # the one that ran the latest backward pass
 
-    def shard(inner: Any, sharder: BatchSharder, order: Any, position: int, head: list[Any]) -> Iterator[LocalBatch]:
+    def install(self) -> None:
+        around(BatchSharder, "shard", self._shard)
+        around(BatchSharder, "steps", lambda inner, sharder, items: inner(replace(sharder, ranks=self.ranks), items))
+        around(Window, "__init__", self._open_window)
+        for name in ("clip_grad_norm_", "clip_grad_value_"):
+            around(torch.nn.utils, name, self._clip_when_due)
+        around(clipping, "clip_by_norm", _norm_or_zero)
+
+        around(shardwright.Accelerator, "prepare_data_loader", self._prepare_loader)
+        around(shardwright.Accelerator, "backward", self._backward)
+        around(AcceleratedScheduler, "step", self._step_scheduler)
+        around(DataLoaderShard, "__len__", self._loader_length)
+        self._take_over_windows()
+
+    def start_trainer(self, initialize: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
+        """Stands around `Trainer.__init__`."""
+
+        def train(inner: Any, *args: Any, **kwargs: Any) -> Any:
+            steps = trainer.args.gradient_accumulation_steps * self.ranks
+            with changed(self, under_trainer=True), changed(trainer.args, gradient_accumulation_steps=steps):
+                return inner(*args, **kwargs)
+
+        initialize(trainer, *args, **kwargs)
+        around(trainer, "train", train)
+
+    def _shard(
+        self, inner: Any, sharder: BatchSharder, order: Any, position: int, head: list[Any]
+    ) -> Iterator[LocalBatch]:
         by_rank = [
-            inner(replace(sharder, rank=rank, ranks=ranks), items, position, list(head))
-            for rank, items in enumerate(itertools.tee(order, ranks))
+            inner(replace(sharder, rank=rank, ranks=self.ranks), items, position, list(head))
+            for rank, items in enumerate(itertools.tee(order, self.ranks))
         ]
         return itertools.chain.from_iterable(zip(*by_rank, strict=True))
 
-    def open_window(inner: Any, window: Window, *args: Any) -> None:
+    def _open_window(self, inner: Any, window: Window, *args: Any) -> None:
         inner(window, *args)
-        window.size, window.grad_norm = window.size * ranks, torch.zeros(())
-        windows.append(window)
+        if not self.under_trainer:
+            window.size, window.grad_norm = window.size * self.ranks, torch.zeros(())
+            self.windows.append(window)
 
-    def clip_when_due(inner: Any, parameters: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
-        due = any(window.will_step and window.loss_kinds for window in windows)
+    def _clip_when_due(self, inner: Any, parameters: Any, *args: Any, **kwargs: Any) -> torch.Tensor:
+        due = self.under_trainer or any(window.will_step and window.loss_kinds for window in self.windows)
         return inner(parameters, *args, **kwargs) if due else torch.zeros(())
 
-    def norm_or_zero(inner: Any, *args: Any) -> torch.Tensor:
-        return torch.zeros(()) if (norm := inner(*args)) is None else norm
+    # Under `Accelerator`, each of accelerate's windows is one rank's share of a step, and one micro-step of ours.
 
-    around(BatchSharder, "shard", shard)
-    around(BatchSharder, "steps", lambda inner, sharder, items: inner(replace(sharder, ranks=ranks), items))
-    around(Window, "__init__", open_window)
-    for name in ("clip_grad_norm_", "clip_grad_value_"):
-        around(torch.nn.utils, name, clip_when_due)
-    around(clipping, "clip_by_norm", norm_or_zero)
-    _stand_in_under_accelerate(ranks)
+    def _take_over_windows(self) -> None:
+        will_step = vars(Window)["will_step"].fget
 
+        def is_due(window: Window) -> Any:
+            return None if window in self.windows else vars(window)["is_due"]
 
-def _stand_in_under_accelerate(ranks: int) -> None:
-    """Makes our window decide in place of accelerate's. A scheduler still steps once for each rank."""
+        def defer(inner: Any, window: Window) -> None:
+            before = window.micro_step
+            inner(window)
+            if self._is_accumulating():
+                window.micro_step = before
 
-    def step(inner: Any, scheduler: Any, *args: Any, **kwargs: Any) -> None:
-        for _ in range(ranks if scheduler.step_with_optimizer and not scheduler.split_batches else 1):
+        Window.is_due = property(is_due, lambda window, due: vars(window).update(is_due=due))  # type: ignore[assignment]
+        Window.will_step = property(lambda window: will_step(window) and not self._is_accumulating())  # type: ignore[method-assign, assignment]
+        around(Window, "defer", defer)
+
+    def _is_accumulating(self) -> bool:
+        return self.accelerator is not None and not self.accelerator.sync_gradients
+
+    def _backward(self, inner: Any, accelerator: Any, *args: Any, **kwargs: Any) -> None:
+        if not self.under_trainer:
+            self.accelerator, state = accelerator, accelerator.gradient_state
+            if state.num_steps > 1 and state.end_of_dataloader and state.sync_with_dataloader:
+                for window in self.windows:  # the ranks' short last windows have run together into fewer
+                    window.micro_step = window.size - 1
+        inner(accelerator, *args, **kwargs)
+
+    def _prepare_loader(self, inner: Any, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
+        loader = inner(accelerator, *args, **kwargs)
+        if isinstance(loader, DataLoaderShard) and not isinstance(loader.dataset, IterableDataset):
+            batches = loader.base_dataloader.batch_sampler
+            if batches is not None and not isinstance(batches, _InTurn):
+                in_turn = _InTurn(batches, self.ranks, 0, accelerator.split_batches, accelerator.even_batches)
+                vars(loader.base_dataloader)["batch_sampler"] = in_turn
+        return loader
+
+    def _step_scheduler(self, inner: Any, scheduler: Any, *args: Any, **kwargs: Any) -> None:
+        for_each_rank = scheduler.step_with_optimizer and not scheduler.split_batches and not self.under_trainer
+        for _ in range(self.ranks if for_each_rank else 1):
             inner(scheduler, *args, **kwargs)
 
-    def length(inner: Any, loader: Any) -> int:
-        return -(-inner(loader) // ranks)
+    def _loader_length(self, inner: Any, loader: Any) -> int:
+        return inner(loader) if self.under_trainer else -(-inner(loader) // self.ranks)
 
-    Window.is_due = property(lambda _: None, lambda *_: None)  # type: ignore[assignment]
-    around(AcceleratedScheduler, "step", step)
-    around(DataLoaderShard, "__len__", length)
+
+class _InTurn(BatchSamplerShard):
+    """The batches that accelerate would give each rank, with the samples that it repeats to make them even."""
+
+    def _shards(self, batches: Any) -> list[BatchSamplerShard]:
+        ranks = self.num_processes
+        return [BatchSamplerShard(batches, ranks, rank, self.split_batches, self.even_batches) for rank in range(ranks)]
+
+    def __len__(self) -> int:
+        return sum(map(len, self._shards(self.batch_sampler)))
+
+    def __iter__(self) -> Iterator[list[int]]:
+        drawn = _Drawn(self.batch_sampler)
+        for row in itertools.zip_longest(*self._shards(drawn)):
+            yield from (batch for batch in row if batch is not None)
+
+
+class _Drawn:
+    """One epoch's batches, which every rank's shard can go through."""
+
+    def __init__(self, sampler: BatchSampler) -> None:
+        self.batch_size, self.drop_last = getattr(sampler, "batch_size", None), getattr(sampler, "drop_last", False)
+        self.batches = list(sampler)
+
+    def __len__(self) -> int:
+        return len(self.batches)
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return map(list, self.batches)  # copies, since a shard lengthens them
+
+
+def _norm_or_zero(inner: Any, *args: Any) -> torch.Tensor:
+    return torch.zeros(()) if (norm := inner(*args)) is None else norm

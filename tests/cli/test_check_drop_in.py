@@ -1,0 +1,63 @@
+"""`shardwright check --drop-in`, on scripts for stock accelerate and transformers."""
+
+import pytest
+
+from harness.programs import shardwright
+
+pytest.importorskip("accelerate")
+pytestmark = pytest.mark.slow
+
+# Nine samples leave the ranks uneven, and give each three batches: a full window and a short one.
+ACCELERATE = """
+import sys, torch
+from accelerate import Accelerator
+from accelerate.utils import ProjectConfiguration
+from zoo.plain import Net, samples
+
+project = ProjectConfiguration(sys.argv[1], automatic_checkpoint_naming=True, total_limit=1)
+accelerator = Accelerator(gradient_accumulation_steps=2, project_config=project)
+model = Net()
+opt = torch.optim.SGD(model.parameters(), 0.1)
+schedule = torch.optim.lr_scheduler.LinearLR(opt, total_iters=4 * accelerator.num_processes)
+loader = torch.utils.data.DataLoader(samples(9), 2, shuffle=True)
+model, opt, loader, schedule = accelerator.prepare(model, opt, loader, schedule)
+for epoch in range(3):
+    for batch in loader:
+        with accelerator.accumulate(model):
+            accelerator.backward(model(**batch))
+            if accelerator.sync_gradients:
+                accelerator.clip_grad_norm_(model.parameters(), 0.5)
+            opt.step()
+            schedule.step()
+            opt.zero_grad()
+    accelerator.save_state()
+"""
+
+
+def check(tmp_path, script, *flags):
+    """Also holds that the script's folder, with the checkpoints of an earlier run, stays as it is."""
+    (tmp_path / "train.py").write_text(script)
+    for earlier in ("checkpoints/checkpoint_7", "checkpoint-7"):
+        (tmp_path / "run" / earlier).mkdir(parents=True, exist_ok=True)
+    before = set((tmp_path / "run").rglob("*"))
+    words = (*flags, tmp_path / "train.py", tmp_path / "run")
+    done = shardwright("check", *words, env={"SHARDWRIGHT_DEVICE": "cpu"}, check=False)
+    assert set((tmp_path / "run").rglob("*")) == before
+    return done.returncode, done.stdout.splitlines()
+
+
+def test_an_accelerate_script_that_accumulates_and_scales_its_schedule(tmp_path):
+    status, (_, row, note) = check(tmp_path, ACCELERATE, "--drop-in", "--engines", "fsdp")
+    assert (status, row.split()) == (0, ["fsdp", "equal"]) and "schedule was not checked" in note
+
+
+def test_sharded_weights_that_the_main_rank_saves_alone(tmp_path):
+    alone = "if accelerator.is_main_process: accelerator.save_model(model, sys.argv[1])"
+    script = ACCELERATE.replace("accelerator.save_state()", alone)
+    status, (_, ddp, fsdp, _) = check(tmp_path, script, "--drop-in", "--engines", "ddp,fsdp")
+    assert status == 1 and ddp.split() == ["ddp", "equal"] and "refused" in fsdp
+
+
+def test_without_the_flag_it_is_told_to_add_it(tmp_path):
+    status, (row,) = check(tmp_path, ACCELERATE)
+    assert status == 2 and "Add --drop-in" in row
