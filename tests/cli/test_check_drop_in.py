@@ -2,7 +2,7 @@
 
 import pytest
 
-from harness.programs import shardwright
+from harness.programs import ROOT, shardwright
 
 pytest.importorskip("accelerate")
 pytestmark = pytest.mark.slow
@@ -61,3 +61,12 @@ def test_sharded_weights_that_the_main_rank_saves_alone(tmp_path):
 def test_without_the_flag_it_is_told_to_add_it(tmp_path):
     status, (row,) = check(tmp_path, ACCELERATE)
     assert status == 2 and "Add --drop-in" in row
+
+
+def test_a_trainer_script_whose_last_save_only_ddp_lets_the_main_rank_make_alone(tmp_path):
+    pytest.importorskip("transformers")
+    script = (ROOT / "tests/scripts/stock_trainer.py").read_text()
+    script = script.replace("trainer.save_model(", "trainer.is_world_process_zero() and trainer.save_model(")
+    status, (first, ddp, fsdp) = check(tmp_path, script, "--drop-in", "--engines", "ddp,fsdp")
+    assert status == 1 and "2 steps" in first and ddp.split() == ["ddp", "equal"]
+    assert "refused" in fsdp and "save_model" in fsdp

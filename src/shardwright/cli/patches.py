@@ -1,4 +1,4 @@
-"""How `check` changes functions and objects in the process that runs the script."""
+"""Changes functions and objects of the libraries in the process that runs the script."""
 
 import functools
 from collections.abc import Callable, Iterator
