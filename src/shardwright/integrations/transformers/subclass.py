@@ -68,6 +68,12 @@ def subclass(cls: type, options: Mapping[str, Any]) -> type:
     return make(cls.__name__, bases, {**names, "shardwright_options": options})
 
 
+def turn_off_saving() -> None:
+    """For `shardwright check`: the classes that are built from now on store no model and no checkpoint."""
+    names = ("save_model", private.SAVE_CHECKPOINT, private.LOAD_BEST, "push_to_hub", "init_hf_repo")
+    _AROUND_OVERRIDES.update(dict.fromkeys(names, lambda *_, **__: None))
+
+
 def _wrap(cls: type, wrappers: Mapping[str, Wrapper]) -> None:
     for name, wrapper in wrappers.items():
         if hasattr(cls, name):
