@@ -13,7 +13,7 @@ import torch
 for name in (
     *("shardwright.pipeline", "shardwright.engines.fsdp", "shardwright.checkpoint.save"),
     *("torch._dynamo", "torch.distributed.fsdp", "torch.distributed.checkpoint", "pytest", "shardwright"),
-    *("transformers.models.llama.modeling_llama", "peft", "fairscale"),
+    *("transformers.models.llama.modeling_llama", "transformers.trainer", "peft", "fairscale"),
 ):
     with contextlib.suppress(Exception):  # a library that is broken fails the tests that use it, and no others
         importlib.import_module(name)

@@ -1,6 +1,8 @@
 """What the tests of `sw.trainer` share: tiny data, arguments, and the stock class in one process as the oracle."""
 
 import os
+import random
+import warnings
 from contextlib import contextmanager
 from unittest import mock
 
@@ -25,6 +27,28 @@ def texts(count, seed=0):
     return samples
 
 
+def sentences(count, seed=0):
+    generator = random.Random(seed)
+    return ["".join(f" w{generator.randrange(3, 50)}" for _ in range(generator.randint(2, 6))) for _ in range(count)]
+
+
+def tokenizer():
+    import tokenizers
+    import transformers
+
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    words = [*special.values(), *(f"w{number}" for number in range(3, 51))]
+    inner = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(words)}, "w50"))
+    inner.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=inner, model_max_length=32, **special)
+
+
+def dataset(count, *columns, **others):
+    import datasets
+
+    return datasets.Dataset.from_dict({name: sentences(count, seed) for seed, name in enumerate(columns)} | others)
+
+
 def arguments(folder, ranks, kind=None, **settings):
     """The same global batches on any number of ranks."""
     kind = kind or pytest.importorskip("transformers").TrainingArguments
@@ -38,7 +62,11 @@ def one_process():
     from accelerate.state import AcceleratorState
 
     env = {name: value for name, value in os.environ.items() if "RANK" not in name and "WORLD_SIZE" not in name}
-    with mock.patch.dict(os.environ, env, clear=True), mock.patch("torch.distributed.is_initialized", bool):
+    with (
+        mock.patch.dict(os.environ, env, clear=True),
+        mock.patch("torch.distributed.is_initialized", bool),
+        mock.patch("peft.peft_model.infer_device", lambda: "cpu"),
+    ):
         AcceleratorState._reset_state(reset_partial_state=True)
         yield
         AcceleratorState._reset_state(reset_partial_state=True)
@@ -70,6 +98,7 @@ class Pair:
     def trained_stock(self, **settings):
         with self.stock(**settings) as stock:
             stock.train()
+        sw.world(self.job.device_type).barrier()  # the ranks may read each other's checkpoints
         return stock
 
     def assert_same(self, ours, stock, keys=("loss", "grad_norm", "learning_rate"), tolerance=1e-5):
@@ -102,6 +131,16 @@ def causal(job, model=None, cls=None, samples=16, held_out=7, keywords=None, **s
         return cls((model or real.llama)(), args, **data, **(keywords() if keywords else {}))
 
     return Pair(job, cls or pytest.importorskip("transformers").Trainer, make, **settings)
+
+
+@contextmanager
+def warnings_of(job, *phrases):
+    """Expects one warning on the main rank that says each of the phrases."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    found = [each for each in caught if all(phrase in str(each.message) for phrase in phrases)]
+    assert len(found) == (job.rank == 0), [str(each.message) for each in caught]
 
 
 def is_sharded(model):

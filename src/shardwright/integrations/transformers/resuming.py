@@ -1,5 +1,6 @@
 """Loads a `checkpoint-N`: one of ours, or one that the stock Trainer wrote without sharding."""
 
+import copy
 import pickle
 from collections.abc import Callable
 from functools import partial
@@ -7,15 +8,22 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
+from torch.distributed.fsdp import FSDPModule
+from transformers import PreTrainedModel
 from transformers.trainer import OPTIMIZER_NAME, SCALER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from shardwright._compat.accelerate_checkpoints import good_steps_in
 from shardwright.checkpoint.folder import MANIFEST
 from shardwright.checkpoint.load import load
+from shardwright.checkpoint.records import model_tensors
 from shardwright.distributed import rng
 from shardwright.distributed.world import current_world
+from shardwright.engines.whole.suspension import shadowing
 from shardwright.errors import ShardwrightError
-from shardwright.integrations.transformers.saving import samples_per_step
+from shardwright.integrations.transformers.saving import is_peft_model, samples_per_step
+from shardwright.loading.files import open_weights
 from shardwright.options.reading import warn_once
 
 Method = Callable[..., Any]
@@ -31,6 +39,31 @@ def load_weights(trainer: Any, inner: Method, /, *args: Any, **kwargs: Any) -> N
         trainer.accelerator.deferred_load = partial(inner, *args, **kwargs)
     else:
         inner(*args, **kwargs)
+
+
+def load_model_files(trainer: Any, inner: Method, resume_from_checkpoint: str, model: nn.Module | None = None) -> None:
+    target = trainer.model if model is None else model
+    _load_files(target, Path(resume_from_checkpoint), partial(inner, resume_from_checkpoint, model))
+
+
+def _load_files(model: nn.Module, folder: Path, load_as_trainer: Callable[[], None]) -> None:
+    """Trainer would pass over the weights that `save_pretrained` renames or splits, such as Mixtral's experts."""
+    if isinstance(model, PreTrainedModel) and _has_other_keys(model, folder):
+        # FSDP has given a prepared model a class of its own.
+        kind: Any = next(base for base in type(model).__mro__ if not issubclass(base, FSDPModule))
+        model.load_state_dict(kind.from_pretrained(folder, config=copy.deepcopy(model.config)).state_dict())
+    elif is_peft_model(model):  # peft would read the file onto the first device, on every rank
+        with shadowing(model, load_adapter=partial(model.load_adapter, torch_device="cpu")):
+            load_as_trainer()
+    else:
+        load_as_trainer()
+
+
+def _has_other_keys(model: nn.Module, folder: Path) -> bool:
+    if not any((folder / name).exists() for name in (SAFE_WEIGHTS_NAME, SAFE_WEIGHTS_INDEX_NAME)):
+        return False
+    keys = {key for keys in model_tensors(model).values() for key in keys}
+    return not hasattr(model, "hf_quantizer") and not keys.issuperset(open_weights(str(folder)))
 
 
 def _require_resumable(folder: Path) -> None:
@@ -121,4 +154,4 @@ def load_best(trainer: Any, inner: Method) -> None:
     if (folder / MANIFEST).exists():
         _load(folder, trainer.model)
     else:
-        inner()
+        _load_files(trainer.model, folder, inner)

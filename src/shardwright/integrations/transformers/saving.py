@@ -74,7 +74,7 @@ def save_shards(trainer: Any, inner: Method, output_dir: str | None = None, *arg
         return inner(output_dir, *args, **kwargs)
     folder = trainer.args.output_dir if output_dir is None else output_dir
     write = getattr(trainer, private.WRITE_MODEL)
-    if not _is_pretrained(model):
+    if not (isinstance(model, PreTrainedModel) or is_peft_model(model)):  # Trainer stores its state dict
         weights = state_dict(model)
         if trainer.args.should_save:
             write(folder, state_dict=weights)
@@ -86,10 +86,9 @@ def save_shards(trainer: Any, inner: Method, output_dir: str | None = None, *arg
         trainer.push_to_hub(commit_message="Model save", revision=trainer.args.hub_revision)
 
 
-def _is_pretrained(model: nn.Module) -> bool:
-    """Whether Trainer stores the model through its `save_pretrained`."""
+def is_peft_model(model: nn.Module) -> bool:
     peft = sys.modules.get("peft")
-    return isinstance(model, PreTrainedModel) or (peft is not None and isinstance(model, peft.PeftModel))
+    return peft is not None and isinstance(model, peft.PeftModel)
 
 
 def save_checkpoint(trainer: Any, inner: Method, /, *args: Any, **kwargs: Any) -> None:

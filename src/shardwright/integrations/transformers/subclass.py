@@ -29,6 +29,7 @@ _AROUND_TRAINER: dict[str, Wrapper] = {
     private.SAVE_CHECKPOINT: saving.save_checkpoint,
     private.SAVE_OPTIMIZER: saving.save_optimizer,
     private.SAVE_SCALER: lambda *_: None,  # the scale is stored with the optimizer
+    private.LOAD_WEIGHTS: resuming.load_model_files,
     private.LOAD_OPTIMIZER: resuming.load_optimizer,
     private.LOAD_SCALER: resuming.load_scaler,
     private.LOAD_RNG: resuming.load_rng,
