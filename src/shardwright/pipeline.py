@@ -15,6 +15,7 @@ from shardwright.distributed.world import World, world_alone, world_on, world_ra
 from shardwright.engines import DDP, ENGINES, SINGLE, engine_class
 from shardwright.engines.base import Engine
 from shardwright.engines.boundary import install
+from shardwright.engines.rewrapping import guard_other_wrappers
 from shardwright.errors import ShardwrightError
 from shardwright.loading.fresh import check_fresh
 from shardwright.loading.place import Staged, stage
@@ -211,6 +212,7 @@ def _wrap(plan: Plan, staged: list[Staged]) -> None:
         install(engine, model.compute, device, moves_inputs=not model.keeps_device_map)
         guard_saving(engine)
         guard_adapter_edits(engine)
+        guard_other_wrappers()
         guard_other_optimizers()
 
 

@@ -6,7 +6,7 @@ import torch
 
 from harness import on_ranks
 from zoo import plain, real
-from zoo.trainers import STEP, Pair, causal, texts
+from zoo.trainers import STEP, Pair, causal, logged, texts
 
 transformers = pytest.importorskip("transformers")
 
@@ -68,6 +68,7 @@ def test_seq2seq_generates_during_and_after_training(job):
         return cls(real.t5(), args, **data, compute_metrics=lambda p: {"tokens": float(p.predictions.clip(0).sum())})
 
     generation = {"predict_with_generate": True, "generation_max_length": 5, "eval_strategy": "steps", "eval_steps": 2}
+    generation["per_device_eval_batch_size"] = 2
     pair = Pair(job, transformers.Seq2SeqTrainer, make, transformers.Seq2SeqTrainingArguments, **generation)
     # T5 takes the mean of each micro-batch, so one process must see the same ones.
     with pair.stock(per_device_train_batch_size=STEP // job.size, gradient_accumulation_steps=job.size) as stock:
@@ -75,5 +76,6 @@ def test_seq2seq_generates_during_and_after_training(job):
         expected = stock.predict(texts(3, seed=2), num_beams=2)
     ours = pair.ours()
     ours.train()
-    pair.assert_same(ours, stock, keys=("loss", "eval_tokens"), tolerance=1e-4)
+    pair.assert_same(ours, stock, keys=("loss", "eval_loss"), tolerance=1e-4)
+    assert logged(ours, "eval_tokens") == logged(stock, "eval_tokens") != []
     assert ours.predict(texts(3, seed=2), num_beams=2).predictions.tolist() == expected.predictions.tolist()

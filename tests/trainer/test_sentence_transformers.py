@@ -41,7 +41,7 @@ def embedder(job, loss="CosineSimilarityLoss", samples=16, **settings):
 def test_it_trains_evaluates_saves_and_resumes(job):
     from sentence_transformers import SentenceTransformer
 
-    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": False}
     pair = embedder(job, save_strategy="steps", save_steps=2, **best)
     ours, stock = pair.assert_trains_as_stock(keys=("loss", "grad_norm", "eval_loss", "eval_pearson_cosine"))
     assert ours.state.best_model_checkpoint.endswith("checkpoint-2")

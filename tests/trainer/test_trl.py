@@ -36,6 +36,7 @@ def test_sft(job, adapted):
         return cls(real.llama(), args, **data, processing_class=tokenizer(), peft_config=lora() if adapted else None)
 
     pair = Pair(job, trl.SFTTrainer, make, trl.SFTConfig, **IN_FP32, gradient_accumulation_steps=2)
+    pair.settings["per_device_eval_batch_size"] = 2  # TRL evaluates each batch by itself, on any number of ranks
     ours, _ = pair.assert_trains_as_stock(keys=("loss", "grad_norm", "eval_loss", "mean_token_accuracy"))
     ours.save_model()
     assert (job.folder / "ours" / ("adapter_model.safetensors" if adapted else "model.safetensors")).exists()

@@ -27,8 +27,6 @@ LOAD_RNG = "_load_rng_state"
 LOAD_BEST = "_load_best_model"
 # Older releases lack this one, and always leave the norm to the accelerator.
 HAS_MIXED_GRADS = "_has_mixed_mesh_grads"
-# TRL's preference trainers run the model in this one, from their constructor.
-PRECOMPUTE_REFERENCE = "_precompute_ref_logps"
 
 # For each method, its first parameters and a method that calls it.
 _METHODS = {

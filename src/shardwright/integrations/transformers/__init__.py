@@ -5,8 +5,10 @@
 | `subclass` | builds the class, and lists the methods that it wraps |
 | `arguments` | `TrainingArguments` as our options |
 | `accelerator` | prepares the models and the optimizer |
+| `models` | undoes what `from_pretrained` did for another engine or device |
 | `setup` | the constructor, and where the model waits until it is prepared |
 | `evaluation` | each sample counts once |
+| `references` | what TRL does with a reference model outside its loss |
 | `saving`, `resuming` | `save_model` and `checkpoint-N` |
 """
 

@@ -17,11 +17,11 @@ from torch.utils.data import DataLoader
 from shardwright._compat import accelerate_state
 from shardwright._compat import trainer as private
 from shardwright._compat.patching import patched
-from shardwright._compat.zero_init import make_whole
 from shardwright.engines import DDP
 from shardwright.engines.boundary import engine_of
 from shardwright.integrations.accelerate import Accelerator
 from shardwright.integrations.transformers.arguments import LEFT_TO_TRAINER, may_shard_weights
+from shardwright.integrations.transformers.models import make_plain
 from shardwright.options import Options
 from shardwright.options.reading import warn_once
 from shardwright.pipeline import prepare_with
@@ -96,14 +96,14 @@ class TrainerAccelerator(Accelerator):
             settings |= {"weights": None, "fresh": ()}
         if not self.may_shard_weights:
             settings |= _REPLICATED
-        return unwrap(prepare_with([make_whole(model)], settings, self.defaults))
+        return unwrap(self._through_pipeline([model], settings)[0])
 
     def _through_pipeline(self, things: list[Any], settings: Mapping[str, Any]) -> list[Any]:
         if not things:
             return []
         for thing in things:
-            if isinstance(thing, nn.Module) and not engine_of(thing):
-                make_whole(thing)
+            if isinstance(thing, nn.Module):
+                make_plain(thing, self.device)
         *results, _ = prepare_with([*things, None], settings, self.defaults)
         known = accelerate_state.models_of(self)
         known += [each for each in results if isinstance(each, nn.Module) and each not in known]
@@ -122,6 +122,13 @@ class TrainerAccelerator(Accelerator):
         )
         with patched(self, even_batches=True):
             return super().prepare_data_loader(data_loader, *args, **kwargs)
+
+    def gather_new(self, tensors: Any) -> Any:
+        """Gathers from the ranks that have new samples."""
+        gathered, step = self.gather(tensors), self.tail_step
+        if step is None:
+            return gathered
+        return recursively_apply(lambda rows: rows[: len(rows) // self.num_processes * step.ranks], gathered)
 
     def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
         """Gathers from all ranks, without the samples that only fill up the end of an evaluation."""

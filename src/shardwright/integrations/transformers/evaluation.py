@@ -25,7 +25,12 @@ Batch = list[int]  # indexes into the dataset
 
 def evaluation_loop(trainer: Any, inner: Method, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
     prepare_model(trainer)
+    accelerator = trainer.accelerator
     with _with_exact_tail(trainer, dataloader) as loader:
+        # Seq2SeqTrainer keeps all that it gathers, since a sample may generate several rows.
+        if trainer.gather_function == accelerator.gather and accelerator.num_processes > 1:
+            is_stream = not hasattr(getattr(loader, "dataset", None), "__len__")
+            trainer.gather_function = accelerator.gather_for_metrics if is_stream else accelerator.gather_new
         return inner(loader, *args, **kwargs)
 
 

@@ -10,11 +10,11 @@ from torch import nn
 from transformers import Trainer, TrainingArguments
 
 from shardwright._compat.patching import patched
-from shardwright._compat.zero_init import make_whole
 from shardwright.engines.boundary import engine_of
 from shardwright.errors import ShardwrightError
 from shardwright.integrations.transformers import arguments
 from shardwright.integrations.transformers.accelerator import TrainerAccelerator
+from shardwright.integrations.transformers.models import make_plain
 from shardwright.transforms.wrappers import unwrap
 
 Method = Callable[..., Any]
@@ -34,11 +34,9 @@ def construct(trainer: Any, inner: Method, /, *args: Any, **kwargs: Any) -> None
     if given.get("args") is None:
         given["args"] = TrainingArguments("tmp_trainer")
     arguments.adopt(given["args"], trainer.shardwright_options)
-    if isinstance(model := given.get("model"), nn.Module):
-        if engine_of(model) or isinstance(model, nn.DataParallel):
-            given["model"] = unwrap(model)  # Trainer reads the class and the signature of what it is given
-        if not engine_of(model):
-            make_whole(model)
+    model = given.get("model")
+    if isinstance(model, nn.Module) and (engine_of(model) or isinstance(model, nn.DataParallel)):
+        given["model"] = unwrap(model)  # Trainer reads the class and the signature of what it is given
     inner(**given)
     trainer.accelerator.policy = unwrap(trainer.model)
 
@@ -75,6 +73,7 @@ def require_our_accelerator(trainer: Any, inner: Method) -> None:
 
 def move_model(trainer: Any, inner: Method, model: nn.Module, device: torch.device) -> None:
     """Leaves a model that may be sharded where it is, since it need not fit on one device."""
+    make_plain(model, device)
     is_empty = any(param.is_meta for param in model.parameters())
     if not (trainer.accelerator.may_shard_weights or is_empty or engine_of(model)):
         inner(model, device)
@@ -83,11 +82,6 @@ def move_model(trainer: Any, inner: Method, model: nn.Module, device: torch.devi
 def with_own_state(trainer: Any, inner: Method, /, *args: Any, **kwargs: Any) -> Any:
     """Building other `TrainingArguments` or another trainer has reset what all accelerators share."""
     trainer.accelerator.restore_state()
-    return inner(*args, **kwargs)
-
-
-def with_prepared_model(trainer: Any, inner: Method, /, *args: Any, **kwargs: Any) -> Any:
-    prepare_model(trainer)
     return inner(*args, **kwargs)
 
 

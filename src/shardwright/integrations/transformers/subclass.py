@@ -14,7 +14,8 @@ from typing import Any
 from transformers import Trainer
 
 from shardwright._compat import trainer as private
-from shardwright.integrations.transformers import evaluation, resuming, saving, setup
+from shardwright._compat.trl import PRECOMPUTE_REFERENCE
+from shardwright.integrations.transformers import evaluation, references, resuming, saving, setup
 
 Wrapper = Callable[..., Any]
 
@@ -23,6 +24,7 @@ _AROUND_TRAINER: dict[str, Wrapper] = {
     "create_accelerator_and_postprocess": setup.create_accelerator,
     private.MOVE_MODEL: setup.move_model,
     private.HAS_MIXED_GRADS: lambda *_: False,  # our accelerator finds the norm wherever the gradients are
+    "add_callback": references.add_callback,
     "evaluation_loop": evaluation.evaluation_loop,
     private.COUNT_ITEMS: evaluation.count_items,
     "save_model": saving.save_shards,
@@ -39,7 +41,7 @@ _AROUND_OVERRIDES: dict[str, Wrapper] = {
     "__init__": setup.join_before_constructing,
     "create_accelerator_and_postprocess": setup.require_our_accelerator,
     **dict.fromkeys(("train", "evaluate", "predict"), setup.with_own_state),
-    private.PRECOMPUTE_REFERENCE: setup.with_prepared_model,
+    PRECOMPUTE_REFERENCE: references.precompute,
     "save_model": saving.save_model,
     private.LOAD_WEIGHTS: resuming.load_weights,
 }
@@ -67,12 +69,6 @@ def subclass(cls: type, options: Mapping[str, Any]) -> type:
     names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__, "__doc__": cls.__doc__}
     make: Any = type(cls)
     return make(cls.__name__, bases, {**names, "shardwright_options": options})
-
-
-def turn_off_saving() -> None:
-    """For `shardwright check`: the classes that are built from now on store no model and no checkpoint."""
-    names = ("save_model", private.SAVE_CHECKPOINT, private.LOAD_BEST, "push_to_hub", "init_hf_repo")
-    _AROUND_OVERRIDES.update(dict.fromkeys(names, lambda *_, **__: None))
 
 
 def _wrap(cls: type, wrappers: Mapping[str, Wrapper]) -> None:
