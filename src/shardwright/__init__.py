@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from shardwright.errors import ShardwrightError
 from shardwright.garbage import without_collections
+from shardwright.plugins import guard_accelerate
 
 if TYPE_CHECKING:
     from shardwright.checkpoint.export import export
@@ -72,6 +73,8 @@ _MODULES = {
     "unwrap": "transforms.wrappers",
     "world": "distributed.world",
 }
+
+guard_accelerate()
 
 
 def __getattr__(name: str) -> Any:

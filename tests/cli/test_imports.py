@@ -7,7 +7,7 @@ from importlib.machinery import SourceFileLoader
 
 import pytest
 
-from shardwright.cli import imports
+from shardwright import imports
 
 
 @pytest.fixture

@@ -1,5 +1,7 @@
 """`normalize` before an ordinary `transformers.Trainer`."""
 
+import warnings
+
 import pytest
 import torch
 from torch import nn
@@ -7,6 +9,7 @@ from torch import nn
 import shardwright as sw
 from harness import assert_close, on_ranks
 from zoo import plain, real
+from zoo.trainers import warnings_of
 
 
 class Llava(plain.Captioner):
@@ -67,3 +70,13 @@ def test_on_a_device_strays_and_galores_projector_follow(job):
     expected = train(*sw.normalize(*start()), job.folder)
     with torch.serialization.safe_globals([GaLoreProjector]):
         assert_close(train(*sw.normalize(*start()), job.folder, str(job.folder / "checkpoint-2")), expected, 0)
+
+
+@on_ranks(1, ["single"], ["cpu"], fresh=True, env={"SHARDWRIGHT_ENGINE": "fsdp"})
+def test_an_engine_that_nothing_will_use_is_warned_of(job):
+    with warnings_of(job, "engine='fsdp' was asked for", "sw.trainer(Trainer)"):
+        sw.normalize(job.build(Llava))
+    sw.trainer(pytest.importorskip("transformers").Trainer)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        sw.normalize(job.build(Llava))

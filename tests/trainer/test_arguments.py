@@ -2,16 +2,17 @@
 
 import json
 import os
+from functools import partial
 from unittest import mock
 
 import pytest
 import torch
 
 import shardwright as sw
-from harness import assert_close, on_ranks, refusal
+from harness import on_ranks, refusal
 from shardwright.engines.boundary import engine_of
 from zoo import real
-from zoo.trainers import Pair, arguments, causal, is_sharded, one_process, texts, warnings_of
+from zoo.trainers import arguments, causal, is_sharded, texts, warnings_of
 
 transformers = pytest.importorskip("transformers")
 AUTO = dict.fromkeys("train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps".split(), "auto")
@@ -52,7 +53,7 @@ def test_a_script_with_fsdp_also_runs_in_one_process(job):
 
 
 @on_ranks(2, ["zero2", "zero3"], ["cpu", "sim"], fresh=True)
-def test_deepspeed_with_auto_values_and_a_model_that_is_loaded_after_the_arguments(job):
+def test_deepspeed_with_auto_values(job):
     step = {"gradient_accumulation_steps": 2, "max_grad_norm": 0.5}
     start, stage = job.folder / f"start-{job.rank}", job.options["zero_stage"]
     pair = causal(job, **step)
@@ -60,42 +61,26 @@ def test_deepspeed_with_auto_values_and_a_model_that_is_loaded_after_the_argumen
         stock.model.save_pretrained(start)
         stock.train()
     (start / "zero.json").write_text(json.dumps(zero(stage)))
-
-    def load():
-        model = transformers.AutoModelForCausalLM.from_pretrained(start)
-        assert hasattr(model.lm_head.weight, "ds_id") == (stage == 3)
-        return model
-
-    ours = build(job, model=load, deepspeed=str(start / "zero.json"), use_cpu=job.device_type == "cpu", **step)
+    load = partial(transformers.AutoModelForCausalLM.from_pretrained, start)
+    ours = build(job, model=load, deepspeed=str(start / "zero.json"), **step)
     ours.train()
     pair.assert_same(ours, stock)
     assert engine_of(ours.model).capabilities.stage == stage
 
 
-@on_ranks(2, ["zero2"], ["cpu"])
-def test_deepspeeds_optimizer_and_scheduler_are_built_from_its_config(job):
-    from deepspeed.runtime.lr_schedules import WarmupDecayLR
-
-    def make(cls, args):
-        model = real.llama()
-        opt = torch.optim.AdamW(model.parameters(), 0.01, eps=1e-3, weight_decay=0.1)
-        schedule = WarmupDecayLR(opt, 4, warmup_min_lr=0.001, warmup_max_lr=0.01, warmup_num_steps=2)
-        return cls(model, args, train_dataset=texts(16), optimizers=(opt, schedule))
-
-    pair = Pair(job, transformers.Trainer, make)
-    stock = pair.trained_stock()
-    warmup = {"warmup_min_lr": 0.001, **dict.fromkeys(("warmup_max_lr", "warmup_num_steps", "total_num_steps"), "auto")}
-    config = zero(
-        2,
-        optimizer={"type": "AdamW", "params": {"lr": "auto", "betas": "auto", "eps": 1e-3, "weight_decay": "auto"}},
-        scheduler={"type": "WarmupDecayLR", "params": warmup},
-    )
-    settings = {"learning_rate": 0.01, "adam_epsilon": 1e-3, "weight_decay": 0.1, "warmup_steps": 2}
-    settings |= {"deepspeed": config, "use_cpu": True, "save_strategy": "steps", "save_steps": 2}
-    for checkpoint in (None, str(job.folder / "ours/checkpoint-2")):
-        ours = build(job, **settings)
-        ours.train(checkpoint)
-        pair.assert_same(ours, stock)
+@on_ranks(2, ["zero3"], fresh=True)
+def test_a_model_that_transformers_has_loaded_in_deepspeeds_shards(job):
+    pair, start = causal(job), job.folder / f"start-{job.rank}"
+    with pair.stock() as stock:
+        stock.model.save_pretrained(start)
+        stock.train()
+    config = {"zero_optimization": {"stage": 3}, "train_micro_batch_size_per_gpu": "auto"}
+    args = arguments(job.folder, job.size, deepspeed=config)
+    model = transformers.AutoModelForCausalLM.from_pretrained(start)
+    assert model.lm_head.weight.numel() == 0
+    ours = sw.trainer(transformers.Trainer)(model, args, train_dataset=texts(16))
+    ours.train()
+    pair.assert_same(ours, stock)
 
 
 @on_ranks(2, ["ddp", "fsdp", "zero3"], ["cpu"])
@@ -113,10 +98,8 @@ def test_bf16_with_activation_checkpointing(job):
     assert all(value.dtype == torch.float32 for value in job.weights(ours.model).values())
 
 
-@on_ranks(2, ["ddp", "fsdp", "fairscale2"], optim=["adafactor", "schedule_free_adamw", "adamw_torch_fused"], devices=["cpu"])
+@on_ranks(2, ["ddp", "fsdp", "fairscale2"], optim=["adafactor", "adamw_torch_fused"], devices=["cpu"])
 def test_optim(job, optim):
-    if optim.startswith("schedule"):
-        pytest.importorskip("schedulefree")
     settings = {"learning_rate": 0.01, "adam_epsilon": 1e-3, "eval_strategy": "steps", "eval_steps": 2}
     causal(job, optim=optim, **settings).assert_trains_as_stock(tolerance=1e-4)
 

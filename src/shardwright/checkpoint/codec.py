@@ -44,7 +44,7 @@ def _name(kind: type) -> str:
     return f"{kind.__module__}:{kind.__qualname__}"
 
 
-def _find_class(name: str, package: str) -> Any:
+def find_class(name: str, package: str) -> Any:
     allowed = [item[0] if isinstance(item, tuple) else item for item in torch.serialization.get_safe_globals()]
     for kind in (SimpleNamespace, argparse.Namespace, *allowed):
         if isinstance(kind, type) and _name(kind) == name:
@@ -89,7 +89,7 @@ def encode(value: Any, where: str, tensor: Callable[[torch.Tensor, str], Any], p
             return {_TAGS[kind]: pairs} if kind in _TAGS else {"default": [value.default_factory.__name__, pairs]}
         if (simple := _encode_simple(value)) is not None:
             return simple
-        if _find_class(_name(kind), package) is kind:
+        if find_class(_name(kind), package) is kind:
             if isinstance(value, Enum):
                 return {"member": [_name(kind), value.name]}
             if isinstance(value, tuple):
@@ -157,7 +157,7 @@ def decode(tree: Any, tensor: Callable[[Any], torch.Tensor], package: str = "") 
             return deque(*visit(body))
         if tag == "default":
             return defaultdict(_FACTORIES[body[0]], visit(body[1]))
-        kind = _find_class(body[0], package)
+        kind = find_class(body[0], package)
         if kind is None:
             raise ShardwrightError(f"the checkpoint holds a {body[0]}, which is not rebuilt unasked.", _ALLOW)
         if tag == "member":

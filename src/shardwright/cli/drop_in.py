@@ -5,8 +5,8 @@ import sys
 from collections.abc import Callable
 from types import ModuleType
 
-from shardwright.cli.imports import after_import
 from shardwright.cli.patches import around
+from shardwright.imports import after_import
 
 _ACCELERATOR = "shardwright.integrations.accelerate"
 _TRAINER = "shardwright.integrations.transformers"

@@ -17,7 +17,6 @@ from torch.utils.data import DataLoader
 import shardwright
 from shardwright._compat.train_mode import turn_off_dropout, uses_batch_statistics
 from shardwright.cli import drop_in, unread
-from shardwright.cli.imports import after_import
 from shardwright.cli.outputs import Outputs
 from shardwright.cli.patches import around
 from shardwright.cli.sharing import Devices
@@ -29,6 +28,7 @@ from shardwright.engines import SINGLE
 from shardwright.engines.base import all_engines
 from shardwright.engines.full_tensors import gather_to_main
 from shardwright.errors import ShardwrightError
+from shardwright.imports import after_import
 from shardwright.options import Options
 from shardwright.paths import display_path
 from shardwright.step.stepper import Stepper

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from types import ModuleType
 from typing import Any
 
-from shardwright.cli.imports import after_import
 from shardwright.errors import ShardwrightError
+from shardwright.imports import after_import
 
 _FIXES = (
     "For a script that uses accelerate's Accelerator or transformers' Trainer, add --drop-in before its name.",

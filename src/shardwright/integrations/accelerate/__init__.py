@@ -13,10 +13,11 @@ from shardwright.integrations.accelerate.stepping import AUTOCAST, Stepping
 from shardwright.integrations.accelerate.storing import Storing
 from shardwright.options import resolve
 from shardwright.options.schema import require_known
+from shardwright.plugins import hide_broken_plugin
 from shardwright.step.scaler import Scaler
 from shardwright.versions import warn_if_untested
 
-state.hide_broken_plugin()
+hide_broken_plugin()
 _SIGNATURE = inspect.signature(accelerate.Accelerator.__init__)
 
 
@@ -33,7 +34,7 @@ class Accelerator(Stepping, Storing):
     """
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
-        state.hide_broken_plugin()
+        hide_broken_plugin()
         ours = {name: kwargs.pop(name) for name in list(kwargs) if name not in _SIGNATURE.parameters}
         for name in ours:
             require_known(name)

@@ -1,9 +1,6 @@
 """Fills in accelerate's shared state from our world, so that its loaders, trackers and collectives agree with us."""
 
-import importlib
-import importlib.util
 import os
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,15 +15,6 @@ from shardwright.options import Options
 
 _FAMILIES = {"fsdp": DistributedType.FSDP, "deepspeed": DistributedType.DEEPSPEED}
 _PRECISIONS = {"bf16": "bf16", "fp16": "fp16"}
-
-
-def hide_broken_plugin() -> None:
-    """Hides Habana's package if it does not import, since accelerate imports it whenever it looks for a device."""
-    if "habana_frameworks.torch" not in sys.modules and importlib.util.find_spec("habana_frameworks"):
-        try:
-            importlib.import_module("habana_frameworks.torch")
-        except Exception:
-            sys.modules["habana_frameworks"] = None  # type: ignore[assignment]
 
 
 def earlier_precision() -> dict[str, str]:

@@ -14,15 +14,13 @@
 
 from typing import Any, TypeVar
 
-import shardwright.integrations.accelerate  # noqa: F401  # first, since it hides a plugin that would break the others
-
-# isort: split
-import transformers.integrations.deepspeed
+import transformers
 from transformers import Trainer
 
 from shardwright._compat import trainer as private
 from shardwright.errors import ShardwrightError
 from shardwright.integrations.transformers import arguments
+from shardwright.integrations.transformers.models import load_models_whole
 from shardwright.integrations.transformers.subclass import Sharded, subclass
 from shardwright.options.schema import checked
 from shardwright.pipeline import expect_engine
@@ -53,6 +51,7 @@ def trainer(cls: type[T], **options: Any) -> type[T]:
         checked(name, value)
     _require_known_transformers()
     expect_engine()
+    load_models_whole()
     return subclass(cls, options)
 
 
@@ -69,8 +68,7 @@ def drop_in() -> None:
 
     setattr(Trainer, "__new__", staticmethod(construct))  # noqa: B010
     private.choose_devices_with(arguments.join_job)
-    # While it knows of a ZeRO-3 config, transformers builds every model in shards of DeepSpeed's own.
-    setattr(transformers.integrations.deepspeed, "set_hf_deepspeed_config", lambda config: None)  # noqa: B010
+    load_models_whole()
 
 
 def _require_known_transformers() -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 from transformers import TrainingArguments
-from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig, unset_hf_deepspeed_config
+from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 
 from shardwright._compat import trainer as private
 from shardwright.distributed.world import current_world, world_size
@@ -56,7 +56,6 @@ def _job_options(arguments: TrainingArguments) -> dict[str, Any]:
 def adopt(arguments: TrainingArguments, settings: Mapping[str, Any]) -> None:
     """Corrects arguments that were built before the job was joined. accelerate knows only some kinds of device."""
     join_job(arguments, settings)
-    unset_hf_deepspeed_config()  # or models that a trainer loads would be built in shards of DeepSpeed's own
     _fit_generation_batch(arguments)
 
 
@@ -75,19 +74,18 @@ def _fit_generation_batch(arguments: Any) -> None:
     arguments.generation_batch_size = wanted
 
 
-def translate(
-    arguments: TrainingArguments, settings: Mapping[str, Any], find_unused: bool
-) -> tuple[Options, dict[str, Any]]:
-    """Returns the options, and the defaults among them that the arguments imply. `find_unused` is Trainer's choice."""
+def translate(arguments: TrainingArguments, settings: Mapping[str, Any]) -> tuple[Options, dict[str, Any]]:
+    """Returns the options, and the defaults among them that the arguments imply."""
     _refuse_unsupported(arguments)
     launcher = {name: value for name, value in from_environment(os.environ).items() if name not in STEP_OPTIONS}
     reading = Reading(options={"engine": DDP.engine if world_size() > 1 else "auto", **launcher})
-    if arguments.fsdp and arguments.deepspeed:
+    has_fsdp = bool(arguments.fsdp or arguments.fsdp_plugin_args)
+    if has_fsdp and arguments.deepspeed:
         raise ShardwrightError("the TrainingArguments have both fsdp and deepspeed.", "Remove one.")
-    if arguments.fsdp or arguments.deepspeed:
+    if has_fsdp or arguments.deepspeed:
         reading.options = {name: launcher[name] for name in ("precision", "device", "compile") if name in launcher}
     _take_step_options(arguments, settings)
-    if arguments.fsdp:
+    if has_fsdp:
         _read_fsdp(arguments, reading)
     if arguments.deepspeed:
         _read_deepspeed(arguments, reading)
@@ -96,12 +94,14 @@ def translate(
 
     defaults = reading.options | _job_options(arguments)
     options, _ = start({**settings, **LEFT_TO_TRAINER}, defaults)
-    # Trainer turns it on unasked, for DDP alone.
-    is_wanted = arguments.ddp_find_unused_parameters or (find_unused and options.engine == DDP.engine)
-    if is_wanted and all("find_unused" in each.supported_options for each in engines_for(options)):
-        defaults["find_unused"] = True
     _refuse_full_eval(arguments, options)
     return options, defaults
+
+
+def finds_unused(arguments: TrainingArguments, options: Options, trainers_choice: bool) -> bool:
+    """Whether `find_unused` is on by default. Where the argument is not given, Trainer's choice holds for DDP alone."""
+    is_wanted = arguments.ddp_find_unused_parameters or (trainers_choice and options.engine == DDP.engine)
+    return is_wanted and all("find_unused" in each.supported_options for each in engines_for(options))
 
 
 def engines_for(options: Options) -> list[Capabilities]:
@@ -145,7 +145,6 @@ def _read_fsdp(arguments: TrainingArguments, reading: Reading) -> None:
 def _read_deepspeed(arguments: TrainingArguments, reading: Reading) -> None:
     """transformers fills in the "auto" values, and finds those that contradict an argument."""
     filled = HfTrainerDeepSpeedConfig(arguments.deepspeed)
-    unset_hf_deepspeed_config()
     config = copy.deepcopy(filled.config)
     filled.trainer_config_process(arguments)
     if filled.mismatches:

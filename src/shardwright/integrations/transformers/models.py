@@ -5,10 +5,17 @@ import importlib
 import torch
 from torch import nn
 from transformers import PreTrainedModel
+from transformers.integrations import deepspeed
 
 from shardwright._compat.zero_init import make_whole
 from shardwright.engines.boundary import engine_of
 from shardwright.options.reading import warn_once
+
+
+def load_models_whole() -> None:
+    """From now on, a ZeRO-3 config does not make `from_pretrained` build models in shards of DeepSpeed's own."""
+    deepspeed.unset_hf_deepspeed_config()
+    deepspeed.set_hf_deepspeed_config = lambda config: None
 
 
 def make_plain(model: nn.Module, device: torch.device) -> None:

@@ -10,11 +10,13 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.fsdp import FSDPModule
+from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 from transformers import PreTrainedModel
 from transformers.trainer import OPTIMIZER_NAME, SCALER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from shardwright._compat.accelerate_checkpoints import good_steps_in
+from shardwright.checkpoint.codec import find_class, package_of
 from shardwright.checkpoint.folder import MANIFEST
 from shardwright.checkpoint.load import load
 from shardwright.checkpoint.records import model_tensors
@@ -46,7 +48,7 @@ def load_model_files(trainer: Any, inner: Method, resume_from_checkpoint: str, m
     _load_files(target, Path(resume_from_checkpoint), partial(inner, resume_from_checkpoint, model))
 
 
-def _load_files(model: nn.Module, folder: Path, load_as_trainer: Callable[[], None]) -> None:
+def _load_files(model: Any, folder: Path, load_as_trainer: Callable[[], None]) -> None:
     """Trainer would pass over the weights that `save_pretrained` renames or splits, such as Mixtral's experts."""
     if isinstance(model, PreTrainedModel) and _has_other_keys(model, folder):
         # FSDP has given a prepared model a class of its own.
@@ -93,7 +95,7 @@ def load_optimizer(trainer: Any, _inner: Method, checkpoint: str | None) -> None
         _warn_if_batch_differs(trainer, extras["samples_per_step"])
     elif (folder / OPTIMIZER_NAME).exists():
         with control.propagating_errors("loading a checkpoint"):
-            state = _read(folder / OPTIMIZER_NAME)
+            state = _read(folder / OPTIMIZER_NAME, package_of(trainer.optimizer.optimizer))
         trainer.optimizer.load_state_dict(state)
     else:
         warn_once(f"{folder} holds no optimizer (save_only_model), so the optimizer and the schedule start afresh.")
@@ -121,10 +123,13 @@ def _warn_if_batch_differs(trainer: Any, then: int) -> None:
         )
 
 
-def _read(file: Path) -> Any:
+def _read(file: Path, package: str = "") -> Any:
+    """As in our own checkpoints, an optimizer's state may hold the classes of its `package`, such as a projector."""
     try:
-        return torch.load(file, map_location="cpu", weights_only=True)
-    except (pickle.UnpicklingError, RuntimeError, OSError, EOFError) as error:
+        names = (":".join(name.rsplit(".", 1)) for name in get_unsafe_globals_in_checkpoint(file))
+        with safe_globals([kind for name in names if (kind := find_class(name, package))]):
+            return torch.load(file, map_location="cpu", weights_only=True)
+    except (pickle.UnpicklingError, RuntimeError, ValueError, OSError, EOFError) as error:
         raise ShardwrightError(
             f"{file} cannot be read safely ({type(error).__name__}: {error}).",
             "If it holds a class that you trust, allow it with torch.serialization.add_safe_globals([...]).",

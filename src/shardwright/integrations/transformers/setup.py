@@ -10,6 +10,7 @@ from torch import nn
 from transformers import Trainer, TrainingArguments
 
 from shardwright._compat.patching import patched
+from shardwright.distributed.world import world_size
 from shardwright.engines.boundary import engine_of
 from shardwright.errors import ShardwrightError
 from shardwright.integrations.transformers import arguments
@@ -37,18 +38,22 @@ def construct(trainer: Any, inner: Method, /, *args: Any, **kwargs: Any) -> None
     model = given.get("model")
     if isinstance(model, nn.Module) and (engine_of(model) or isinstance(model, nn.DataParallel)):
         given["model"] = unwrap(model)  # Trainer reads the class and the signature of what it is given
-    inner(**given)
+    # Trainer refuses `fsdp` in one process. What it stands for is in `fsdp_plugin_args` too.
+    with patched(given["args"], fsdp=given["args"].fsdp if world_size() > 1 else None):
+        inner(**given)
     trainer.accelerator.policy = unwrap(trainer.model)
 
 
 def create_accelerator(trainer: Any, inner: Method) -> None:
     """Lets Trainer work out its accelerator's arguments, and builds ours from those that concern data."""
+    settings = trainer.shardwright_options
+    options, defaults = arguments.translate(trainer.args, settings)
 
     def build(*, dataloader_config: Any, gradient_accumulation_plugin: Any, kwargs_handlers: Any, **rest: Any) -> Any:
         if getattr(rest.get("parallelism_config"), "tp_size", 1) > 1:
             raise ShardwrightError("shardwright has no tensor parallelism (tp_size).", "Load the model without it.")
-        settings, find_unused = trainer.shardwright_options, kwargs_handlers[0].find_unused_parameters
-        options, defaults = arguments.translate(trainer.args, settings, find_unused)
+        if arguments.finds_unused(trainer.args, options, kwargs_handlers[0].find_unused_parameters):
+            defaults["find_unused"] = True
         return TrainerAccelerator(
             options,
             settings,
