@@ -59,7 +59,7 @@ def changed(options):
     return {
         name: value
         for name, value in vars(options).items()
-        if value != getattr(sw.Options(), name) and name != "config"
+        if value != getattr(sw.Options(), name) and name not in ("config", "sections")
     }
 
 

@@ -16,6 +16,8 @@ from accelerate.state import AcceleratorState, PartialState
 
 from shardwright._compat.probes import require
 
+_PREPARED = ("_models", "_optimizers", "_schedulers", "_dataloaders")
+
 
 def restart(
     *,
@@ -80,6 +82,15 @@ def optimizers_of(accelerator: Accelerator) -> list[AcceleratedOptimizer]:
     return accelerator._optimizers
 
 
+def schedulers_of(accelerator: Accelerator) -> list[Any]:
+    """Returns the accelerator's own list of its prepared schedulers."""
+    return accelerator._schedulers
+
+
+def forget_prepared(accelerator: Accelerator) -> None:
+    vars(accelerator).update({name: [] for name in _PREPARED})
+
+
 @contextmanager
 def states_set_aside() -> Iterator[None]:
     """Empties both states for the block, and then puts back what they held."""
@@ -123,7 +134,6 @@ def check() -> None:
     require(optimizer.step_was_skipped, "an optimizer's step_was_skipped is its _is_overflow")
     mark_selected(plugin)
     require(plugin.selected, "_set_selected selects a DeepSpeed plugin")
-    lists = {"_models", "_optimizers"}
-    require(lists <= set(_names_used_by(Accelerator.free_memory)), f"an Accelerator keeps {sorted(lists)}")
+    require(set(_PREPARED) <= set(_names_used_by(Accelerator.free_memory)), f"an Accelerator keeps {_PREPARED}")
     marks = Accelerator.prepare_scheduler.__code__.co_consts
     require("_is_accelerate_prepared" in marks, "an Accelerator knows what it has prepared by _is_accelerate_prepared")

@@ -78,12 +78,16 @@ def wait() -> None:
 
 
 def _fail_at_exit() -> None:
-    """Exits with status 1 if a save failed unseen. An exception in an exit handler would leave the status 0."""
     if _pending and _pending.done() and _pending.exception() and not _pending.reported:
-        print(f"ShardwrightError: {_pending.exception()}", file=sys.stderr)
-        sys.last_value = _pending.exception()  # as for an uncaught exception, after which no peer is waited for
         atexit.unregister(_fail_at_exit)
-        run_exit_handlers()
-        sys.stdout.flush()
-        sys.stderr.flush()
-        os._exit(1)
+        exit_with(_pending.exception())
+
+
+def exit_with(error: BaseException | None) -> None:
+    """Ends the process with status 1, from an exit handler, where an exception would leave the status 0."""
+    print(f"ShardwrightError: {error}", file=sys.stderr)
+    sys.last_value = error  # as for an uncaught exception, after which no peer is waited for
+    run_exit_handlers()
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(1)

@@ -32,10 +32,11 @@ from shardwright.step.optimizer import state_placement, stepper_of
 
 
 class Collector:
-    """One rank's side of a save. Only `gather_state` communicates, so a refusal elsewhere can be told to all ranks."""
+    """One rank's side of a save. Only the `gather_` methods communicate, so other refusals can be told to all."""
 
-    def __init__(self, world: World, trainable_only: bool) -> None:
+    def __init__(self, world: World, trainable_only: bool, replicas_help: bool = True) -> None:
         self.world, self.trainable_only = world, trainable_only
+        self.replicas_help = replicas_help  # ranks that hold the same shard divide the writing
         self.shards: dict[str, torch.Tensor] = {}  # what this rank holds of the manifest's tensors
         self.tilings: dict[str, Tiling] = {}  # of those that it describes
         self.own: dict[str, dict[str, torch.Tensor]] = {}  # the tensors of each value that may differ by rank
@@ -58,7 +59,7 @@ class Collector:
 
     def add_shard(self, name: str, info: TensorInfo, spec: ShardSpec, shard: torch.Tensor) -> None:
         replicas_agree = records.is_prepared(info) and info.engine.options.audit  # or else the first one's counts
-        tiling = tiling_of(spec, shard.dtype, replicas_agree)
+        tiling = tiling_of(spec, shard.dtype, replicas_agree and self.replicas_help)
         self.shards[name] = _plain(shard)
         if tiling.first_rank == self.world.rank:
             self.tilings[name] = tiling
@@ -150,11 +151,22 @@ class Collector:
         tree = encode(dict(state), name, store, package)
         return {"dtype": dtype_text(info.tensor.dtype), "values": tree} if describes else None
 
-    def rank_states(self, kinds: dict[str, list[Any]]) -> dict[str, int]:
+    def gather_objects(self, kinds: dict[str, list[Any]]) -> dict[str, tuple[Any, str]]:
+        """Returns each stateful object's state and package, with full tensors for those made from sharded weights."""
+        things = {f"{kind} {i}": thing for kind in STATEFUL_KINDS for i, thing in enumerate(kinds[kind])}
+        if not things:
+            return {}
+        with self.world.control.propagating_errors("save()"):
+            states = {name: thing.state_dict() for name, thing in things.items()}
+
+        def gather(tensor: Any) -> torch.Tensor:
+            return tensor.detach().full_tensor().cpu() if is_dtensor(tensor) else tensor
+
+        return {name: (map_tensors(states[name], gather), package_of(thing)) for name, thing in things.items()}
+
+    def rank_states(self, objects: dict[str, tuple[Any, str]]) -> dict[str, int]:
         """Adds the values that may differ from rank to rank, and returns a digest of each."""
-        values = {"random": (rng.capture(self.world.device), "")}
-        for kind in STATEFUL_KINDS:
-            values |= {f"{kind} {i}": (thing.state_dict(), package_of(thing)) for i, thing in enumerate(kinds[kind])}
+        values = {"random": (rng.capture(self.world.device), ""), **objects}
         digests, prefix = {}, f"rank {self.world.rank}/"
         for name, (value, package) in values.items():
             tensors = self.own[name] = {}
@@ -167,6 +179,11 @@ class Collector:
         """Returns the tensors of `rank_states` that this rank writes. Values that all share are left to rank 0."""
         written = [tensors for name, tensors in self.own.items() if self.world.is_main or name in differ_by_rank]
         return {name: tensor for tensors in written for name, tensor in tensors.items()}
+
+    def copy_to_host(self) -> None:
+        """Replaces all that was collected with copies, which later changes to the objects do not reach."""
+        for tensors in (self.shards, *self.own.values()):
+            tensors.update({name: tensor.to("cpu", copy=True) for name, tensor in tensors.items()})
 
     def chunks(self, tilings: dict[str, Tiling]) -> dict[str, torch.Tensor]:
         """Returns what the manifest's tilings give this rank to write."""

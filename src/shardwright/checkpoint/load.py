@@ -9,6 +9,7 @@ import torch
 
 from shardwright.checkpoint import background, folder, restore, series
 from shardwright.checkpoint.alone import refuse_inside_unsharded
+from shardwright.checkpoint.apart import supplement_path
 from shardwright.checkpoint.codec import package_of
 from shardwright.checkpoint.objects import STATEFUL_KINDS, by_kind, require_same_call
 from shardwright.checkpoint.reader import Checkpoint, open_checkpoint, well_formed
@@ -43,7 +44,7 @@ def load(path: str | os.PathLike[str], *objects: Any, missing_ok: bool = False) 
 
 @torch.no_grad()
 def load_kinds(path: str | os.PathLike[str], kinds: dict[str, list[Any]], missing_ok: bool) -> Any:
-    """Loads objects that are sorted by kind already. A model that is None is passed over."""
+    """Loads objects that are sorted by kind already. A model or a stateful object that is None is passed over."""
     world = current_world()
     with world.control.propagating_errors("load()"):
         background.wait()
@@ -58,25 +59,40 @@ def load_kinds(path: str | os.PathLike[str], kinds: dict[str, list[Any]], missin
     with world.control.propagating_errors("load()"), well_formed(found):
         checkpoint = open_checkpoint(found)
         changes = _plan_changes(checkpoint, kinds, world)
-        states = _object_states(checkpoint, kinds, world)
-        extras, random = checkpoint.value(checkpoint.content["extras"]), _rank_state(checkpoint, "random", world)
+        supplement = _supplement_to(checkpoint, world)
+        states = _object_states(supplement or checkpoint, kinds, world)
+        random = _rank_state(supplement or checkpoint, "random", world)
+        extras = checkpoint.value(checkpoint.content["extras"])
     # Only its own `load_state_dict` can tell whether an object takes its state, so these go first and can be undone.
     with ExitStack() as undo:
         with world.control.propagating_errors("load()"):
             for thing, state in states:
-                undo.callback(thing.load_state_dict, copy.deepcopy(thing.state_dict()))
-                thing.load_state_dict(state)
+                earlier = copy.deepcopy(thing.state_dict())
+                undo.callback(thing.load_state_dict, earlier)
+                thing.load_state_dict(restore.sharded_like(earlier, state))
         undo.pop_all()
     with world.control.propagating_errors("load()"):
         for change in changes:
             change()
-    rng.seed_everything(digest((random["torch"].tolist(), world.rank, world.size)))
-    if checkpoint.content["ranks"] == world.size:
-        rng.restore(random, world.device)
+    on_same_ranks = checkpoint.content.get("apart", checkpoint.content)["ranks"] == world.size
+    took_no_part = on_same_ranks and "apart" in checkpoint.content and not (world.is_main or supplement)
+    if not took_no_part:  # such a rank keeps the random state that it has, as under accelerate
+        rng.seed_everything(digest((random["torch"].tolist(), world.rank, world.size)))
+        if on_same_ranks:
+            rng.restore(random, world.device)
     if world.is_main:
         series.note_resumed(kinds["model"], found, checkpoint.content)
         logger.info("shardwright: loaded %s", found)
     return extras
+
+
+def _supplement_to(checkpoint: Checkpoint, world: World) -> Checkpoint | None:
+    """Returns what this rank has added to a checkpoint that the main rank saved without waiting for it."""
+    apart = checkpoint.content.get("apart")
+    if not apart or apart["ranks"] != world.size:
+        return None
+    path = supplement_path(checkpoint.path, world.rank, apart["stamp"])
+    return open_checkpoint(path) if (path / folder.MANIFEST).is_file() else None
 
 
 def _plan_changes(checkpoint: Checkpoint, kinds: dict[str, list[Any]], world: World) -> list[restore.Change]:
@@ -111,6 +127,8 @@ def _object_states(checkpoint: Checkpoint, kinds: dict[str, list[Any]], world: W
     states, content = [], checkpoint.content
     for kind in STATEFUL_KINDS:
         for index, thing in enumerate(kinds[kind]):
+            if thing is None:
+                continue
             name = f"{kind} {index}"
             states.append((thing, _rank_state(checkpoint, name, world, package_of(thing))))
             if (

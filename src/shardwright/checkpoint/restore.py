@@ -14,6 +14,7 @@ from shardwright.checkpoint import four_bit, records
 from shardwright.checkpoint.codec import decode, dtype_named, package_of
 from shardwright.checkpoint.reader import Checkpoint
 from shardwright.errors import ShardwrightError, listing
+from shardwright.nested import is_dtensor, local_tensor, map_tensors, tensors_in
 from shardwright.planning.tensor_info import TensorInfo
 from shardwright.step.ema import EMA
 from shardwright.step.optim_shards import conform, state_device
@@ -104,6 +105,27 @@ def ema(checkpoint: Checkpoint, name: str, entry: dict[str, Any], average: EMA) 
     }
     _require_match("EMA", checkpoint, problems)
     return [_fill(checkpoint, found, average._averages.__getitem__), lambda: setattr(average, "decay", entry["decay"])]
+
+
+def sharded_like(present: Any, state: Any) -> Any:
+    """Returns an object's stored state, with shards of its full tensors where the object holds DTensors now."""
+    templates, stored = tensors_in(present), tensors_in(state)
+    if not any(map(is_dtensor, templates)) or [t.shape for t in templates] != [t.shape for t in stored]:
+        return state
+    from torch.distributed.tensor import distribute_tensor
+
+    remaining: Any = iter(templates)
+
+    def shard(full: torch.Tensor) -> torch.Tensor:
+        template = next(remaining)
+        if not is_dtensor(template):
+            return full
+        result = template.detach().clone()
+        mine = distribute_tensor(full, template.device_mesh, template.placements, src_data_rank=None)
+        local_tensor(result).copy_(local_tensor(mine))
+        return result
+
+    return map_tensors(state, shard)
 
 
 def optimizer(checkpoint: Checkpoint, name: str, entry: Any, target: Optimizer, models: list[Any]) -> list[Change]:

@@ -84,15 +84,27 @@ def save(
     require_same_call("save()", facts, kinds, control)
     _audit(kinds)
     collector = Collector(world, trainable_only)
-    content = _collect(collector, kinds, extras)
-    content["data"], tilings = control.broadcast((folder.new_data_folder(), _merge(collector, content)))
+    content = collect(collector, kinds, extras)
+    return store(target, collector, content, series.run_of(kinds["model"]), control, background, keep)
 
-    data, run = target / content["data"], series.run_of(kinds["model"])
+
+def store(
+    target: Path,
+    collector: Collector,
+    content: dict[str, Any],
+    run: series.Run,
+    control: ControlChannel,
+    background: bool = False,
+    keep: int | None = None,
+) -> Future[None] | None:
+    """Writes what the ranks of `control` have collected."""
+    content["data"], tilings = control.broadcast((folder.new_data_folder(), _merge(collector, content, control)))
+    data = target / content["data"]
     with ExitStack() as undo:
         with control.propagating_errors("save()"):
             own = collector.own_tensors(content["differ_by_rank"])
             chunks = collector.chunks(tilings) | own
-            if world.is_main:
+            if control.rank == 0:
                 undo.callback(folder.withdraw, data)
                 _make_folder(data)
                 content |= {"lineage": run.lineage_for(target), **tiling.to_json(tilings)}
@@ -125,10 +137,11 @@ def _audit(kinds: dict[str, list[Any]]) -> None:
     before_storing(list(dict.fromkeys([*engines, *stepped])), "save()")
 
 
-def _collect(collector: Collector, kinds: dict[str, list[Any]], extras: Any) -> dict[str, Any]:
+def collect(collector: Collector, kinds: dict[str, list[Any]], extras: Any) -> dict[str, Any]:
     """Returns the manifest's content as far as this rank knows it."""
     world, models = collector.world, kinds["model"]
     states = [collector.gather_state(optimizer) for optimizer in kinds["optimizer"]]
+    objects = collector.gather_objects(kinds)
     with world.control.propagating_errors("save()"):
         content: dict[str, Any] = {
             "ranks": world.size,
@@ -142,17 +155,17 @@ def _collect(collector: Collector, kinds: dict[str, list[Any]], extras: Any) -> 
                 for i, optimizer in enumerate(kinds["optimizer"])
             ],
         }
-        digests = collector.rank_states(kinds)
+        digests = collector.rank_states(objects)
     extremes = world.control.all_max([signed for value in digests.values() for signed in (value, -value)])
     content["differ_by_rank"] = [name for i, name in enumerate(digests) if extremes[2 * i] != -extremes[2 * i + 1]]
     return content
 
 
-def _merge(collector: Collector, content: dict[str, Any]) -> dict[str, tiling.Tiling]:
+def _merge(collector: Collector, content: dict[str, Any], control: ControlChannel) -> dict[str, tiling.Tiling]:
     """Completes rank 0's optimizer entries with the other ranks' descriptions, and returns all tilings there."""
     mine = collector.tilings, [entry["state"] for entry in content["optimizer"]]
     tilings: dict[str, tiling.Tiling] = {}
-    for described, states in _gather_on_main(mine, collector.world.control):
+    for described, states in _gather_on_main(mine, control):
         tilings |= described
         for entry, state in zip(content["optimizer"], states, strict=True):
             entry["state"] |= state

@@ -27,6 +27,19 @@ def require_all_ranks(
     control: ControlChannel, place: str, hint: str, unless: Callable[[], bool] = lambda: False
 ) -> bool:
     """Does a barrier and returns True, or returns False once `unless` holds. If a rank stays away, it raises."""
+    if all_attend(control, place, unless):
+        return True
+    if unless():
+        return False
+    raise ShardwrightError(
+        f"{place} needs every rank, since the weights are sharded, and not all of them have called it.",
+        hint,
+        "If a rank is only slow, call sw.world().barrier() first.",
+    )
+
+
+def all_attend(control: ControlChannel, place: str, unless: Callable[[], bool] = lambda: False) -> bool:
+    """Does a barrier and returns True, or returns False once `unless` holds or a rank stays away."""
     if control.size == 1:
         return True
     store, key = control.store, f"attendance/{control.barriers}/{place}"
@@ -39,13 +52,7 @@ def require_all_ranks(
     with suppress(RuntimeError):  # the store has gone with the rank that kept it
         _wait(control, lambda: store.add(key, 0) == control.size or unless(), others, has_company)
     if _withdraw(control, key):
-        if unless():
-            return False
-        raise ShardwrightError(
-            f"{place} needs every rank, since the weights are sharded, and not all of them have called it.",
-            hint,
-            "If a rank is only slow, call sw.world().barrier() first.",
-        )
+        return False
     control.barrier(place)
     return True
 

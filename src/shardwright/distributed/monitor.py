@@ -78,6 +78,11 @@ class Monitor:
         longest = 10.0 if self.statuses.in_file else min(max(self.statuses.size / 256, 0.5), 2.0)
         return max(min(longest, self.timeout / 20, self.backend_timeout / 20), 0.05)
 
+    def drop_frame(self) -> None:
+        """Lets go of the frame in which this rank last waited, and so of its callers' variables."""
+        with self.lock:
+            self.frame = None
+
     def set_timeout(self, timeout: float) -> None:
         self.timeout = self.backend_timeout = timeout
         self.wake.set()

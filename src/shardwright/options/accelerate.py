@@ -160,5 +160,4 @@ def from_environment(env: Mapping[str, str]) -> dict[str, Any]:
             document[f"{kind}_config"] = Entry(switch.name, sections[kind], switch.where)
     reading = Reading()
     read_accelerate(document, reading)
-    reading.report_differences()
     return reading.options

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from shardwright.distributed.world import world_size
 from shardwright.options import values
 from shardwright.options.document import Entry
-from shardwright.options.reading import Reading, is_on
+from shardwright.options.reading import Reading, is_on, warn_once
 from shardwright.options.schema import CLIPS_BY_DEFAULT
 
 _USED = """
@@ -82,30 +82,41 @@ def read_deepspeed(document: Mapping[str, Entry], reading: Reading) -> None:
     _precision(given, reading)
     for key in ("optimizer", "scheduler"):
         if key in given and given[key].section:
-            _leave_to_the_script(key, given[key], reading)
+            _note_section(key, given[key], reading)
     if zero := given.get("zero_optimization"):
         _zero(zero, reading)
     else:
         reading.options.setdefault("engine", "ddp")
 
 
-def _leave_to_the_script(key: str, entry: Entry, reading: Reading) -> None:
-    """DeepSpeed builds the optimizer or scheduler that such a section names. We never do, so it may fix no number."""
+def _note_section(key: str, entry: Entry, reading: Reading) -> None:
+    """Keeps an `optimizer` or `scheduler` until it is known whether the script has its own."""
+    kind = entry.section.get("type")
+    if kind is None or kind.unset:  # without one, DeepSpeed too uses the script's
+        _refuse_numbers(entry)
+        reading.idle.append(entry.name)
+    else:
+        reading.options.setdefault("sections", {})[key] = entry
+
+
+def leave_to_the_script(key: str, entry: Entry) -> None:
+    """Warns that the script's optimizer or scheduler is used in place of the one that DeepSpeed would build."""
+    _refuse_numbers(entry)
+    kind = entry.section["type"]
+    built = f"{kind.value}, {_SCHEDULES[kind.text]}" if kind.text in _SCHEDULES else kind.value
+    warn_once(
+        f"{entry.where}: DeepSpeed would build its own {key}, {built}. shardwright uses the script's {key}, so the "
+        f"results differ from DeepSpeed's unless that is the same. Remove {entry.name!r} to accept that."
+    )
+
+
+def _refuse_numbers(entry: Entry) -> None:
     params = entry.section["params"].section if "params" in entry.section else {}
     if fixed := [param for name, param in params.items() if name not in _VARIANTS and not param.unset]:
         raise fixed[0].error(
             f"the script's own {entry.name} is used, so {fixed[0].name}={fixed[0].value} would be ignored.",
             f"Set it in the script, and remove {entry.name!r} from the config.",
         )
-    kind = entry.section.get("type")
-    if kind is None or kind.unset:  # without one, DeepSpeed too uses the script's
-        reading.idle.append(entry.name)
-        return
-    built = f"{kind.value}, {_SCHEDULES[kind.text]}" if kind.text in _SCHEDULES else kind.value
-    reading.differences.append(
-        f"{entry.where}: DeepSpeed would build its own {key}, {built}. shardwright uses the script's {key}, so the "
-        f"results differ from DeepSpeed's unless that is the same. Remove {entry.name!r} to accept that."
-    )
 
 
 def _require_defaults(given: Mapping[str, Entry]) -> None:

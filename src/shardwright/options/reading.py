@@ -21,7 +21,6 @@ class Reading:
     folder: Path = Path()  # of the file, for the files that it names
     options: dict[str, Any] = field(default_factory=dict)
     idle: list[str] = field(default_factory=list)
-    differences: list[str] = field(default_factory=list)  # sentences on where the other library's results differ
     launch: dict[str, Any] = field(default_factory=dict)  # flags of `shardwright launch`
 
     def sort(
@@ -48,11 +47,6 @@ class Reading:
     def report(self, source: object) -> None:
         if self.idle:
             warn_once(f"in {source}, these have no effect here: {listing(dict.fromkeys(self.idle), 100)}.")
-        self.report_differences()
-
-    def report_differences(self) -> None:
-        for difference in self.differences:
-            warn_once(difference)
 
 
 def warn_once(message: str) -> None:

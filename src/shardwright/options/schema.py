@@ -78,6 +78,8 @@ class Options:
 
     # DeepSpeed's own `zero_optimization` settings, from a config file. Not an argument.
     tuning: Mapping[str, Any] = field(default_factory=dict, init=False, hash=False, repr=False)
+    # That file's `optimizer` and `scheduler`, as entries, which `Accelerator` can build. Not an argument either.
+    sections: Mapping[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def __new__(cls, **settings: Any) -> "Options":
         for name in settings:
@@ -93,6 +95,8 @@ _CHECKS: dict[str, values.Check] = {option.name: option.metadata["check"] for op
 NAMES = tuple(_CHECKS)
 # Not an option. It travels with them, since only the merged sources show whether anything asked for clipping.
 CLIPS_BY_DEFAULT = "deepspeed_clips_by_default"
+# Nor is this. It says that the caller decides later whether to build a DeepSpeed config's `sections`.
+BUILDS_SECTIONS = "builds_sections"
 STEP_OPTIONS = ("accumulate", "max_grad_norm")  # an optimizer may have its own
 NORMALIZE_OPTIONS = (
     *("device", "precision", "dtypes", "hidden", "weights", "fresh"),

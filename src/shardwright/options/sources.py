@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardwright.errors import ShardwrightError
-from shardwright.options.schema import CLIPS_BY_DEFAULT, NAMES, Options, checked
+from shardwright.options.schema import BUILDS_SECTIONS, CLIPS_BY_DEFAULT, NAMES, Options, checked
 
 PREFIX = "SHARDWRIGHT_"
 _OF_AN_ENGINE = ("zero_stage", "offload", "shard_size", "comm_hook", "blocks", "tuning")
@@ -42,9 +42,15 @@ def resolve(arguments: Mapping[str, Any], defaults: Mapping[str, Any] | None = N
         merged |= layer
     if merged.pop(CLIPS_BY_DEFAULT, False) and "max_grad_norm" not in merged:
         _warn_unclipped(said.get("config"))
-    tuning = merged.pop("tuning", {})
+    tuning, sections = merged.pop("tuning", {}), merged.pop("sections", {})
+    if not merged.pop(BUILDS_SECTIONS, False) and sections:
+        from shardwright.options.deepspeed import leave_to_the_script
+
+        for key, entry in sections.items():
+            leave_to_the_script(key, entry)
     options = Options(**merged)
     object.__setattr__(options, "tuning", tuning)
+    object.__setattr__(options, "sections", sections)
     return options
 
 

@@ -8,11 +8,12 @@ import accelerate
 from shardwright.distributed.world import world_on, world_size
 from shardwright.engines import DDP
 from shardwright.integrations.accelerate import state
+from shardwright.integrations.accelerate.meetings import Meetings
 from shardwright.integrations.accelerate.settings import TRANSLATED, deepspeed_plugin, translate
 from shardwright.integrations.accelerate.stepping import AUTOCAST, Stepping
 from shardwright.integrations.accelerate.storing import Storing
 from shardwright.options import resolve
-from shardwright.options.schema import require_known
+from shardwright.options.schema import BUILDS_SECTIONS, require_known
 from shardwright.plugins import hide_broken_plugin
 from shardwright.step.scaler import Scaler
 from shardwright.versions import warn_if_untested
@@ -41,13 +42,17 @@ class Accelerator(Stepping, Storing):
         arguments = dict(list(_SIGNATURE.bind(self, *args, **kwargs).arguments.items())[1:])
         said, implied = translate(arguments)
         engine = {"engine": DDP.engine} if world_size() > 1 else {}
-        self._settings, self._defaults = said | ours, engine | state.earlier_precision() | implied
+        self._settings, self._defaults = (
+            said | ours,
+            engine | state.earlier_precision() | implied | {BUILDS_SECTIONS: True},
+        )
         self._options = options = resolve(self._settings, self._defaults)
         self._world = world_on(options.device, options.timeout)
         warn_if_untested(self._world.is_main)
         self._plugins = arguments.get("fsdp_plugin"), deepspeed_plugin(arguments)
         self._unbound = []
         self._forced = False
+        self._meetings = Meetings(self, self._world.control)
 
         plain = {name: value for name, value in arguments.items() if name not in TRANSLATED}
         if not plain.get("gradient_accumulation_plugin") and options.accumulate > 1:
@@ -63,13 +68,18 @@ class Accelerator(Stepping, Storing):
                 names = ("growth_factor", "backoff_factor", "growth_interval")
                 vars(self.scaler).update({name: getattr(handler, name) for name in names}, scale=handler.init_scale)
 
+    @property
+    def deepspeed_config(self) -> dict[str, Any]:
+        """The DeepSpeed plugin's config, which accelerate has under this name too."""
+        return self.deepspeed_plugin.deepspeed_config
+
     def wait_for_everyone(self) -> None:
         """Waits until every rank has made this call. After `timeout` it raises, and names the ranks that have not.
 
         Example:
             accelerator.wait_for_everyone()
         """
-        self._world.barrier()
+        self._meetings.meet("barrier()")
 
     def end_training(self) -> None:
         """Finishes the trackers. The process group stays until the exit, since a background save may need it.

@@ -5,6 +5,8 @@ from typing import Any
 import accelerate
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.utils import DummyOptim
+from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper
 from torch import nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
@@ -14,10 +16,13 @@ from shardwright.distributed.world import World
 from shardwright.engines import DDP
 from shardwright.engines.base import param_info_of
 from shardwright.engines.boundary import engine_of
-from shardwright.integrations.accelerate import state
-from shardwright.integrations.accelerate.settings import unsupported
+from shardwright.errors import ShardwrightError
+from shardwright.integrations.accelerate import dummies, state
+from shardwright.integrations.accelerate.meetings import Meetings
+from shardwright.integrations.accelerate.settings import report_idle
 from shardwright.options import Options
 from shardwright.pipeline import prepare_with
+from shardwright.step import backward
 from shardwright.step.optimizer import stepper_of
 from shardwright.step.scheduler import prepare_scheduler
 from shardwright.transforms.wrappers import unwrap
@@ -26,14 +31,22 @@ from shardwright.transforms.wrappers import unwrap
 class _Optimizer(AcceleratedOptimizer):
     """accelerate's wrapper decides when a step is due. The prepared optimizer inside it takes the step."""
 
+    def __init__(self, optimizer: Optimizer, meetings: Meetings) -> None:
+        super().__init__(optimizer, device_placement=False)
+        self._meetings = meetings
+        self.config_scheduler: Any = None  # one that DeepSpeed's engine would have built, and would step itself
+
     def step(self, closure: Any = None) -> Any:
         stepper = stepper_of(self.optimizer)
         if not self.gradient_state.sync_gradients:
             if stepper:
                 stepper.window.defer()
             return None
+        self._meetings.before_step()
         loss = self.optimizer.step() if closure is None else self.optimizer.step(closure)
         accelerate_state.set_step_was_skipped(self, bool(stepper and not stepper.window.stepped))
+        if self.config_scheduler and not self.step_was_skipped:
+            self.config_scheduler.step()
         return loss
 
 
@@ -42,6 +55,7 @@ class Preparing(accelerate.Accelerator):
     _defaults: dict[str, Any]  # those of plugins and the launcher
     _options: Options
     _world: World
+    _meetings: Meetings
     _plugins: tuple[Any, Any]  # FSDP's and DeepSpeed's
     _unbound: list[Optimizer]  # they came before their model
     _forced: bool  # whether the step counts as due, whatever accelerate's window says
@@ -62,9 +76,18 @@ class Preparing(accelerate.Accelerator):
         placements = [None] * len(args) if device_placement is None else list(device_placement)
         if len(placements) != len(args):
             raise ValueError(f"`device_placement` needs one entry for each of the {len(args)} objects.")
-        if dummies := {type(thing).__name__ for thing in args} & {"DummyOptim", "DummyScheduler"}:
-            raise unsupported(min(dummies), "Build the optimizer and the scheduler in the script.")
+        kept = [thing for thing, places in zip(args, placements, strict=True) if places is False]
+        is_idle = any(isinstance(thing, (nn.Module, Optimizer)) for thing in kept)
+        report_idle("prepare()", {"device_placement=False for a model or an optimizer": is_idle})
+        built = dummies.build(
+            args, self._options.sections, self.device, 1 if self.split_batches else self.num_processes
+        )
+        args = tuple(built.optimizers[thing] if isinstance(thing, DummyOptim) else thing for thing in args)
         done = self._run_pipeline(args, self._settings)
+        for dummy, scheduler, optimizer in built.schedulers:
+            prepared = self._step_with(scheduler, optimizer)
+            if dummy is not None:
+                done[id(dummy)] = prepared
         results = [done.get(id(thing), thing) for thing in args]
         for index, thing in enumerate(results):
             if isinstance(thing, torch.utils.data.DataLoader):
@@ -91,7 +114,8 @@ class Preparing(accelerate.Accelerator):
             teacher = accelerator.prepare_model(teacher, evaluation_mode=True)
         """
         if not evaluation_mode:
-            return self.prepare(model)
+            return self.prepare(model, device_placement=[device_placement])
+        report_idle("prepare()", {"device_placement=False for a model or an optimizer": device_placement is False})
         unsharded = {"engine": DDP.engine, "zero_stage": None, "offload": None, "shard_size": None}
         return unwrap(self._run_pipeline([model], self._settings | unsharded)[id(model)])
 
@@ -108,7 +132,7 @@ class Preparing(accelerate.Accelerator):
         Example:
             opt = accelerator.prepare_optimizer(opt)
         """
-        return self.prepare(optimizer)
+        return self.prepare(optimizer, device_placement=[device_placement])
 
     def prepare_scheduler(self, scheduler: Any) -> Any:
         """Prepares one learning-rate scheduler.
@@ -126,6 +150,17 @@ class Preparing(accelerate.Accelerator):
             prepare_scheduler(scheduler)
         return super().prepare_scheduler(scheduler)
 
+    def _step_with(self, scheduler: Any, optimizer: Optimizer) -> DeepSpeedSchedulerWrapper:
+        """Has each real step move the scheduler once, as DeepSpeed's engine does. The script's own calls do nothing."""
+        wrappers = accelerate_state.optimizers_of(self)
+        wrapper = next((each for each in wrappers if optimizer in (each, each.optimizer)), None)
+        if wrapper is None:
+            raise ShardwrightError("a DummyScheduler came without its optimizer.", "Pass both to one prepare().")
+        wrapper.config_scheduler = scheduler
+        prepared = DeepSpeedSchedulerWrapper(scheduler, wrapper)
+        accelerate_state.schedulers_of(self).append(prepared)
+        return prepared
+
     def _run_pipeline(self, things: Any, settings: dict[str, Any]) -> dict[int, Any]:
         models = [thing for thing in things if isinstance(thing, nn.Module)]
         optimizers = [t for t in things if isinstance(t, Optimizer) and not isinstance(t, AcceleratedOptimizer)]
@@ -139,11 +174,13 @@ class Preparing(accelerate.Accelerator):
         done = dict(zip(map(id, models), self._bind(models, ready, settings), strict=False))
         self._unbound = [optimizer for optimizer in waiting if optimizer not in ready]
         known, wrappers = accelerate_state.models_of(self), accelerate_state.optimizers_of(self)
-        known += [model for model in done.values() if all(model is not other for other in known)]
+        for model in map(unwrap, done.values()):  # accelerate too lists them unwrapped, and so its hooks get them
+            if all(model is not other for other in known):
+                known.append(model)
         for optimizer in optimizers:
             done[id(optimizer)] = next((w for w in wrappers if w.optimizer is optimizer), None)
             if done[id(optimizer)] is None:
-                done[id(optimizer)] = _Optimizer(optimizer, device_placement=False)
+                done[id(optimizer)] = _Optimizer(optimizer, self._meetings)
                 wrappers.append(done[id(optimizer)])
         return done
 
@@ -171,5 +208,18 @@ class Preparing(accelerate.Accelerator):
         Example:
             model, opt = accelerator.free_memory(model, opt)
         """
+        self._meetings.end("free_memory()")
+        _let_go_of_failed_step(self._world)
         self._unbound = []
+        accelerate_state.forget_prepared(self)  # first, since accelerate collects garbage before it lets go of them
         return super().free_memory(*objects)
+
+
+def _let_go_of_failed_step(world: World) -> None:
+    """Drops the references that outlive a step which ran out of memory, so that one garbage collection frees it all."""
+    backward.recover()
+    if world.control.monitor:
+        world.control.monitor.drop_frame()
+    # The device's autograd thread holds the error, and through it the script's variables, until it takes up other work.
+    with torch.inference_mode(False), torch.enable_grad():
+        torch.zeros((), device=world.device, requires_grad=True).clone().backward()

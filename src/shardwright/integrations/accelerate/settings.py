@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from accelerate import utils
+from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
 
 from shardwright.errors import ShardwrightError
 from shardwright.options.accelerate import from_environment, read_accelerate, read_fsdp, read_parallelism
@@ -18,12 +19,21 @@ TRANSLATED = (
     *("mixed_precision", "cpu", "deepspeed_plugin", "deepspeed_plugins", "fsdp_plugin", "parallelism_config"),
     *("dynamo_backend", "dynamo_plugin"),
 )
+_FSDP_IDLE = """
+    ignored_modules min_num_params backward_prefetch forward_prefetch param_init_fn cpu_ram_efficient_loading
+    activation_checkpointing_offload
+""".split()
 _HOOKS = {"no": None, "fp16": "fp16", "bf16": "bf16", "power_sgd": "powersgd"}
 _PRECISIONS = {torch.bfloat16: "bf16", torch.float16: "fp16"}
 
 
 def unsupported(what: str, fix: str = "Remove it, or use accelerate's own Accelerator.") -> ShardwrightError:
     return ShardwrightError(f"shardwright does not support {what}.", fix)
+
+
+def report_idle(call: str, arguments: dict[str, bool]) -> None:
+    """Warns, once, of those of the arguments that were given, which have no effect."""
+    Reading(idle=[name for name, is_given in arguments.items() if is_given]).report(call)
 
 
 def translate(arguments: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -42,6 +52,7 @@ def translate(arguments: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
         read_parallelism(entries_of(sizes, "ParallelismConfig"), reading)
     for handler in arguments.get("kwargs_handlers") or ():
         _handler(handler, reading)
+    reading.idle += _idle_arguments(arguments)
     reading.report("the Accelerator's arguments")
 
     backend = getattr(arguments.get("dynamo_plugin"), "backend", arguments.get("dynamo_backend"))
@@ -51,6 +62,22 @@ def translate(arguments: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
     if keys["mixed_precision"] is not None:
         said.options.setdefault("precision", "auto")
     return said.options | ({"device": "cpu"} if arguments.get("cpu") else {}), reading.options
+
+
+def _idle_arguments(arguments: dict[str, Any]) -> list[str]:
+    idle = _switched_on(arguments.get("project_config"), "save_on_each_node")
+    idle += _switched_on(deepspeed_plugin(arguments), "transformer_moe_cls_names")
+    dynamo = arguments.get("dynamo_plugin")
+    idle += _switched_on(dynamo, "fullgraph", "dynamic", "options", "disable", "use_regional_compilation")
+    if dynamo and dynamo.mode not in (None, "default"):
+        idle.append("mode")
+    if not arguments.get("device_placement", True):
+        idle.append("device_placement=False for models and optimizers")
+    return idle
+
+
+def _switched_on(settings: object, *names: str) -> list[str]:
+    return [name for name in names if getattr(settings, name, None)]
 
 
 def deepspeed_plugin(arguments: dict[str, Any]) -> Any:
@@ -74,7 +101,9 @@ def _fsdp(plugin: Any, reading: Reading) -> None:
         "activation_checkpointing": plugin.activation_checkpointing,
         "transformer_layer_cls_to_wrap": plugin.transformer_cls_names_to_wrap,
     }
-    section |= {name: True for name in ("ignored_modules", "min_num_params") if getattr(plugin, name, None)}
+    reading.idle += _switched_on(plugin, *_FSDP_IDLE)
+    if plugin.auto_wrap_policy not in (None, transformer_auto_wrap_policy):  # which is what we do
+        reading.idle.append("auto_wrap_policy")
     read_fsdp(entries_of(section, "FullyShardedDataParallelPlugin"), reading)
     if precision := _PRECISIONS.get(getattr(plugin.mixed_precision_policy, "param_dtype", None)):  # type: ignore[arg-type]
         reading.options["precision"] = precision

@@ -11,6 +11,7 @@ from accelerate import DistributedType, utils
 from shardwright._compat import accelerate_state
 from shardwright.distributed.groups import backends
 from shardwright.distributed.world import World
+from shardwright.integrations.accelerate.dummies import as_json
 from shardwright.options import Options
 
 _FAMILIES = {"fsdp": DistributedType.FSDP, "deepspeed": DistributedType.DEEPSPEED}
@@ -62,5 +63,8 @@ def publish(state: Any, options: Options, engine: str, world: World, fsdp: Any, 
         accelerate_state.mark_selected(plugin)
         for name in _PRECISIONS:
             plugin.deepspeed_config.setdefault(name, {})["enabled"] = options.precision == name
-        for name in ("optimizer", "scheduler"):  # scripts build their own only if these are absent
-            plugin.deepspeed_config.pop(name, None)
+        for name in ("optimizer", "scheduler"):  # by these a script chooses between its own and a dummy
+            if name in options.sections:
+                plugin.deepspeed_config.setdefault(name, as_json(options.sections[name].plain))
+            else:
+                plugin.deepspeed_config.pop(name, None)

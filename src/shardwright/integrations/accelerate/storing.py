@@ -12,6 +12,7 @@ from shardwright.distributed.world import current_world
 from shardwright.engines.boundary import boundary_of
 from shardwright.engines.full_tensors import holds_shards
 from shardwright.integrations.accelerate import checkpoints
+from shardwright.integrations.accelerate.settings import report_idle
 from shardwright.transforms.wrappers import unwrap
 
 
@@ -47,6 +48,7 @@ class Storing(accelerate.Accelerator):
         Example:
             weights = accelerator.get_state_dict(model)
         """
+        report_idle("get_state_dict()", {"unwrap=False": not unwrap})
         return state_dict(model) if holds_shards(model) else self.unwrap_model(model).state_dict()
 
     def save_model(
@@ -74,12 +76,15 @@ class Storing(accelerate.Accelerator):
             else:  # given no weights, accelerate would remove the main rank's files as those of an earlier save
                 state_dict(model)
 
-    def save_state(self, output_dir: Any = None, safe_serialization: bool = True) -> Path:
-        """Writes a checkpoint, in our format, of all that is prepared or registered. Every rank calls it.
+    def save_state(self, output_dir: Any = None, safe_serialization: bool = True, **kwargs: Any) -> Path:
+        """Writes a checkpoint, in our format, of all that is prepared or registered.
+
+        Every rank calls it. Under DDP the main rank may do so alone, unless checkpoints are named automatically.
 
         Args:
             output_dir: The folder. With automatic checkpoint naming it is the project's next one.
             safe_serialization: Has no effect: nothing is pickled.
+            **kwargs: Those of DeepSpeed's `save_checkpoint`, of which only `exclude_frozen_parameters` has an effect.
 
         Returns:
             The checkpoint's folder.
@@ -87,10 +92,17 @@ class Storing(accelerate.Accelerator):
         Example:
             accelerator.save_state("state")
         """
-        return checkpoints.save_state(self, output_dir)
+        trainable_only = bool(kwargs.pop("exclude_frozen_parameters", False))
+        report_idle("save_state()", {"safe_serialization=False": not safe_serialization} | dict.fromkeys(kwargs, True))
+        return checkpoints.save_state(self, output_dir, trainable_only)
 
     def load_state(
-        self, input_dir: Any = None, load_kwargs: Any = None, strict: bool = True, map_location: Any = None
+        self,
+        input_dir: Any = None,
+        load_kwargs: Any = None,
+        strict: bool = True,
+        map_location: Any = None,
+        **kwargs: Any,
     ) -> None:
         """Restores one of our checkpoints, or an unsharded one of accelerate's. Every rank calls it.
 
@@ -99,8 +111,18 @@ class Storing(accelerate.Accelerator):
             load_kwargs: Keywords for `torch.load`, for accelerate's files.
             strict: Whether the keys in accelerate's files must be exactly the model's.
             map_location: Has no effect: tensors go where their owners are.
+            **kwargs: Of DeepSpeed's `load_checkpoint`: `load_module_strict`, `load_module_only`,
+                `load_optimizer_states` and `load_lr_scheduler_states`. Others have no effect.
 
         Example:
             accelerator.load_state("state")
         """
-        checkpoints.load_state(self, input_dir, load_kwargs or {}, strict)
+        strict = kwargs.pop("load_module_strict", strict)
+        wanted = {
+            "optimizer": kwargs.pop("load_optimizer_states", True),
+            "scheduler": kwargs.pop("load_lr_scheduler_states", True),
+        }
+        module_only = kwargs.pop("load_module_only", False)
+        without = [kind for kind, is_wanted in wanted.items() if module_only or not is_wanted]
+        report_idle("load_state()", {"map_location": map_location is not None} | dict.fromkeys(kwargs, True))
+        checkpoints.load_state(self, input_dir, load_kwargs or {}, strict, without)
