@@ -50,7 +50,15 @@ def run_code(job, code):
 
 @pytest.mark.parametrize("code", blocks("python"))
 def test_the_code_runs(code, tmp_path):
-    run_on_ranks(run_code, 1 if "Trainer" in code else 2, "ddp", "cpu", tmp_path, fresh=True, code=code)
+    run_on_ranks(
+        run_code,
+        1 if "Trainer" in code and "sw.trainer" not in code else 2,
+        "ddp",
+        "cpu",
+        tmp_path,
+        fresh=True,
+        code=code,
+    )
 
 
 @pytest.mark.parametrize("code", blocks("bash"))

@@ -77,3 +77,11 @@ def test_galore_survives_a_kill(tmp_path):
         done = finish(job)
     assert "shardwright: loaded" in done.stderr and losses(done)[4] < losses(done)[0]
     assert (tmp_path / "tuned/config.json").exists()
+
+
+def test_trls_sft_trainer_learns_and_resumes_on_another_engine_and_rank_count(tmp_path):
+    pytest.importorskip("trl")
+    command = (EXAMPLES / "sft.py", "--out", tmp_path, "--length", 32, "--save-every", 2, "--steps")
+    first, second = losses(run(*LAUNCH, "--engine", "fsdp", *command, 2)), losses(python(*command, 3))
+    assert first[2] < first[0] and list(second) == [2, 3] and second[2] == pytest.approx(first[2], abs=1e-3)
+    assert all("lora_" in key for key in load_file(tmp_path / "adapter/adapter_model.safetensors"))

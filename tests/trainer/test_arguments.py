@@ -68,7 +68,8 @@ def test_deepspeed_with_auto_values(job):
     assert engine_of(ours.model).capabilities.stage == stage
 
 
-@on_ranks(2, ["zero3"], fresh=True)
+@pytest.mark.slow  # DeepSpeed compiles an operator when it starts on CPU ranks by itself
+@on_ranks(2, ["zero3"], ["cpu"], fresh=True, timeout=300)
 def test_a_model_that_transformers_has_loaded_in_deepspeeds_shards(job):
     pair, start = causal(job), job.folder / f"start-{job.rank}"
     with pair.stock() as stock:
@@ -102,6 +103,15 @@ def test_bf16_with_activation_checkpointing(job):
 def test_optim(job, optim):
     settings = {"learning_rate": 0.01, "adam_epsilon": 1e-3, "eval_strategy": "steps", "eval_steps": 2}
     causal(job, optim=optim, **settings).assert_trains_as_stock(tolerance=1e-4)
+
+
+@on_ranks(2, ["ddp", "fsdp", "zero3"])
+def test_label_smoothing_and_checkpointing_that_begins_after_an_evaluation(job):
+    pair = causal(job, label_smoothing_factor=0.2, gradient_checkpointing=True)
+    stock, ours = pair.trained_stock(), pair.ours()
+    ours.evaluate()
+    ours.train()
+    pair.assert_same(ours, stock)
 
 
 @on_ranks(2, ["fsdp"], ["cpu"])

@@ -79,3 +79,27 @@ def test_dpo_with_lora_beside_a_vendor_plugin_without_its_hardware(broken_habana
     run(*SHARDWRIGHT, "launch", "--nproc", 2, script, tmp_path, env=broken_habana)
     weights = pytest.importorskip("safetensors.torch").load_file(tmp_path / "adapter_model.safetensors")
     assert all(torch.count_nonzero(value) for value in weights.values())  # half of them start at zero
+
+
+class Forgetful(Llava):
+    def __init__(self, container=list):
+        super().__init__()
+        self.vision_tower[0].float()
+        self.extra = container([nn.Linear(6, 6)])
+
+    def features(self, x):
+        return super().features(self.extra[0](x))
+
+
+@on_ranks(2, ["fsdp", "ddp", "zero3"], first=["train", "evaluate"])
+def test_layers_that_were_hidden_by_mistake_train_when_asked_to(job, first):
+    def make(cls, args):
+        model = Forgetful(nn.ModuleList if cls is transformers.Trainer else list)
+        return cls(model, args, train_dataset=plain.samples(16), eval_dataset=plain.samples(4))
+
+    pair = Pair(job, transformers.Trainer, make, label_names=["y"], max_grad_norm=0.1)
+    stock, ours = pair.trained_stock(), pair.ours(options={"hidden": {"extra": "train"}})
+    if first == "evaluate":
+        ours.evaluate()
+    ours.train()
+    pair.assert_same(ours, stock)

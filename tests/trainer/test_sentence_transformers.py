@@ -8,7 +8,7 @@ import torch
 import shardwright as sw
 from harness import assert_close, on_ranks
 from zoo import real
-from zoo.trainers import Pair, dataset, one_process, sentences, tokenizer, warnings_of
+from zoo.trainers import STEP, Pair, dataset, one_process, sentences, tokenizer, warnings_of
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("sentence_transformers"), reason="it is not installed")
 ENGINES = ["ddp", "fsdp", "zero2", "zero3"]
@@ -29,8 +29,13 @@ def embedder(job, loss="CosineSimilarityLoss", samples=16, **settings):
         model = st.SentenceTransformer(start, device="cpu")
         scores = [number % 2 if loss == "SoftmaxLoss" else number % 5 / 4 for number in range(samples)]
         pairs = dataset(samples, "first", "second", label=scores)
-        evaluator = evaluation.EmbeddingSimilarityEvaluator(sentences(9, 7), sentences(9, 8), list(range(9)))
-        criterion = getattr(losses, loss)(model, *((16, 2) if loss == "SoftmaxLoss" else ()))
+        evaluator = evaluation.EmbeddingSimilarityEvaluator(sentences(9, 7), sentences(9, 8), [*range(9)], batch_size=2)
+        more = {
+            "SoftmaxLoss": lambda: (16, 2),
+            "GISTEmbedLoss": lambda: [st.SentenceTransformer(start, device="cpu")],
+            "MatryoshkaLoss": lambda: (losses.CosineSimilarityLoss(model), [16, 8]),
+        }
+        criterion = getattr(losses, loss)(model, *more.get(loss, tuple)())
         return cls(model, args, pairs, pairs.select(range(8)), criterion, evaluator)
 
     kind = st.SentenceTransformerTrainingArguments
@@ -57,6 +62,16 @@ def test_it_trains_evaluates_saves_and_resumes(job):
 def test_a_loss_with_weights_of_its_own(job):
     ours, stock = embedder(job, "SoftmaxLoss").assert_trains_as_stock()
     assert_close({k: v.cpu() for k, v in ours.loss.classifier.state_dict().items()}, stock.loss.classifier.state_dict())
+
+
+@on_ranks(2, ["ddp", "fsdp", "zero3"], loss=["GISTEmbedLoss", "MatryoshkaLoss", "CachedMultipleNegativesRankingLoss"])
+def test_losses_that_hold_a_guide_replace_forward_or_run_their_own_backward(job, loss):
+    pair = embedder(job, loss)
+    # In-batch negatives are those of one rank's micro-batch.
+    stock = pair.trained_stock(per_device_train_batch_size=STEP // job.size, gradient_accumulation_steps=job.size)
+    ours = pair.ours()
+    ours.train()
+    pair.assert_same(ours, stock, tolerance=1e-4)
 
 
 @on_ranks(2, ["fsdp"], ["cpu"])

@@ -5,11 +5,12 @@ An override under a name that Trainer no longer calls would be silent, so `check
 
 import inspect
 from collections.abc import Callable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from accelerate.state import AcceleratorState, PartialState
+from torch import nn
 from transformers import Trainer, TrainingArguments
 
 from shardwright._compat.probes import require
@@ -61,6 +62,11 @@ def choose_devices_with(choose: Callable[[TrainingArguments], torch.device]) -> 
     chosen = cached_property(choose)
     chosen.__set_name__(TrainingArguments, "_setup_devices")
     TrainingArguments._setup_devices = chosen
+
+
+def set_class_name(model: nn.Module, name: str) -> None:
+    """Sets the name from which Trainer learns whether smoothed labels are shifted."""
+    vars(model)["_get_name"] = partial(str, name)
 
 
 def accelerate_sees(ranks: int, device: torch.device) -> bool:

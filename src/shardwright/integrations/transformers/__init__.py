@@ -9,6 +9,7 @@
 | `setup` | the constructor, and where the model waits until it is prepared |
 | `evaluation` | each sample counts once |
 | `references` | what TRL does with a reference model outside its loss |
+| `embedders` | sentence-transformers' losses and evaluators |
 | `saving`, `resuming` | `save_model` and `checkpoint-N` |
 """
 

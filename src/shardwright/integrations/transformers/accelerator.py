@@ -11,6 +11,7 @@ import torch
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.utils import recursively_apply
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
@@ -21,7 +22,7 @@ from shardwright.engines import DDP
 from shardwright.engines.boundary import engine_of
 from shardwright.integrations.accelerate import Accelerator
 from shardwright.integrations.transformers.arguments import LEFT_TO_TRAINER, may_shard_weights
-from shardwright.integrations.transformers.models import make_plain
+from shardwright.integrations.transformers.models import make_plain, own_class
 from shardwright.options import Options
 from shardwright.options.reading import warn_once
 from shardwright.pipeline import prepare_with
@@ -106,7 +107,10 @@ class TrainerAccelerator(Accelerator):
                 make_plain(thing, self.device)
         *results, _ = prepare_with([*things, None], settings, self.defaults)
         known = accelerate_state.models_of(self)
-        known += [each for each in results if isinstance(each, nn.Module) and each not in known]
+        for model in (each for each in results if isinstance(each, nn.Module) and each not in known):
+            known.append(model)
+            if isinstance(model, FSDPModule):
+                private.set_class_name(model, own_class(model).__name__)
         return results
 
     def prepare_data_loader(self, data_loader: DataLoader[Any], *args: Any, **kwargs: Any) -> Any:

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 from torch.serialization import get_unsafe_globals_in_checkpoint, safe_globals
 from transformers import PreTrainedModel
 from transformers.trainer import OPTIMIZER_NAME, SCALER_NAME, SCHEDULER_NAME, TRAINER_STATE_NAME
@@ -24,6 +23,7 @@ from shardwright.distributed import rng
 from shardwright.distributed.world import current_world
 from shardwright.engines.whole.suspension import shadowing
 from shardwright.errors import ShardwrightError
+from shardwright.integrations.transformers.models import own_class
 from shardwright.integrations.transformers.saving import is_peft_model, samples_per_step
 from shardwright.loading.files import open_weights
 from shardwright.options.reading import warn_once
@@ -51,9 +51,8 @@ def load_model_files(trainer: Any, inner: Method, resume_from_checkpoint: str, m
 def _load_files(model: Any, folder: Path, load_as_trainer: Callable[[], None]) -> None:
     """Trainer would pass over the weights that `save_pretrained` renames or splits, such as Mixtral's experts."""
     if isinstance(model, PreTrainedModel) and _has_other_keys(model, folder):
-        # FSDP has given a prepared model a class of its own.
-        kind: Any = next(base for base in type(model).__mro__ if not issubclass(base, FSDPModule))
-        model.load_state_dict(kind.from_pretrained(folder, config=copy.deepcopy(model.config)).state_dict())
+        stored = own_class(model).from_pretrained(folder, config=copy.deepcopy(model.config))
+        model.load_state_dict(stored.state_dict())
     elif is_peft_model(model):  # peft would read the file onto the first device, on every rank
         with shadowing(model, load_adapter=partial(model.load_adapter, torch_device="cpu")):
             load_as_trainer()

@@ -15,7 +15,7 @@ from transformers import Trainer
 
 from shardwright._compat import trainer as private
 from shardwright._compat.trl import PRECOMPUTE_REFERENCE
-from shardwright.integrations.transformers import evaluation, references, resuming, saving, setup
+from shardwright.integrations.transformers import embedders, evaluation, references, resuming, saving, setup
 
 Wrapper = Callable[..., Any]
 
@@ -41,6 +41,9 @@ _AROUND_OVERRIDES: dict[str, Wrapper] = {
     "__init__": setup.join_before_constructing,
     "create_accelerator_and_postprocess": setup.require_our_accelerator,
     **dict.fromkeys(("train", "evaluate", "predict"), setup.with_own_state),
+    "prepare_loss": embedders.prepare_loss,
+    "override_model_in_loss": embedders.override_model_in_loss,
+    "evaluation_loop": embedders.evaluation_loop,
     PRECOMPUTE_REFERENCE: references.precompute,
     "save_model": saving.save_model,
     private.LOAD_WEIGHTS: resuming.load_weights,
