@@ -84,6 +84,32 @@ def test_a_model_that_transformers_has_loaded_in_deepspeeds_shards(job):
     pair.assert_same(ours, stock)
 
 
+@on_ranks(2, ["zero2"], ["cpu"])
+def test_deepspeeds_optimizer_and_scheduler_are_built_from_its_config(job):
+    from deepspeed.runtime.lr_schedules import WarmupDecayLR
+
+    def make(cls, args):
+        model = real.llama()
+        opt = torch.optim.AdamW(model.parameters(), 0.01, eps=1e-3, weight_decay=0.1)
+        schedule = WarmupDecayLR(opt, 4, warmup_min_lr=0.001, warmup_max_lr=0.01, warmup_num_steps=2)
+        return cls(model, args, train_dataset=texts(16), optimizers=(opt, schedule))
+
+    pair = Pair(job, transformers.Trainer, make)
+    stock = pair.trained_stock()
+    warmup = {"warmup_min_lr": 0.001, **dict.fromkeys(("warmup_max_lr", "warmup_num_steps", "total_num_steps"), "auto")}
+    config = zero(
+        2,
+        optimizer={"type": "AdamW", "params": {"lr": "auto", "betas": "auto", "eps": 1e-3, "weight_decay": "auto"}},
+        scheduler={"type": "WarmupDecayLR", "params": warmup},
+    )
+    settings = {"learning_rate": 0.01, "adam_epsilon": 1e-3, "weight_decay": 0.1, "warmup_steps": 2}
+    settings |= {"deepspeed": config, "use_cpu": True, "save_strategy": "steps", "save_steps": 2}
+    for checkpoint in (None, str(job.folder / "ours/checkpoint-2")):
+        ours = build(job, **settings)
+        ours.train(checkpoint)
+        pair.assert_same(ours, stock)
+
+
 @on_ranks(2, ["ddp", "fsdp", "zero3"], ["cpu"])
 def test_bf16_with_activation_checkpointing(job):
     dtypes = set()

@@ -64,6 +64,11 @@ def choose_devices_with(choose: Callable[[TrainingArguments], torch.device]) -> 
     TrainingArguments._setup_devices = chosen
 
 
+def mark_scheduler_as_built(trainer: Trainer) -> None:
+    """Has the next `train()` build a new scheduler, as it does unless the script gave one."""
+    trainer._created_lr_scheduler = True
+
+
 def set_class_name(model: nn.Module, name: str) -> None:
     """Sets the name from which Trainer learns whether smoothed labels are shifted."""
     vars(model)["_get_name"] = partial(str, name)
@@ -97,6 +102,7 @@ def check() -> None:
         found = tuple(inspect.signature(getattr(Trainer, name)).parameters)[1:]
         require(found[: len(parameters)] == parameters, f"Trainer.{name} takes {parameters}")
         require(name in _names_used_by(getattr(Trainer, caller)), f"Trainer.{caller} calls {name}")
+    require("_created_lr_scheduler" in _names_used_by(Trainer.create_scheduler), "Trainer notes its own scheduler")
     builds = _names_used_by(Trainer.create_accelerator_and_postprocess)
     require("Accelerator" in builds, "Trainer builds its accelerator from the global name Accelerator")
     devices = inspect.getattr_static(TrainingArguments, "_setup_devices", None)

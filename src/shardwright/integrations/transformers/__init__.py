@@ -5,6 +5,7 @@
 | `subclass` | builds the class, and lists the methods that it wraps |
 | `arguments` | `TrainingArguments` as our options |
 | `accelerator` | prepares the models and the optimizer |
+| `sections` | a DeepSpeed config's optimizer and scheduler |
 | `models` | undoes what `from_pretrained` did for another engine or device |
 | `setup` | the constructor, and where the model waits until it is prepared |
 | `evaluation` | each sample counts once |

@@ -4,7 +4,7 @@ Were they to see a plugin, they would wrap, load and save with FSDP's or DeepSpe
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -61,6 +61,8 @@ class TrainerAccelerator(Accelerator):
     def __init__(self, options: Options, settings: Mapping[str, Any], defaults: Mapping[str, Any], **kwargs: Any):
         job = {"device": options.device, "timeout": options.timeout, "precision": options.precision}
         super().__init__(**kwargs, **job, **_REPLICATED, **LEFT_TO_TRAINER)
+        self.sections = options.sections  # of a DeepSpeed config, which the trainer builds
+        self._options = replace(self._options)  # a copy has none, so the parent does not warn that they are unused
         self.restore_state = private.remember_states()
         self.settings, self.defaults = {**settings, **LEFT_TO_TRAINER}, defaults
         self.may_shard_weights = may_shard_weights(options)

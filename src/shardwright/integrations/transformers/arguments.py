@@ -20,7 +20,7 @@ from shardwright.options.accelerate import from_environment, read_accelerate, re
 from shardwright.options.deepspeed import read_deepspeed
 from shardwright.options.document import entries_of
 from shardwright.options.reading import Reading
-from shardwright.options.schema import STEP_OPTIONS
+from shardwright.options.schema import BUILDS_SECTIONS, STEP_OPTIONS
 from shardwright.pipeline import start
 from shardwright.planning.capabilities import Capabilities
 
@@ -31,14 +31,11 @@ LEFT_TO_TRAINER = {"accumulate": 1, "max_grad_norm": None}
 # transformers' names for keys of accelerate's `fsdp_config`.
 _FSDP_KEYS = {"cpu_offload": "offload_params"}
 _FSDP_IDLE = ("limit_all_gathers", "xla_fsdp_settings", "xla_fsdp_grad_ckpt", "xla_fsdp_v2")
-# The settings of DeepSpeed's optimizer and scheduler that transformers requires to equal an argument.
-_MATCHED = {"optimizer": ("lr", "betas", "eps", "weight_decay"), "scheduler": ("warmup_max_lr",)}
 
 
 def join_job(arguments: TrainingArguments, settings: Mapping[str, Any] | None = None) -> torch.device:
     """Joins the job, and has accelerate's state and the arguments show its ranks and device."""
-    defaults = from_environment(os.environ) | _job_options(arguments)
-    _, world = start({**(settings or {}), **LEFT_TO_TRAINER}, defaults | {"device": defaults.get("device", "auto")})
+    _, world = start({**(settings or {}), **LEFT_TO_TRAINER}, from_environment(os.environ) | _job_options(arguments))
     if not private.accelerate_sees(world.size, world.device):  # else an `Accelerator` of the script's may need it
         with plain_start(world):
             pass
@@ -47,7 +44,9 @@ def join_job(arguments: TrainingArguments, settings: Mapping[str, Any] | None = 
 
 
 def _job_options(arguments: TrainingArguments) -> dict[str, Any]:
-    options: dict[str, Any] = {"device": "cpu"} if arguments.use_cpu else {}
+    options: dict[str, Any] = {BUILDS_SECTIONS: True}
+    if arguments.use_cpu:
+        options["device"] = "cpu"
     if arguments.ddp_timeout != _DEFAULTS["ddp_timeout"]:
         options["timeout"] = arguments.ddp_timeout
     return options
@@ -120,7 +119,7 @@ def may_shard_weights(options: Options) -> bool:
 
 def _take_step_options(arguments: TrainingArguments, settings: Mapping[str, Any]) -> None:
     """Hands `accumulate` and `max_grad_norm` to Trainer, where an option or the launcher has set them."""
-    options, _ = start(settings, {"engine": "auto", **LEFT_TO_TRAINER})
+    options, _ = start(settings, _job_options(arguments) | LEFT_TO_TRAINER)
     for option, name in _STEP_ARGUMENTS.items():
         wanted, present = getattr(options, option), getattr(arguments, name)
         if wanted == LEFT_TO_TRAINER[option]:
@@ -154,9 +153,6 @@ def _read_deepspeed(arguments: TrainingArguments, reading: Reading) -> None:
     for name in ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps"):
         config.pop(name, None)
     config["gradient_clipping"] = 0
-    for section, names in _MATCHED.items():
-        params = config.get(section, {}).get("params", {})
-        params.update({name: "auto" for name in names if name in params})
     read_deepspeed(entries_of(config, "the deepspeed argument"), reading)
 
 

@@ -13,7 +13,7 @@ from shardwright._compat.patching import patched
 from shardwright.distributed.world import world_size
 from shardwright.engines.boundary import engine_of
 from shardwright.errors import ShardwrightError
-from shardwright.integrations.transformers import arguments
+from shardwright.integrations.transformers import arguments, sections
 from shardwright.integrations.transformers.accelerator import TrainerAccelerator
 from shardwright.integrations.transformers.models import make_plain
 from shardwright.transforms.wrappers import unwrap
@@ -41,6 +41,7 @@ def construct(trainer: Any, inner: Method, /, *args: Any, **kwargs: Any) -> None
     # Trainer refuses `fsdp` in one process. What it stands for is in `fsdp_plugin_args` too.
     with patched(given["args"], fsdp=given["args"].fsdp if world_size() > 1 else None):
         inner(**given)
+    sections.leave_given_ones(trainer)
     trainer.accelerator.policy = unwrap(trainer.model)
 
 

@@ -15,7 +15,7 @@ from transformers import Trainer
 
 from shardwright._compat import trainer as private
 from shardwright._compat.trl import PRECOMPUTE_REFERENCE
-from shardwright.integrations.transformers import embedders, evaluation, references, resuming, saving, setup
+from shardwright.integrations.transformers import embedders, evaluation, references, resuming, saving, sections, setup
 
 Wrapper = Callable[..., Any]
 
@@ -44,6 +44,8 @@ _AROUND_OVERRIDES: dict[str, Wrapper] = {
     "prepare_loss": embedders.prepare_loss,
     "override_model_in_loss": embedders.override_model_in_loss,
     "evaluation_loop": embedders.evaluation_loop,
+    "create_optimizer": sections.create_optimizer,
+    "create_scheduler": sections.create_scheduler,
     PRECOMPUTE_REFERENCE: references.precompute,
     "save_model": saving.save_model,
     private.LOAD_WEIGHTS: resuming.load_weights,
