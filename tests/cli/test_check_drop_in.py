@@ -20,7 +20,9 @@ model = Net()
 opt = torch.optim.SGD(model.parameters(), 0.1)
 schedule = torch.optim.lr_scheduler.LinearLR(opt, total_iters=4 * accelerator.num_processes)
 loader = torch.utils.data.DataLoader(samples(9), 2, shuffle=True)
-model, opt, loader, schedule = accelerator.prepare(model, opt, loader, schedule)
+held_out = torch.utils.data.DataLoader(torch.arange(5), 2)
+model, opt, loader, held_out, schedule = accelerator.prepare(model, opt, loader, held_out, schedule)
+assert torch.cat([accelerator.gather_for_metrics(batch) for batch in held_out]).tolist() == [0, 1, 2, 3, 4]
 for epoch in range(3):
     for batch in loader:
         with accelerator.accumulate(model):
@@ -67,6 +69,7 @@ def test_a_trainer_script_whose_last_save_only_ddp_lets_the_main_rank_make_alone
     pytest.importorskip("transformers")
     script = (ROOT / "tests/scripts/stock_trainer.py").read_text()
     script = script.replace("trainer.save_model(", "trainer.is_world_process_zero() and trainer.save_model(")
+    script = script.replace("train_dataset=samples()", "train_dataset=samples()[:13]")  # which leaves the ranks uneven
     status, (first, ddp, fsdp) = check(tmp_path, script, "--drop-in", "--engines", "ddp,fsdp")
     assert status == 1 and "2 steps" in first and ddp.split() == ["ddp", "equal"]
     assert "refused" in fsdp and "save_model" in fsdp

@@ -16,7 +16,9 @@ TRAINER = ROOT / "tests/scripts/stock_trainer.py"
 
 
 def test_an_accelerate_script_is_sharded_and_is_the_first_to_import_torch(tmp_path):
-    done = shardwright("launch", "--drop-in", "--nproc", 2, "--engine", "fsdp", ACCELERATE, tmp_path)
+    (tmp_path / "job.yaml").write_text("distributed_type: FSDP\nnum_processes: 2\nsame_network: true")
+    done = shardwright("launch", "--drop-in", "--config", tmp_path / "job.yaml", ACCELERATE, tmp_path)
+    assert "no effect here: same_network." in done.stderr
     assert "had no effect" not in done.stderr
     for report in assert_trained(tmp_path):
         assert (report["class"], report["one class"], report["imported for us"]) == ("FSDPNet", True, [])

@@ -22,7 +22,7 @@ from shardwright.distributed.launcher import STOP_SIGNALS, in_slurm_step
 from shardwright.engines import ENGINES
 from shardwright.errors import ShardwrightError
 from shardwright.options import values
-from shardwright.options.config import read_config
+from shardwright.options.config import LAUNCHED_FROM, read_config
 from shardwright.options.reading import Reading
 from shardwright.options.sources import PREFIX
 
@@ -48,7 +48,7 @@ def run(chosen: argparse.Namespace) -> int:
     config = options.get("config") or os.environ.get(f"{PREFIX}CONFIG")
     reading = read_config(config) if config else None
     if config:
-        options["config"] = os.path.abspath(os.path.expanduser(config))
+        options["config"] = os.environ[LAUNCHED_FROM] = os.path.abspath(os.path.expanduser(config))
     of_launcher = reading.launch if reading else {}
     if "gpu_ids" in of_launcher and of_launcher["gpu_ids"].text != "all":
         os.environ.setdefault("CUDA_VISIBLE_DEVICES", of_launcher["gpu_ids"].text.strip("[]").replace("'", ""))

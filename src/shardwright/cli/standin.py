@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from accelerate.data_loader import BatchSamplerShard, DataLoaderShard
 from accelerate.scheduler import AcceleratedScheduler
-from torch.utils.data import BatchSampler, IterableDataset
+from torch.optim import Optimizer
+from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 import shardwright
 from shardwright.cli.patches import around, changed
@@ -38,7 +39,7 @@ class StandIn:
             around(torch.nn.utils, name, self._clip_when_due)
         around(clipping, "clip_by_norm", _norm_or_zero)
 
-        around(shardwright.Accelerator, "prepare_data_loader", self._prepare_loader)
+        around(shardwright.Accelerator, "prepare", self._prepare)
         around(shardwright.Accelerator, "backward", self._backward)
         around(AcceleratedScheduler, "step", self._step_scheduler)
         around(DataLoaderShard, "__len__", self._loader_length)
@@ -54,6 +55,7 @@ class StandIn:
 
         initialize(trainer, *args, **kwargs)
         around(trainer, "train", train)
+        around(trainer, "get_train_dataloader", lambda inner: self._in_turn(inner(), trainer.accelerator))
 
     def _shard(
         self, inner: Any, sharder: BatchSharder, order: Any, position: int, head: list[Any]
@@ -103,12 +105,20 @@ class StandIn:
                     window.micro_step = window.size - 1
         inner(accelerator, *args, **kwargs)
 
-    def _prepare_loader(self, inner: Any, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
-        loader = inner(accelerator, *args, **kwargs)
+    def _prepare(self, inner: Any, accelerator: Any, *objects: Any, **kwargs: Any) -> Any:
+        """As for `prepare`, the loader that trains is the first beside an optimizer. Others get no repeated samples."""
+        results = inner(accelerator, *objects, **kwargs)
+        if len(objects) > 1 and any(isinstance(thing, Optimizer) for thing in objects):
+            self._in_turn(next((thing for thing in results if isinstance(thing, DataLoader)), None), accelerator)
+        return results
+
+    def _in_turn(self, loader: Any, accelerator: Any) -> Any:
         if isinstance(loader, DataLoaderShard) and not isinstance(loader.dataset, IterableDataset):
             batches = loader.base_dataloader.batch_sampler
             if batches is not None and not isinstance(batches, _InTurn):
-                in_turn = _InTurn(batches, self.ranks, 0, accelerator.split_batches, accelerator.even_batches)
+                # A Trainer's batches are always even. DataLoader refuses a plain assignment.
+                even = accelerator.even_batches or self.under_trainer
+                in_turn = _InTurn(batches, self.ranks, accelerator.split_batches, even)
                 vars(loader.base_dataloader)["batch_sampler"] = in_turn
         return loader
 
@@ -121,19 +131,23 @@ class StandIn:
         return inner(loader) if self.under_trainer else -(-inner(loader) // self.ranks)
 
 
-class _InTurn(BatchSamplerShard):
+class _InTurn:
     """The batches that accelerate would give each rank, with the samples that it repeats to make them even."""
 
+    def __init__(self, batches: BatchSampler, ranks: int, split: bool, even: bool) -> None:
+        self.batches, self.ranks, self.split, self.even = batches, ranks, split, even
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.batches, name)
+
     def _shards(self, batches: Any) -> list[BatchSamplerShard]:
-        ranks = self.num_processes
-        return [BatchSamplerShard(batches, ranks, rank, self.split_batches, self.even_batches) for rank in range(ranks)]
+        return [BatchSamplerShard(batches, self.ranks, rank, self.split, self.even) for rank in range(self.ranks)]
 
     def __len__(self) -> int:
-        return sum(map(len, self._shards(self.batch_sampler)))
+        return sum(map(len, self._shards(self.batches)))
 
     def __iter__(self) -> Iterator[list[int]]:
-        drawn = _Drawn(self.batch_sampler)
-        for row in itertools.zip_longest(*self._shards(drawn)):
+        for row in itertools.zip_longest(*self._shards(_Drawn(self.batches))):
             yield from (batch for batch in row if batch is not None)
 
 

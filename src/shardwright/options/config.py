@@ -1,5 +1,6 @@
 """`config=`: tells the three kinds of file apart by their keys, and reads ours."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -7,6 +8,9 @@ from shardwright.options import accelerate, deepspeed
 from shardwright.options.document import Entry, read_document
 from shardwright.options.reading import Reading
 from shardwright.options.schema import NAMES, checked
+
+# `shardwright launch` names here the file from which it has taken the shape of the job.
+LAUNCHED_FROM = "SHARDWRIGHT_LAUNCHED_FROM"
 
 
 def read_config(name: str) -> Reading:
@@ -16,6 +20,9 @@ def read_config(name: str) -> Reading:
     if path.suffix.lower() == ".json":  # where the keys do not decide
         readers = {_read_ours: NAMES, deepspeed.read_deepspeed: deepspeed.KEYS} | readers
     max(readers, key=lambda read: len(document.keys() & readers[read]))(document, reading)
+    if os.environ.get(LAUNCHED_FROM) == str(path):
+        used = {entry.name for entry in reading.launch.values()}
+        reading.idle = [name for name in reading.idle if name not in used]
     return reading
 
 
