@@ -1,6 +1,7 @@
 """accelerate's plugins and handlers, its state, and the five reports through this class."""
 
 import copy
+import json
 from datetime import timedelta
 
 import pytest
@@ -44,6 +45,40 @@ def test_the_deepspeed_plugin(job):
     assert (accelerator.distributed_type, accelerator.mixed_precision) == (DistributedType.DEEPSPEED, "no")
     assert (accelerator.deepspeed_plugin.zero_stage, accelerator.gradient_accumulation_steps) == (3, 2)
     job.assert_weights(trained(job, accelerator, accumulate=2), train_alone(Net, 2, accumulate=2, max_grad_norm=0.05))
+
+
+@on_ranks(2, ["zero2"], ["cpu"], fresh=True)
+def test_the_plugin_that_stands_for_a_config_file_shows_its_numbers(job):
+    zero = {"stage": 2, "offload_optimizer": {"device": "cpu"}}
+    config = job.folder / f"{job.rank}.json"
+    config.write_text(json.dumps({"zero_optimization": zero, "gradient_accumulation_steps": 2, "gradient_clipping": 3}))
+    plugin = sw.Accelerator(config=str(config), cpu=True).state.deepspeed_plugin
+    for shown in (plugin.deepspeed_config, vars(plugin)):
+        assert (shown["gradient_accumulation_steps"], shown["gradient_clipping"]) == (2, 3)
+    assert (plugin.offload_optimizer_device, plugin.offload_param_device) == ("cpu", "none")
+    assert plugin.deepspeed_config["zero_optimization"]["offload_optimizer"]["device"] == "cpu"
+
+
+@on_ranks(1, ["single"], ["cpu"], fresh=True)
+def test_accumulate_beside_accelerates_plugin_is_reported(job):
+    plugin = utils.GradientAccumulationPlugin(num_steps=2)
+    with pytest.warns(UserWarning, match="no effect here: accumulate"):
+        accelerator = sw.Accelerator(gradient_accumulation_plugin=plugin, accumulate=4, **job.options)
+    assert accelerator.gradient_accumulation_steps == 2
+
+
+@on_ranks(2, ["ddp", "zero2"], ["cpu"], fresh=True)
+def test_the_scalers_state_dict_is_torchs(job):
+    stock = torch.amp.GradScaler("cpu", init_scale=8.0, growth_interval=2)
+    accelerator = sw.Accelerator(mixed_precision="fp16", **job.options)
+    accelerator.scaler.load_state_dict(stock.state_dict())
+    trained(job, accelerator)
+    weight = torch.ones((), requires_grad=True)
+    for _ in range(3):
+        stock.scale(weight).backward()
+        stock.step(torch.optim.SGD([weight], 0.1))
+        stock.update()
+    assert accelerator.scaler.is_enabled() and accelerator.scaler.state_dict() == stock.state_dict()
 
 
 @on_ranks(2, fresh=True)

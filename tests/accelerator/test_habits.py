@@ -78,6 +78,32 @@ def test_each_try_of_find_executable_batch_size_starts_with_all_memory_free(job,
     assert held[1:] == [held[first_clean]] * 3, held
 
 
+# fairscale gives the ranks unequal shares, so they would not run out together.
+@on_ranks(2, ["ddp", "fsdp", "zero1", "zero2", "zero3"], env={"SIMGPU_MEMORY_MB": 16}, built=["inside", "outside"])
+def test_find_executable_batch_size_finds_the_largest_that_fits(job, built):
+    utils.memory.should_reduce_batch_size = lambda error: isinstance(error, torch.OutOfMemoryError)  # it reads the text
+    accelerator = sw.Accelerator(**job.options)
+    kept = job.build(Wide) if built == "outside" else None
+
+    def train(batch_size):
+        accelerator.free_memory()
+        model = kept or job.build(Wide)
+        model, opt = accelerator.prepare(model, adamw(model))
+        for _ in range(2):
+            x = torch.ones(256 * batch_size, Wide.width, device=job.device)
+            accelerator.backward(model(x=x, y=x[:, :1]))
+            opt.step()
+            opt.zero_grad()
+        return batch_size
+
+    fits = 0  # going up, no try comes after a failed one
+    with pytest.raises(torch.OutOfMemoryError):
+        while True:
+            fits = train(fits + 2)
+    sizes = iter(range(fits + 6, 0, -2))
+    assert fits > 2 and utils.find_executable_batch_size(train, 2 * fits, lambda: next(sizes))() == fits
+
+
 @on_ranks(2, ["fsdp"], ["cpu"], fresh=True)
 def test_arguments_without_effect_are_reported_once_on_the_main_rank(job):
     with warnings.catch_warnings(record=True) as caught:

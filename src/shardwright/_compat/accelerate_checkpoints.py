@@ -9,6 +9,7 @@ from torch import nn
 
 from shardwright._compat.probes import require
 
+GOOD_STEPS = "_growth_tracker"  # in the state dict of a `GradScaler`
 _LISTS = ("_models", "_optimizers", "_schedulers", "_dataloaders", "_custom_objects")
 _HOOK_TABLES = ("_save_model_state_pre_hook", "_load_model_state_pre_hook")
 
@@ -40,7 +41,7 @@ def registry_of(accelerator: Any) -> Registry:
 
 def good_steps_in(scaler_state: Mapping[str, Any]) -> int:
     """Returns the steps since the loss scale last changed, from the state dict of a `GradScaler`."""
-    return scaler_state["_growth_tracker"]
+    return scaler_state[GOOD_STEPS]
 
 
 def check() -> None:

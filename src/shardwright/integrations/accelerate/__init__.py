@@ -9,13 +9,13 @@ from shardwright.distributed.world import world_on, world_size
 from shardwright.engines import DDP
 from shardwright.integrations.accelerate import state
 from shardwright.integrations.accelerate.meetings import Meetings
-from shardwright.integrations.accelerate.settings import TRANSLATED, deepspeed_plugin, translate
+from shardwright.integrations.accelerate.scaler import SCHEDULE, LossScaler
+from shardwright.integrations.accelerate.settings import TRANSLATED, deepspeed_plugin, report_idle, translate
 from shardwright.integrations.accelerate.stepping import AUTOCAST, Stepping
 from shardwright.integrations.accelerate.storing import Storing
 from shardwright.options import resolve
 from shardwright.options.schema import BUILDS_SECTIONS, require_known
 from shardwright.plugins import hide_broken_plugin
-from shardwright.step.scaler import Scaler
 from shardwright.versions import warn_if_untested
 
 hide_broken_plugin()
@@ -59,14 +59,15 @@ class Accelerator(Stepping, Storing):
             plain["gradient_accumulation_steps"] = options.accumulate
         with state.plain_start(self._world):
             super().__init__(**plain)
+        is_overruled = options.accumulate not in (1, self.gradient_accumulation_steps)
+        report_idle("an Accelerator with a gradient_accumulation_plugin", {"accumulate": is_overruled})
         self._settings["accumulate"] = 1  # windows are accelerate's
-        state.publish(self.state, options, options.engine, self._world, *self._plugins)
+        state.publish(self, options, options.engine, self._world, *self._plugins)
         self.native_amp = options.precision in AUTOCAST
         if options.precision == "fp16":
-            self.scaler = Scaler()
+            self.scaler = LossScaler()
             if handler := self.scaler_handler:
-                names = ("growth_factor", "backoff_factor", "growth_interval")
-                vars(self.scaler).update({name: getattr(handler, name) for name in names}, scale=handler.init_scale)
+                vars(self.scaler).update({name: getattr(handler, name) for name in SCHEDULE}, scale=handler.init_scale)
 
     @property
     def deepspeed_config(self) -> dict[str, Any]:

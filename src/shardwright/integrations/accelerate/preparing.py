@@ -17,12 +17,13 @@ from shardwright.engines import DDP
 from shardwright.engines.base import param_info_of
 from shardwright.engines.boundary import engine_of
 from shardwright.errors import ShardwrightError
-from shardwright.integrations.accelerate import dummies, state
+from shardwright.integrations.accelerate import dummies, epochs, state
 from shardwright.integrations.accelerate.meetings import Meetings
 from shardwright.integrations.accelerate.settings import report_idle
 from shardwright.options import Options
 from shardwright.pipeline import prepare_with
 from shardwright.step import backward
+from shardwright.step.gradients import GradientState
 from shardwright.step.optimizer import stepper_of
 from shardwright.step.scheduler import prepare_scheduler
 from shardwright.transforms.wrappers import unwrap
@@ -134,6 +135,26 @@ class Preparing(accelerate.Accelerator):
         """
         return self.prepare(optimizer, device_placement=[device_placement])
 
+    def prepare_data_loader(
+        self, data_loader: Any, device_placement: Any = None, slice_fn_for_dispatch: Any = None
+    ) -> Any:
+        """Prepares one loader, as accelerate does.
+
+        Args:
+            data_loader: The loader.
+            device_placement: Whether its batches go to the device.
+            slice_fn_for_dispatch: With `dispatch_batches`, the function that cuts a batch into the ranks' shares.
+
+        Returns:
+            accelerate's loader, which yields this rank's share.
+
+        Example:
+            loader = accelerator.prepare_data_loader(loader)
+        """
+        loader = super().prepare_data_loader(data_loader, device_placement, slice_fn_for_dispatch)
+        epochs.meet_before_each_epoch(loader, self)
+        return loader
+
     def prepare_scheduler(self, scheduler: Any) -> Any:
         """Prepares one learning-rate scheduler.
 
@@ -193,11 +214,11 @@ class Preparing(accelerate.Accelerator):
             if stepper.window.scaler and self.scaler:
                 stepper.window.scaler = self.scaler
         if models and settings is self._settings and (engine := engine_of(results[0])):
-            state.publish(self.state, self._options, engine.capabilities.engine, self._world, *self._plugins)
+            state.publish(self, self._options, engine.capabilities.engine, self._world, *self._plugins)
         return results
 
     def free_memory(self, *objects: Any) -> Any:
-        """Forgets all that was prepared, and empties the device's cache.
+        """Forgets all that was prepared, drops the gradients of a failed backward pass, and empties the device's cache.
 
         Args:
             *objects: Further objects to let go of.
@@ -217,7 +238,11 @@ class Preparing(accelerate.Accelerator):
 
 def _let_go_of_failed_step(world: World) -> None:
     """Drops the references that outlive a step which ran out of memory, so that one garbage collection frees it all."""
+    reached = list(backward.running.members) if backward.running else []
     backward.recover()
+    for member in reached:  # the script may keep its model for the next try, whose step would be refused
+        if isinstance(member, GradientState):
+            member.zero_grad(set_to_none=True)
     if world.control.monitor:
         world.control.monitor.drop_frame()
     # The device's autograd thread holds the error, and through it the script's variables, until it takes up other work.

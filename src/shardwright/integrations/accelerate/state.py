@@ -49,9 +49,9 @@ def _replicated(world: World) -> DistributedType:
     return getattr(DistributedType, f"MULTI_{world.device.type.upper()}", DistributedType.MULTI_GPU)
 
 
-def publish(state: Any, options: Options, engine: str, world: World, fsdp: Any, deepspeed: Any) -> None:
+def publish(accelerator: Any, options: Options, engine: str, world: World, fsdp: Any, deepspeed: Any) -> None:
     """Makes `distributed_type`, `mixed_precision` and the plugins tell the truth."""
-    kind = _FAMILIES.get(engine, _replicated(world))
+    state, kind = accelerator.state, _FAMILIES.get(engine, _replicated(world))
     accelerate_state.set_mixed_precision(_PRECISIONS.get(options.precision, "no"))
     accelerate_state.set_shared("distributed_type", kind)
     if engine in _FAMILIES and world.group:  # accelerate's collectives now expect a group, also in one process
@@ -59,7 +59,9 @@ def publish(state: Any, options: Options, engine: str, world: World, fsdp: Any, 
     if kind is DistributedType.FSDP:
         state.fsdp_plugin = fsdp or utils.FullyShardedDataParallelPlugin(fsdp_version=2, reshard_after_forward=True)
     if kind is DistributedType.DEEPSPEED:
-        plugin = state.deepspeed_plugins = deepspeed or utils.DeepSpeedPlugin(zero_stage=options.zero_stage)
+        plugin = state.deepspeed_plugins = deepspeed or _deepspeed_plugin(
+            options, accelerator.gradient_accumulation_steps
+        )
         accelerate_state.mark_selected(plugin)
         for name in _PRECISIONS:
             plugin.deepspeed_config.setdefault(name, {})["enabled"] = options.precision == name
@@ -68,3 +70,19 @@ def publish(state: Any, options: Options, engine: str, world: World, fsdp: Any, 
                 plugin.deepspeed_config.setdefault(name, as_json(options.sections[name].plain))
             else:
                 plugin.deepspeed_config.pop(name, None)
+
+
+def _deepspeed_plugin(options: Options, accumulation_steps: int) -> utils.DeepSpeedPlugin:
+    """Returns a plugin that shows our options, since scripts count their steps and skip their own clipping by it."""
+    plugin = utils.DeepSpeedPlugin(zero_stage=options.zero_stage)
+    step: dict[str, float] = {"gradient_accumulation_steps": accumulation_steps}
+    if options.max_grad_norm is not None:
+        step["gradient_clipping"] = options.max_grad_norm
+    vars(plugin).update(step)
+    plugin.deepspeed_config.update(step)
+    zero = plugin.deepspeed_config["zero_optimization"]
+    for what, is_offloaded in (("optimizer", options.offload is not None), ("param", options.offload == "all")):
+        if is_offloaded:
+            setattr(plugin, f"offload_{what}_device", "cpu")
+            zero.setdefault(f"offload_{what}", {})["device"] = "cpu"
+    return plugin
