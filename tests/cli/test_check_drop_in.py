@@ -60,6 +60,16 @@ def test_sharded_weights_that_the_main_rank_saves_alone(tmp_path):
     assert status == 1 and ddp.split() == ["ddp", "equal"] and "refused" in fsdp
 
 
+def test_a_script_that_draws_noise_is_still_run_up_to_its_saves(tmp_path):
+    script = ACCELERATE.replace("model(**batch)", "model(**batch) * torch.rand(())")
+    script = script.replace("project_config=project", "").replace(
+        "accelerator.save_state()", "if accelerator.is_main_process: accelerator.save_state(sys.argv[1])"
+    )
+    status, (_, ddp, fsdp, *_) = check(tmp_path, script, "--drop-in", "--engines", "ddp,fsdp")
+    assert status == 1 and "inconclusive  at step 1," in ddp
+    assert "refused" in fsdp and "save_state()" in fsdp
+
+
 def test_without_the_flag_it_is_told_to_add_it(tmp_path):
     status, (row,) = check(tmp_path, ACCELERATE)
     assert status == 2 and "Add --drop-in" in row

@@ -93,7 +93,7 @@ def run(chosen: argparse.Namespace) -> int:
             job["shared"] = asdict(sharing.devices)
             print(f"{f'{ranks} ranks':<20}share {devices.count} × {devices.type} {sharing.describe()}")
         verdicts, notes = [], [*oracle["doubts"], *oracle["notes"]]
-        job |= {"steps": oracle["steps"], "reads_size": oracle["reads_size"]}
+        job |= {"steps": oracle["steps"], "reads_size": oracle["reads_size"], "has_doubts": bool(oracle["doubts"])}
         for capabilities in map(_NAMED.__getitem__, names):
             print(f"{capabilities.label:<20}", end="", flush=True)
             settings = {"engine": capabilities.engine, "stage": capabilities.stage}

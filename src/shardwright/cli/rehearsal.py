@@ -44,6 +44,7 @@ class Rehearsal:
 
     The run in one process is the *oracle*: it saves the parameters after each step, and later runs compare with them.
     Those go on until another step would begin, so that what the script does after the last one is seen to return.
+    A difference ends them early, unless the oracle has doubts: it then proves nothing, while a later refusal would.
     """
 
     def __init__(self, folder: Path) -> None:
@@ -52,6 +53,7 @@ class Rehearsal:
         self.outputs = Outputs(folder / "saved")
         self.reads_size = False  # the script has asked its Accelerator for the number of ranks
         self.steps = 0  # real ones, of all optimizers
+        self.difference = ""  # the first, in a run that has gone on past it
         self.devices: dict[str, Any] | None = None  # the accelerators, if the script steps on one
         self.start: dict[Any, torch.Tensor] = {}
         self.noisy: dict[Any, torch.Tensor] = {}
@@ -79,7 +81,8 @@ class Rehearsal:
         if self.is_oracle:
             self.end("equal")
         if not self.has_compared_all:
-            self.end("differs", f"the script ended after {self.steps} steps, and took more in one process")
+            ended = f"the script ended after {self.steps} steps, and took more in one process"
+            self.end("differs", self.difference or ended)
         self.record("equal")  # and exits as the script would, so that a rank which waits for this one is told
 
     def patch(self) -> None:
@@ -118,6 +121,8 @@ class Rehearsal:
             "reads_size": self.reads_size,
             **{k: sorted(v) for k, v in self.remarks.items()},
         }
+        if verdict == "equal" and self.difference:  # it stays in that file, which counts only if no rank fails later
+            result |= {"verdict": "differs", "detail": self.difference}
         if world_rank() == 0 or verdict == "refused":
             draft = self.folder / f"draft-{world_rank()}"
             draft.write_text(json.dumps(result))
@@ -196,7 +201,9 @@ class Rehearsal:
             moved, expected = torch.load(file, weights_only=True)
             difference = _first_difference(infos, values, moved, expected, _TOLERANCE[exact])
         if difference := current_world().control.broadcast(difference):
-            self.end("differs", f"at step {self.steps}, {difference}")
+            self.difference = self.difference or f"at step {self.steps}, {difference}"
+            if not self.job["has_doubts"]:
+                self.end("differs", self.difference)
         if self.is_oracle and self.has_compared_all:
             self.end("equal")
         return result
