@@ -96,6 +96,16 @@ def test_the_other_pairings(job):
 
 
 @on_ranks(1, ["zero2"], ["cpu"], fresh=True)
+def test_a_script_that_keeps_its_own_is_told_what_deepspeed_would_have_built(job):
+    accelerator, model = accelerator_with(job, {"scheduler": DECAY}), job.build(Net)
+    opt = sgd(model)
+    with pytest.warns(UserWarning, match="own scheduler, WarmupDecayLR, which warms up along a logarithm"):
+        model, opt, schedule = accelerator.prepare(model, opt, torch.optim.lr_scheduler.ConstantLR(opt, 1.0))
+    run(job, accelerator, model, opt, schedule, range(3))
+    job.assert_weights(model, train_alone(Net, 1, accumulate=2))
+
+
+@on_ranks(1, ["zero2"], ["cpu"], fresh=True)
 def test_adam_is_the_variant_that_deepspeed_would_build(job):
     for name, params, kind, decay in [
         ("Adam", {}, torch.optim.AdamW, 0),
