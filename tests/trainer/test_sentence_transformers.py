@@ -80,3 +80,14 @@ def test_batches_that_do_not_divide_among_the_ranks_do_not_hang(job):
     with warnings_of(job, "5 batches do not divide among 2 ranks"):
         ours.train()
     assert sw.gather([ours.state.global_step]) == [4, 4]
+
+
+@on_ranks(2, ["ddp", "fsdp", "zero3"], method=["save_pretrained", "save"])
+def test_every_rank_saves_the_trained_model_itself(job, method):
+    from sentence_transformers import SentenceTransformer
+
+    ours, stock = embedder(job, max_steps=1).assert_trains_as_stock()
+    getattr(ours.model, method)(str(job.folder / "final"))
+    sw.world().barrier()
+    assert "# tensor([[" in (job.folder / "final/README.md").read_text()  # the card shows what the model computes
+    assert_close(SentenceTransformer(str(job.folder / "final"), device="cpu").state_dict(), stock.model.state_dict())

@@ -35,6 +35,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.nested import is_dtensor, local_tensor
 from shardwright.paths import display_path
 from shardwright.planning.tensor_info import TensorInfo
+from shardwright.step.unsharded import unsharded
 from shardwright.transforms.override import Override
 
 _METHODS = ("save_pretrained", "save_lora_adapter")
@@ -46,6 +47,10 @@ def guard_saving(engine: Engine) -> None:
     if engine.capabilities.one_process:
         return
     for module in engine.module.modules():
+        if _is_embedder(module):
+            if engine.capabilities.shards_params and not isinstance(vars(module).get("save"), _SaveEmbedder):
+                _SaveEmbedder(module, "save")
+            continue
         for name in _METHODS:
             if inspect.isfunction(inspect.getattr_static(type(module), name, None)):
                 # A script's own method may well make calls that need every rank, and on whole weights it can.
@@ -56,6 +61,26 @@ def guard_saving(engine: Engine) -> None:
 
 def _is_from_library(module: nn.Module, name: str) -> bool:
     return getattr(type(module), name).__module__.partition(".")[0] in _LIBRARIES
+
+
+def _is_embedder(module: nn.Module) -> bool:
+    """Whether it is a whole model of sentence-transformers, whose `save_pretrained` calls its `save`."""
+    method = getattr(type(module), "save_pretrained", None)
+    return getattr(method, "__module__", "").partition(".")[0] == "sentence_transformers"
+
+
+class _SaveEmbedder(Override):
+    """sentence-transformers runs the model itself to write its card, so it needs whole weights and not a stand-in."""
+
+    def __call__(self, path: Any, *args: Any, **kwargs: Any) -> None:
+        if path is None or not holds_shards(self.module):
+            return self.__wrapped__(path, *args, **kwargs)
+        control, place = current_world().control, "save_pretrained()"
+        require_all_ranks(control, place, "Call it on every rank, or on one inside `with sw.unsharded(model):`.")
+        paths = control.gather(place, os.path.abspath(path))
+        with control.propagating_errors(place), unsharded(self.module, "cpu"):
+            if paths.index(paths[control.rank]) == control.rank:
+                self.__wrapped__(path, *args, **kwargs)
 
 
 class _Save(Override):
