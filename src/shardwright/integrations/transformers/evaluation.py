@@ -52,21 +52,31 @@ def _with_exact_tail(trainer: Any, loader: Any) -> Iterator[Any]:
     if not _is_regular(batches, shard.batch_size, len(loader.dataset)):
         yield loader
         return
-    start = len(loader.dataset) // (shard.batch_size * ranks) * ranks
-    full = [batch for batch in batches[start:] if len(batch) == shard.batch_size]
+    rows = _rows_of_a_rank(shard)
+    batches = [batch[first : first + rows] for batch in batches for first in range(0, len(batch), rows)]
+    start = len(loader.dataset) // (rows * ranks) * ranks
+    full = [batch for batch in batches[start:] if len(batch) == rows]
     steps = [step for step in (full, batches[start + len(full) :]) if step]
     filled = [batch for step in steps for batch in step + [step[0]] * (ranks - len(step))]
     try:
-        with patched(shard, batch_sampler=batches[:start] + filled, batch_size=None, even_batches=False):
+        with (
+            patched(shard, batch_sampler=batches[:start] + filled, batch_size=None),
+            patched(shard, even_batches=False, split_batches=False),
+            patched(trainer.args, per_device_eval_batch_size=rows),  # by which Trainer weights a rank's loss
+        ):
             yield _Loader(trainer, loader, steps)
     finally:
         trainer.accelerator.tail_step = None
 
 
 def _has_tail(loader: Any, shard: Any) -> bool:
-    if not isinstance(shard, BatchSamplerShard) or shard.split_batches or shard.drop_last or not shard.batch_size:
+    if not isinstance(shard, BatchSamplerShard) or shard.drop_last or not shard.batch_size:
         return False
-    return shard.num_processes > 1 and len(loader.dataset) % (shard.batch_size * shard.num_processes) > 0
+    return shard.num_processes > 1 and len(loader.dataset) % (_rows_of_a_rank(shard) * shard.num_processes) > 0
+
+
+def _rows_of_a_rank(shard: Any) -> int:
+    return shard.batch_size // shard.num_processes if shard.split_batches else shard.batch_size
 
 
 def _is_regular(batches: list[Batch], size: int, samples: int) -> bool:
