@@ -99,8 +99,10 @@ def translate(arguments: TrainingArguments, settings: Mapping[str, Any]) -> tupl
 
 def finds_unused(arguments: TrainingArguments, options: Options, trainers_choice: bool) -> bool:
     """Whether `find_unused` is on by default. Where the argument is not given, Trainer's choice holds for DDP alone."""
-    is_wanted = arguments.ddp_find_unused_parameters or (trainers_choice and options.engine == DDP.engine)
-    return is_wanted and all("find_unused" in each.supported_options for each in engines_for(options))
+    engines = engines_for(options)
+    only_replicates = not any(each.shards_optimizer or each.one_process for each in engines)
+    is_wanted = arguments.ddp_find_unused_parameters or (trainers_choice and only_replicates)
+    return is_wanted and all("find_unused" in each.supported_options for each in engines)
 
 
 def engines_for(options: Options) -> list[Capabilities]:
@@ -187,7 +189,7 @@ def _refuse_unsupported(arguments: TrainingArguments) -> None:
 
 def _refuse_full_eval(arguments: TrainingArguments, options: Options) -> None:
     for name in ("fp16_full_eval", "bf16_full_eval"):
-        if getattr(arguments, name) and options.engine != "auto" and may_shard_weights(options):
+        if getattr(arguments, name) and all(each.shards_params for each in engines_for(options)):
             raise ShardwrightError(
                 f"{name} casts the model for evaluation, and sharded weights cannot be cast.",
                 f"Remove it. With {name.removesuffix('_full_eval')}=True, evaluation computes in 16 bits too.",
