@@ -12,7 +12,7 @@ import shardwright as sw
 from harness import on_ranks, refusal
 from shardwright.engines.boundary import engine_of
 from zoo import real
-from zoo.trainers import arguments, causal, is_sharded, texts, warnings_of
+from zoo.trainers import Pair, arguments, causal, is_sharded, texts, warnings_of
 
 transformers = pytest.importorskip("transformers")
 AUTO = dict.fromkeys("train_batch_size train_micro_batch_size_per_gpu gradient_accumulation_steps".split(), "auto")

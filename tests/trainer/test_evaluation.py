@@ -20,13 +20,14 @@ def assert_same_metrics(found, expected):
     assert {key: found[key] for key in exact} == pytest.approx(exact, abs=1e-5)
 
 
-@on_ranks(2, ["ddp", "fsdp", "zero3"])
-def test_sets_of_any_length(job):
+@on_ranks(2, ["ddp", "fsdp", "zero3"], split_batches=[False, True])
+def test_sets_of_any_length(job, split_batches):
     pair = causal(job, keywords=lambda: {"compute_metrics": counting})
     sets = [texts(count, seed=count) for count in (1, 2, 3, 4, 5, 6, 7)]
     with pair.stock() as stock:
         expected = [stock.predict(samples) for samples in sets]
-    ours = pair.ours()
+    split = {"accelerator_config": {"split_batches": True}, "per_device_eval_batch_size": STEP}
+    ours = pair.ours(**split) if split_batches else pair.ours()
     for samples, wanted in zip(sets, expected, strict=True):
         found = ours.predict(samples)
         assert found.metrics["test_samples"] == len(samples)
@@ -64,14 +65,15 @@ def test_a_mean_over_samples_on_four_ranks_with_workers_and_metrics_by_batch(job
 @on_ranks(2, ["ddp", "fsdp", "zero3"])
 def test_seq2seq_generates_during_and_after_training(job):
     def make(cls, args):
-        data = {"train_dataset": texts(16), "eval_dataset": texts(5, seed=1)}
+        # T5 takes the mean of each rank's tokens, which is that of all tokens if the ranks have equally many.
+        rows = [{**row, "labels": row["input_ids"]} for row in texts(16)]
+        data = {"train_dataset": rows, "eval_dataset": texts(5, seed=1)}
         return cls(real.t5(), args, **data, compute_metrics=lambda p: {"tokens": float(p.predictions.clip(0).sum())})
 
     generation = {"predict_with_generate": True, "generation_max_length": 5, "eval_strategy": "steps", "eval_steps": 2}
     generation["per_device_eval_batch_size"] = 2
     pair = Pair(job, transformers.Seq2SeqTrainer, make, transformers.Seq2SeqTrainingArguments, **generation)
-    # T5 takes the mean of each micro-batch, so one process must see the same ones.
-    with pair.stock(per_device_train_batch_size=STEP // job.size, gradient_accumulation_steps=job.size) as stock:
+    with pair.stock() as stock:
         stock.train()
         expected = stock.predict(texts(3, seed=2), num_beams=2)
     ours = pair.ours()

@@ -41,6 +41,21 @@ def test_evaluating_first_and_training_twice(job):
     pair.assert_same(ours, stock)
 
 
+@on_ranks(2, ["ddp", "fsdp", "zero3"], loss=["the model's", "compute_loss_func"])
+def test_a_classifiers_mean_loss_does_not_grow_with_the_ranks(job, loss):
+    def cross_entropy(outputs, labels, num_items_in_batch):
+        return torch.nn.functional.cross_entropy(outputs.logits, labels)
+
+    def make(cls, args):
+        rows = [{"input_ids": row["input_ids"], "labels": row["input_ids"][0] % 2} for row in texts(16)]
+        model = transformers.LlamaForSequenceClassification(transformers.LlamaConfig(**real.TEXT))
+        own = cross_entropy if loss == "compute_loss_func" else None
+        return cls(model, args, train_dataset=rows, eval_dataset=rows[:8], compute_loss_func=own)
+
+    pair = Pair(job, transformers.Trainer, make, gradient_accumulation_steps=2, eval_strategy="steps", max_steps=2)
+    pair.assert_trains_as_stock(keys=("loss", "grad_norm", "eval_loss"))
+
+
 class Weighted(transformers.Trainer):
     def __init__(self, *args, penalty=0.5, **kwargs):
         super().__init__(*args, **kwargs)

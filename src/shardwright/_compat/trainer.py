@@ -17,6 +17,7 @@ from shardwright._compat.probes import require
 
 MOVE_MODEL = "_move_model_to_device"
 COUNT_ITEMS = "_get_num_items_in_batch"
+LEARNING_RATE = "_get_learning_rate"
 WRITE_MODEL = "_save"
 SAVE_CHECKPOINT = "_save_checkpoint"
 SAVE_OPTIMIZER = "_save_optimizer_and_scheduler"
@@ -33,6 +34,7 @@ HAS_MIXED_GRADS = "_has_mixed_mesh_grads"
 _METHODS = {
     MOVE_MODEL: (("model", "device"), "__init__"),
     COUNT_ITEMS: (("batch_samples", "device"), "prediction_step"),
+    LEARNING_RATE: ((), "_run_epoch"),
     WRITE_MODEL: (("output_dir", "state_dict"), "save_model"),
     SAVE_CHECKPOINT: (("model", "trial"), "_maybe_log_save_evaluate"),
     SAVE_OPTIMIZER: (("output_dir",), SAVE_CHECKPOINT),

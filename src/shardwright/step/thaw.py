@@ -76,12 +76,18 @@ def refuse_frozen(optimizer: Optimizer) -> None:
 
 def require_thawable(optimizer: Optimizer) -> None:
     for param in awaiting_thaw(optimizer):
-        if info := param_info_of(param):
-            engine, precision = info.engine, info.engine.options.precision
-            if info.spec.is_sharded and not engine.capabilities.uses_dtensors:
-                raise _refusal(optimizer, param, f"and {engine.capabilities.spelled} cannot take that back")
-            if param_dtype(info.dtype, trains=True, precision=precision, target=info.dtype) != info.dtype:
-                raise _refusal(optimizer, param, f"and kept in {dtype_text(info.dtype)} with no fp32 master")
+        if (info := param_info_of(param)) and (reason := why_it_stays_frozen(info)):
+            raise _refusal(optimizer, param, reason)
+
+
+def why_it_stays_frozen(info: ParamInfo) -> str | None:
+    """Returns the end of a sentence if a parameter that was prepared frozen cannot come to train."""
+    engine, precision = info.engine, info.engine.options.precision
+    if info.spec.is_sharded and not engine.capabilities.uses_dtensors:
+        return f"and {engine.capabilities.spelled} cannot take that back"
+    if param_dtype(info.dtype, trains=True, precision=precision, target=info.dtype) != info.dtype:
+        return f"and kept in {dtype_text(info.dtype)} with no fp32 master"
+    return None
 
 
 def _refusal(optimizer: Optimizer, param: torch.Tensor, consequence: str) -> ShardwrightError:
@@ -101,11 +107,19 @@ def thaw_normalized(optimizer: Optimizer) -> None:
 
 def thaw(optimizer: Optimizer) -> None:
     """Thaws the parameters of models that were prepared earlier. All ranks call it."""
-    unsharded: list[ParamInfo] = []
+    infos = []
     for param in awaiting_thaw(optimizer):
         info = param_info_of(param)
         assert info is not None
         _unfreeze(param)
+        infos.append(info)
+    start_training(infos)
+
+
+def start_training(infos: list[ParamInfo]) -> None:
+    """Has the engines synchronize parameters that were prepared frozen. All ranks call it."""
+    unsharded: list[ParamInfo] = []
+    for info in infos:
         if info.spec.is_sharded or info.engine.capabilities.one_process:
             info.tensor.requires_grad_(True)
             info.trains = True

@@ -8,10 +8,13 @@
 | `sections` | a DeepSpeed config's optimizer and scheduler |
 | `models` | undoes what `from_pretrained` did for another engine or device |
 | `setup` | the constructor, and where the model waits until it is prepared |
+| `stages` | a model that an earlier trainer has prepared |
+| `losses` | a loss keeps the scale that it has in one process |
 | `evaluation` | each sample counts once |
 | `references` | what TRL does with a reference model outside its loss |
 | `embedders` | sentence-transformers' losses and evaluators |
 | `saving`, `resuming` | `save_model` and `checkpoint-N` |
+| `trained` | `state_dict()` after training |
 """
 
 from typing import Any, TypeVar

@@ -21,6 +21,7 @@ from shardwright._compat.patching import patched
 from shardwright.engines import DDP
 from shardwright.engines.boundary import engine_of
 from shardwright.integrations.accelerate import Accelerator
+from shardwright.integrations.transformers import stages
 from shardwright.integrations.transformers.arguments import LEFT_TO_TRAINER, may_shard_weights
 from shardwright.integrations.transformers.models import make_plain, own_class
 from shardwright.options import Options
@@ -61,6 +62,7 @@ class TrainerAccelerator(Accelerator):
     def __init__(self, options: Options, settings: Mapping[str, Any], defaults: Mapping[str, Any], **kwargs: Any):
         job = {"device": options.device, "timeout": options.timeout, "precision": options.precision}
         super().__init__(**kwargs, **job, **_REPLICATED, **LEFT_TO_TRAINER)
+        self.options = options
         self.sections = options.sections  # of a DeepSpeed config, which the trainer builds
         self._options = replace(self._options)  # a copy has none, so the parent does not warn that they are unused
         self.restore_state = private.remember_states()
@@ -76,6 +78,10 @@ class TrainerAccelerator(Accelerator):
         """Sends models and optimizers through the pipeline, and leaves the rest to the parent class."""
         things = [thing.optimizer if isinstance(thing, AcceleratedOptimizer) else thing for thing in args]
         ours = [thing for thing in things if isinstance(thing, (nn.Module, Optimizer))]
+        if any(isinstance(thing, Optimizer) for thing in ours):
+            for engine in filter(None, (engine_of(thing) for thing in ours if isinstance(thing, nn.Module))):
+                stages.require_same_options(engine, self.options, self.defaults)
+                stages.follow_unfreezing(engine.module)
         prepared = dict(zip(map(id, ours), self._through_pipeline(ours, self.settings), strict=True))
         results = []
         for thing, placement in zip(things, device_placement or [None] * len(things), strict=True):
@@ -106,6 +112,7 @@ class TrainerAccelerator(Accelerator):
             return []
         for thing in things:
             if isinstance(thing, nn.Module):
+                stages.require_no_prepared_part(thing)
                 make_plain(thing, self.device)
         *results, _ = prepare_with([*things, None], settings, self.defaults)
         known = accelerate_state.models_of(self)

@@ -40,6 +40,13 @@ def create_scheduler(trainer: Any, inner: Method, /, num_training_steps: int, *a
     return trainer.lr_scheduler
 
 
+def learning_rate(trainer: Any, inner: Method) -> float:
+    """DeepSpeed's schedulers know their last rate only once they have stepped, and do not store it in a checkpoint."""
+    if any(kind.__module__.startswith("deepspeed.") for kind in type(trainer.lr_scheduler).__mro__):
+        return float(trainer.optimizer.param_groups[0]["lr"])
+    return inner()
+
+
 def leave_given_ones(trainer: Any) -> None:
     """Says so if the script has passed `optimizers=`, which win over the config."""
     for key, given in (("optimizer", trainer.optimizer), ("scheduler", trainer.lr_scheduler)):

@@ -15,7 +15,17 @@ from transformers import Trainer
 
 from shardwright._compat import trainer as private
 from shardwright._compat.trl import PRECOMPUTE_REFERENCE
-from shardwright.integrations.transformers import embedders, evaluation, references, resuming, saving, sections, setup
+from shardwright.integrations.transformers import (
+    embedders,
+    evaluation,
+    losses,
+    references,
+    resuming,
+    saving,
+    sections,
+    setup,
+    trained,
+)
 
 Wrapper = Callable[..., Any]
 
@@ -25,8 +35,11 @@ _AROUND_TRAINER: dict[str, Wrapper] = {
     private.MOVE_MODEL: setup.move_model,
     private.HAS_MIXED_GRADS: lambda *_: False,  # our accelerator finds the norm wherever the gradients are
     "add_callback": references.add_callback,
+    "train": trained.train,
+    "compute_loss": losses.compute_loss,
     "evaluation_loop": evaluation.evaluation_loop,
     private.COUNT_ITEMS: evaluation.count_items,
+    private.LEARNING_RATE: sections.learning_rate,
     "save_model": saving.save_shards,
     private.SAVE_CHECKPOINT: saving.save_checkpoint,
     private.SAVE_OPTIMIZER: saving.save_optimizer,
