@@ -83,3 +83,14 @@ def test_a_trainer_script_whose_last_save_only_ddp_lets_the_main_rank_make_alone
     status, (first, ddp, fsdp) = check(tmp_path, script, "--drop-in", "--engines", "ddp,fsdp")
     assert status == 1 and "2 steps" in first and ddp.split() == ["ddp", "equal"]
     assert "refused" in fsdp and "save_model" in fsdp
+
+
+def test_a_trainer_script_whose_loss_ignores_the_count_of_labels(tmp_path):
+    pytest.importorskip("transformers")
+    script = (ROOT / "tests/scripts/stock_trainer.py").read_text()
+    script = script.replace("LlamaForCausalLM", "LlamaForSequenceClassification")
+    script = script.replace("vocab_size=16", "vocab_size=16, pad_token_id=0")
+    script = script.replace("row.masked_fill(torch.arange(8) <= n % 6, -100)", "n % 2")
+    script = script.replace("num_train_epochs=1", "num_train_epochs=1, max_grad_norm=0.0")
+    status, (_, ddp, *_) = check(tmp_path, script, "--drop-in", "--engines", "ddp")
+    assert status == 0 and ddp.split() == ["ddp", "equal"]

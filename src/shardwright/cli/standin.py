@@ -14,6 +14,7 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 import shardwright
 from shardwright.cli.patches import around, changed
 from shardwright.data.sharder import BatchSharder, LocalBatch
+from shardwright.imports import after_import
 from shardwright.step import clipping
 from shardwright.step.window import Window
 
@@ -43,6 +44,7 @@ class StandIn:
         around(shardwright.Accelerator, "backward", self._backward)
         around(AcceleratedScheduler, "step", self._step_scheduler)
         around(DataLoaderShard, "__len__", self._loader_length)
+        after_import("transformers.trainer", lambda module: around(module.Trainer, "compute_loss", self._compute_loss))
         self._take_over_windows()
 
     def start_trainer(self, initialize: Any, trainer: Any, *args: Any, **kwargs: Any) -> None:
@@ -56,6 +58,21 @@ class StandIn:
         initialize(trainer, *args, **kwargs)
         around(trainer, "train", train)
         around(trainer, "get_train_dataloader", lambda inner: self._in_turn(inner(), trainer.accelerator))
+
+    def _compute_loss(
+        self,
+        inner: Any,
+        trainer: Any,
+        model: Any,
+        inputs: Any,
+        return_outputs: bool = False,
+        num_items_in_batch: Any = None,
+    ) -> Any:
+        """Trainer sums the micro-batches of a loss that ignores the count, where the ranks take their mean."""
+        if num_items_in_batch is None or not (self.under_trainer and model.training):
+            return inner(trainer, model, inputs, return_outputs, num_items_in_batch)
+        loss, outputs = inner(trainer, model, inputs, True, num_items_in_batch / self.ranks)
+        return (loss / self.ranks, outputs) if return_outputs else loss / self.ranks
 
     def _shard(
         self, inner: Any, sharder: BatchSharder, order: Any, position: int, head: list[Any]
