@@ -14,6 +14,7 @@ import shardwright as sw
 from harness import ALL, adamw, batches_for, on_ranks, refusal, run_on_ranks, sgd
 from harness.programs import ROOT
 from shardwright import cli
+from shardwright.options.schema import NAMES
 from zoo import plain, real
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -80,7 +81,7 @@ def test_the_links_lead_somewhere(page):
 
 
 def test_every_option_and_name_is_listed_and_every_message_is_ours():
-    assert [row["option"].strip("`") for row in rows("options.md", "## Options\n")] == list(sw.options.schema.NAMES)
+    assert [row["option"].strip("`") for row in rows("options.md", "## Options\n")] == list(NAMES)
     assert sorted(re.match(r"`(\w+)", row["name"])[1] for row in rows("options.md", "## Public")) == sorted(sw.__all__)
     source = "".join(file.read_text() for file in ROOT.glob("src/**/*.py"))
     assert [row for row in rows("errors.md", "## Our") if row["message"].split("`")[1] not in source] == []
