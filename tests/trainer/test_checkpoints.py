@@ -178,3 +178,16 @@ def test_what_cannot_be_resumed_exactly_is_said(job):
         pair.ours("resumed").train(str(folder))
     with refusal("is not a finished checkpoint"):
         pair.ours("resumed").train(str(job.folder))
+
+
+@on_ranks(2, ["ddp", "fsdp", "zero3"])
+def test_a_best_model_that_is_stored_under_other_keys_is_loaded_whole(job):
+    def metrics():
+        scores = iter([0.1, 0.9, 0.2, 0.3])
+        return {"compute_metrics": lambda _: {"score": next(scores)}}
+
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "score", "eval_strategy": "steps"}
+    ours = causal(job, real.eager_mixtral, keywords=metrics, **best, save_strategy="steps", save_steps=1).ours()
+    ours.train()
+    stored = transformers.AutoModelForCausalLM.from_pretrained(job.folder / "ours/checkpoint-2")
+    assert_close(job.weights(ours.model), stored.state_dict())
