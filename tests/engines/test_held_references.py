@@ -176,3 +176,10 @@ def test_safetensors_writes_the_values_behind_each_address(job):
     for state in (model.state_dict(), dict(model.named_parameters())):
         save_file(state, file)
         assert_close(load_file(file), job.build_alone(Scaled).state_dict(), 0)
+
+
+@on_ranks(2, ["fsdp"], ["cpu"])
+def test_two_weights_never_show_one_address(job):
+    model = job.prepare(job.build(lambda: nn.Sequential(*(nn.Linear(4, 4) for _ in range(20)))))
+    for tensors in (list(model.state_dict().values()), list(model.parameters())):
+        assert len({tensor.storage().data_ptr() for tensor in tensors}) == 40

@@ -39,13 +39,13 @@ def run_on_full_tensors(function: Function, name: str, args: Args, kwargs: Kwarg
         return array
     result = function(*full_args, **full_kwargs)
     call.keep_edits(name, getattr(function, "__module__", None))
-    if name == "data_ptr" and call.sources and isinstance(args[0], ShardedTensor):
+    if name in ("data_ptr", "storage") and call.sources and isinstance(args[0], ShardedTensor):
         _keep_alive(args[0], call.sources[0][1])
     return map_tensors(result, call.result)
 
 
 def _keep_alive(tensor: ShardedTensor, source: Source) -> None:
-    """Keeps the copy whose address was asked for, as safetensors does to write it."""
+    """Keeps the copy whose address was asked for, as safetensors does to find tied weights and to write them."""
     if (weight := weight_of(tensor)) and weight.param is tensor:
         weight.keep_until_next_use(source)
     else:
