@@ -4,22 +4,11 @@ import warnings
 
 import pytest
 import torch
-from torch import nn
 
 import shardwright as sw
 from harness import assert_close, on_ranks
 from zoo import plain, real
 from zoo.trainers import warnings_of
-
-
-class Llava(plain.Captioner):
-    def __init__(self):
-        super().__init__()
-        self.vision_tower[0].half()
-        self.projector = nn.Linear(6, 6)
-
-    def forward(self, x, y):
-        return {"loss": super().forward(self.projector(x), y)}
 
 
 def train(model, opt, folder, resume=None):
@@ -41,14 +30,14 @@ def test_the_tower_is_cured_and_trainers_own_checkpoints_resume_with_galore(job)
         return model, real.galore(model)
 
     with pytest.raises(RuntimeError, match="dtype"):
-        train(*start(job.build(Llava)), job.folder)
-    alone = job.build(Llava)
+        train(*start(job.build(plain.Llava)), job.folder)
+    alone = job.build(plain.Llava)
     alone.vision_tower[0].float()
     expected = train(*start(alone), job.folder / "alone")
-    assert_close(train(*sw.normalize(*start(job.build(Llava))), job.folder), expected)
+    assert_close(train(*sw.normalize(*start(job.build(plain.Llava))), job.folder), expected)
     with torch.serialization.safe_globals([GaLoreProjector]):
         assert_close(
-            train(*sw.normalize(*start(job.build(Llava))), job.folder, str(job.folder / "checkpoint-2")), expected
+            train(*sw.normalize(*start(job.build(plain.Llava))), job.folder, str(job.folder / "checkpoint-2")), expected
         )
 
 
@@ -61,7 +50,7 @@ def test_on_a_device_strays_and_galores_projector_follow(job):
     transformers.TrainingArguments.device = property(lambda arguments: arguments._setup_devices and job.device)
 
     def start():
-        model = job.build(Llava)
+        model = job.build(plain.Llava)
         model.stem.to(job.device)
         return model, real.galore(model)
 
@@ -75,8 +64,8 @@ def test_on_a_device_strays_and_galores_projector_follow(job):
 @on_ranks(1, ["single"], ["cpu"], fresh=True, env={"SHARDWRIGHT_ENGINE": "fsdp"})
 def test_an_engine_that_nothing_will_use_is_warned_of(job):
     with warnings_of(job, "engine='fsdp' was asked for", "sw.trainer(Trainer)"):
-        sw.normalize(job.build(Llava))
+        sw.normalize(job.build(plain.Llava))
     sw.trainer(pytest.importorskip("transformers").Trainer)
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        sw.normalize(job.build(Llava))
+        sw.normalize(job.build(plain.Llava))

@@ -12,20 +12,10 @@ from zoo.trainers import Pair, causal, is_sharded
 transformers = pytest.importorskip("transformers")
 
 
-class Llava(plain.Captioner):
-    def __init__(self):
-        super().__init__()
-        self.vision_tower[0].half()
-        self.projector = nn.Linear(6, 6)
-
-    def forward(self, x, y):
-        return {"loss": super().forward(self.projector(x), y)}
-
-
 @on_ranks(2, ["fsdp", "ddp", "zero3"], first=["train", "evaluate"])
 def test_a_hidden_fp16_tower_and_a_stray_projector(job, first):
     def make(cls, args):
-        model = Llava()
+        model = plain.Llava()
         if cls is transformers.Trainer:
             model.vision_tower[0].float()
         else:
@@ -81,7 +71,7 @@ def test_dpo_with_lora_beside_a_vendor_plugin_without_its_hardware(broken_habana
     assert all(torch.count_nonzero(value) for value in weights.values())  # half of them start at zero
 
 
-class Forgetful(Llava):
+class Forgetful(plain.Llava):
     def __init__(self, container=list):
         super().__init__()
         self.vision_tower[0].float()

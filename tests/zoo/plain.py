@@ -72,6 +72,18 @@ class Captioner(Net):
         return self.encode(self.vision_tower[0](x))
 
 
+class Llava(Captioner):
+    """With an fp16 tower and a projector, and the output that Trainer takes."""
+
+    def __init__(self):
+        super().__init__()
+        self.vision_tower[0].half()
+        self.projector = nn.Linear(6, 6)
+
+    def forward(self, x, y):
+        return {"loss": super().forward(self.projector(x), y)}
+
+
 @dataclasses.dataclass
 class Record:
     layer: nn.Module

@@ -14,7 +14,7 @@ from accelerate import Accelerator, DistributedType, utils
 from accelerate.optimizer import AcceleratedOptimizer
 from accelerate.state import AcceleratorState, PartialState
 
-from shardwright._compat.probes import require
+from shardwright._compat.probes import names_used_by, require
 
 _PREPARED = ("_models", "_optimizers", "_schedulers", "_dataloaders")
 
@@ -105,10 +105,6 @@ def states_set_aside() -> Iterator[None]:
             state.update(contents)
 
 
-def _names_used_by(function: Any) -> tuple[str, ...]:
-    return function.__code__.co_names
-
-
 def check() -> None:
     with states_set_aside():
         restart(
@@ -134,6 +130,6 @@ def check() -> None:
     require(optimizer.step_was_skipped, "an optimizer's step_was_skipped is its _is_overflow")
     mark_selected(plugin)
     require(plugin.selected, "_set_selected selects a DeepSpeed plugin")
-    require(set(_PREPARED) <= set(_names_used_by(Accelerator.free_memory)), f"an Accelerator keeps {_PREPARED}")
+    require(set(_PREPARED) <= set(names_used_by(Accelerator.free_memory)), f"an Accelerator keeps {_PREPARED}")
     marks = Accelerator.prepare_scheduler.__code__.co_consts
     require("_is_accelerate_prepared" in marks, "an Accelerator knows what it has prepared by _is_accelerate_prepared")

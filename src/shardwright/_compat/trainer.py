@@ -13,7 +13,7 @@ from accelerate.state import AcceleratorState, PartialState
 from torch import nn
 from transformers import Trainer, TrainingArguments
 
-from shardwright._compat.probes import require
+from shardwright._compat.probes import names_used_by, require
 
 MOVE_MODEL = "_move_model_to_device"
 COUNT_ITEMS = "_get_num_items_in_batch"
@@ -94,20 +94,16 @@ def remember_states() -> Callable[[], None]:
     return restore
 
 
-def _names_used_by(function: Any) -> tuple[str, ...]:
-    return inspect.unwrap(function).__code__.co_names
-
-
 def check() -> None:
     for name, (parameters, caller) in _METHODS.items():
         require(hasattr(Trainer, name) and hasattr(Trainer, caller), f"Trainer has {name} and {caller}")
         found = tuple(inspect.signature(getattr(Trainer, name)).parameters)[1:]
         require(found[: len(parameters)] == parameters, f"Trainer.{name} takes {parameters}")
-        require(name in _names_used_by(getattr(Trainer, caller)), f"Trainer.{caller} calls {name}")
-    require("_created_lr_scheduler" in _names_used_by(Trainer.create_scheduler), "Trainer notes its own scheduler")
-    builds = _names_used_by(Trainer.create_accelerator_and_postprocess)
+        require(name in names_used_by(getattr(Trainer, caller)), f"Trainer.{caller} calls {name}")
+    require("_created_lr_scheduler" in names_used_by(Trainer.create_scheduler), "Trainer notes its own scheduler")
+    builds = names_used_by(Trainer.create_accelerator_and_postprocess)
     require("Accelerator" in builds, "Trainer builds its accelerator from the global name Accelerator")
     devices = inspect.getattr_static(TrainingArguments, "_setup_devices", None)
     require(isinstance(devices, cached_property), "TrainingArguments keeps its device in _setup_devices")
     n_gpu = inspect.getattr_static(TrainingArguments, "n_gpu").fget
-    require("_n_gpu" in _names_used_by(n_gpu), "TrainingArguments keeps its device count in _n_gpu")
+    require("_n_gpu" in names_used_by(n_gpu), "TrainingArguments keeps its device count in _n_gpu")

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from shardwright._compat.probes import require, require_attributes
+from shardwright._compat.probes import names_used_by, require, require_attributes
 
 # The preference trainers run the model in this method, from their constructor. It takes the dataset first.
 PRECOMPUTE_REFERENCE = "_precompute_ref_logps"
@@ -26,5 +26,5 @@ def check() -> None:
 
     require_attributes(DPOTrainer, PRECOMPUTE_REFERENCE)
     require_attributes(Dataset, "_get_cache_file_path")
-    names = getattr(DPOTrainer, PRECOMPUTE_REFERENCE).__code__.co_names
+    names = names_used_by(getattr(DPOTrainer, PRECOMPUTE_REFERENCE))
     require("_get_cache_file_path" in names, "TRL keeps the reference's log-probabilities in a dataset's cache file")

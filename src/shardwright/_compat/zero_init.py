@@ -3,12 +3,11 @@
 `zero.Init` keeps each parameter object. It empties the data, and adds attributes and methods that reach the shards.
 """
 
-import inspect
 from typing import TypeVar
 
 from torch import nn
 
-from shardwright._compat.probes import require
+from shardwright._compat.probes import names_used_by, require
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -29,5 +28,5 @@ def make_whole(model: Model) -> Model:
 def check() -> None:
     from deepspeed.runtime.zero import Init
 
-    convert = inspect.unwrap(Init._convert_to_deepspeed_param).__code__
-    require({"ds_id", "ds_tensor"} <= set(convert.co_names), "zero.Init marks its parameters with ds_id")
+    names = names_used_by(Init._convert_to_deepspeed_param)
+    require({"ds_id", "ds_tensor"} <= set(names), "zero.Init marks its parameters with ds_id")

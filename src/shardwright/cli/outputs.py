@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 import shardwright
-from shardwright.cli.patches import around, change_argument, changed
+from shardwright._compat.patching import patched
+from shardwright.cli.patches import around, change_argument
 
 
 class Outputs:
@@ -47,7 +48,7 @@ class Outputs:
     def _save_state(self, save_state: Any, accelerator: Any, *args: Any, **kwargs: Any) -> Any:
         """Automatic checkpoint naming writes to the project's folder, and deletes there."""
         project = accelerator.project_configuration
-        with changed(project, project_dir=self.moved(project.project_dir)):
+        with patched(project, project_dir=self.moved(project.project_dir)):
             return save_state(accelerator, *args, **kwargs)
 
     def start_trainer(

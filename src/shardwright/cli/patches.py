@@ -1,8 +1,7 @@
-"""Changes functions and objects of the libraries in the process that runs the script."""
+"""Changes functions of the libraries in the process that runs the script."""
 
 import functools
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 
@@ -23,14 +22,3 @@ def change_argument(owner: Any, name: str, keyword: str, position: int, change: 
         return inner(*args, **kwargs)
 
     around(owner, name, call)
-
-
-@contextmanager
-def changed(thing: object, **attributes: object) -> Iterator[None]:
-    """Gives an object these attributes for the block."""
-    before = {name: getattr(thing, name) for name in attributes}
-    vars(thing).update(attributes)
-    try:
-        yield
-    finally:
-        vars(thing).update(before)

@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 import shardwright
-from shardwright.cli.patches import around, changed
+from shardwright._compat.patching import patched
+from shardwright.cli.patches import around
 from shardwright.data.sharder import BatchSharder, LocalBatch
 from shardwright.imports import after_import
 from shardwright.step import clipping
@@ -52,7 +53,7 @@ class StandIn:
 
         def train(inner: Any, *args: Any, **kwargs: Any) -> Any:
             steps = trainer.args.gradient_accumulation_steps * self.ranks
-            with changed(self, under_trainer=True), changed(trainer.args, gradient_accumulation_steps=steps):
+            with patched(self, under_trainer=True), patched(trainer.args, gradient_accumulation_steps=steps):
                 return inner(*args, **kwargs)
 
         initialize(trainer, *args, **kwargs)

@@ -18,12 +18,13 @@ from torch.utils.data import DataLoader
 from shardwright._compat import accelerate_state
 from shardwright._compat import trainer as private
 from shardwright._compat.patching import patched
+from shardwright.checkpoint.stand_in import own_class
 from shardwright.engines import DDP
 from shardwright.engines.boundary import engine_of
 from shardwright.integrations.accelerate import Accelerator
 from shardwright.integrations.transformers import stages
 from shardwright.integrations.transformers.arguments import LEFT_TO_TRAINER, may_shard_weights
-from shardwright.integrations.transformers.models import make_plain, own_class
+from shardwright.integrations.transformers.models import make_plain
 from shardwright.options import Options
 from shardwright.options.reading import warn_once
 from shardwright.pipeline import prepare_with

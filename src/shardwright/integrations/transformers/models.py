@@ -1,22 +1,15 @@
 """Undoes what `from_pretrained` did to a model for another engine or device than ours."""
 
 import importlib
-from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import FSDPModule
 from transformers import PreTrainedModel
 from transformers.integrations import deepspeed
 
 from shardwright._compat.zero_init import make_whole
 from shardwright.engines.boundary import engine_of
 from shardwright.options.reading import warn_once
-
-
-def own_class(model: nn.Module) -> Any:
-    """Returns the class that the model had before FSDP gave it one of its own."""
-    return next(base for base in type(model).__mro__ if not issubclass(base, FSDPModule))
 
 
 def load_models_whole() -> None:

@@ -19,12 +19,13 @@ from shardwright.checkpoint.codec import find_class, package_of
 from shardwright.checkpoint.folder import MANIFEST
 from shardwright.checkpoint.load import load
 from shardwright.checkpoint.records import model_tensors
+from shardwright.checkpoint.stand_in import own_class
 from shardwright.distributed import rng
 from shardwright.distributed.world import current_world
+from shardwright.engines.libraries import inherits
 from shardwright.engines.whole.suspension import shadowing
 from shardwright.errors import ShardwrightError
-from shardwright.integrations.transformers.models import own_class
-from shardwright.integrations.transformers.saving import is_peft_model, samples_per_step
+from shardwright.integrations.transformers.saving import samples_per_step
 from shardwright.loading.files import open_weights
 from shardwright.options.reading import warn_once
 
@@ -51,9 +52,10 @@ def load_model_files(trainer: Any, inner: Method, resume_from_checkpoint: str, m
 def _load_files(model: Any, folder: Path, load_as_trainer: Callable[[], None]) -> None:
     """Trainer would pass over the weights that `save_pretrained` renames or splits, such as Mixtral's experts."""
     if isinstance(model, PreTrainedModel) and _has_other_keys(model, folder):
-        stored = own_class(model).from_pretrained(folder, config=copy.deepcopy(model.config))
+        kind: Any = own_class(model)
+        stored = kind.from_pretrained(folder, config=copy.deepcopy(model.config))
         model.load_state_dict(stored.state_dict())
-    elif is_peft_model(model):  # peft would read the file onto the first device, on every rank
+    elif inherits(model, "peft", "PeftModel"):  # peft would read the file onto the first device, on every rank
         with shadowing(model, load_adapter=partial(model.load_adapter, torch_device="cpu")):
             load_as_trainer()
     else:

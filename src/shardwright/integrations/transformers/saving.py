@@ -4,14 +4,12 @@ Such a folder has the model's own files, Trainer's state, and one of our checkpo
 also holds the trained weights, since the model's files may have them under other keys, or lack hidden ones.
 """
 
-import sys
 from collections.abc import Callable
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 from transformers import PreTrainedModel
 from transformers.trainer import SCHEDULER_NAME
 
@@ -22,6 +20,7 @@ from shardwright.checkpoint.state import state_dict
 from shardwright.distributed.attendance import Errand, require_all_ranks
 from shardwright.distributed.world import current_world
 from shardwright.engines.full_tensors import holds_shards
+from shardwright.engines.libraries import inherits
 from shardwright.integrations.transformers.setup import prepare_model
 from shardwright.step.unsharded import unsharded
 
@@ -74,8 +73,8 @@ def save_shards(trainer: Any, inner: Method, output_dir: str | None = None, *arg
         return inner(output_dir, *args, **kwargs)
     folder = trainer.args.output_dir if output_dir is None else output_dir
     write = getattr(trainer, private.WRITE_MODEL)
-    if not (isinstance(model, PreTrainedModel) or is_peft_model(model)):  # Trainer stores its state dict
-        weights = state_dict(model)
+    if not (isinstance(model, PreTrainedModel) or inherits(model, "peft", "PeftModel")):
+        weights = state_dict(model)  # which is what Trainer stores of any other model
         if trainer.args.should_save:
             write(folder, state_dict=weights)
     elif trainer.args.should_save:
@@ -84,11 +83,6 @@ def save_shards(trainer: Any, inner: Method, output_dir: str | None = None, *arg
         model.save_pretrained(folder, is_main_process=False)
     if trainer.args.push_to_hub and not private.is_internal_call(args, kwargs):
         trainer.push_to_hub(commit_message="Model save", revision=trainer.args.hub_revision)
-
-
-def is_peft_model(model: nn.Module) -> bool:
-    peft = sys.modules.get("peft")
-    return peft is not None and isinstance(model, peft.PeftModel)
 
 
 def save_checkpoint(trainer: Any, inner: Method, /, *args: Any, **kwargs: Any) -> None:
