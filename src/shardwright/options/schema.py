@@ -39,7 +39,10 @@ class Options:
         blocks: The classes, class names or paths of the modules that are gathered, checkpointed or compiled as one.
         shard_size: The number of ranks that split one copy of the model, for hybrid sharding. By default, all.
         offload: What is kept in host memory: "optimizer" or "all".
-        activation_checkpointing: Whether each block's activations are recomputed in the backward pass.
+        reshard: After what FSDP frees gathered weights: "forward", "backward" or "step". "auto" goes by `example`.
+        activation_checkpointing: Whether each block's activations are recomputed in the backward pass. With "auto",
+            those of the fewest blocks that make `example` fit.
+        chunked_loss: Whether a language model's output layer and loss run in chunks, so that whole logits never exist.
         compile: Whether each block goes through `torch.compile`.
         sync_batchnorm: Whether batch statistics span all ranks.
         find_unused: Whether some parameters are used only on some steps or ranks.
@@ -66,7 +69,9 @@ class Options:
     blocks: tuple[str | type, ...] | None = _option(None, values.blocks)
     shard_size: int | None = _option(None, values.count)
     offload: str | None = _option(None, values.one_of("optimizer", "all"))
-    activation_checkpointing: bool = _option(False, values.flag)
+    reshard: str = _option("auto", values.one_of("auto", "forward", "backward", "step"))
+    activation_checkpointing: bool | str = _option(False, values.flag_or_auto)
+    chunked_loss: bool = _option(False, values.flag)
     compile: bool = _option(False, values.flag)
     sync_batchnorm: bool = _option(False, values.flag)
     find_unused: bool = _option(False, values.flag)

@@ -66,6 +66,13 @@ def flag(name: str, value: Any) -> bool:
     return _TRUTH[text]
 
 
+def flag_or_auto(name: str, value: Any) -> bool | str:
+    text = str(value).strip().lower()
+    if text != "auto" and text not in _TRUTH:
+        raise _invalid(name, value, "Use True, False or 'auto'.")
+    return _TRUTH.get(text, text)
+
+
 def number(name: str, value: Any) -> float:
     try:
         if not isinstance(value, bool):

@@ -40,6 +40,9 @@ class ModelPlan:
     blocks: tuple[str, ...]  # their FQNs
     adopted: list[TensorInfo]  # hidden parameters that join the optimizer
     frozen: list[TensorInfo]  # hidden parameters that no optimizer of the call holds
+    recomputed: tuple[str, ...] = ()  # the blocks whose activations are computed again in the backward pass
+    # After what each group's gathered weights are freed, by the block's FQN. The root's is empty.
+    reshard: dict[str, str] = field(default_factory=dict)
     keeps_device_map: bool = False
     overlaps: list[Overlap] = field(default_factory=list)  # those that stay in place
     warnings: list[str] = field(default_factory=list)

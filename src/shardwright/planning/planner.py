@@ -115,6 +115,8 @@ def _plan_model(
                 info.requirements = info.requirements or first
     blocks = find_blocks(survey, options)
     plan = ModelPlan(survey=survey, compute=compute, blocks=blocks, adopted=adopted, frozen=frozen)
+    plan.recomputed = blocks if options.activation_checkpointing is True else ()
+    plan.reshard = dict.fromkeys(("", *blocks), "forward" if options.reshard == "auto" else options.reshard)
     overlaps = find_overlaps(tensors)
     plan.overlaps = [each for each in overlaps if each.stays_in_place]
     if parted := [each for each in overlaps if not each.stays_in_place]:
