@@ -15,7 +15,14 @@ import torch
 from benchmarks import report
 
 ROOT = Path(__file__).parents[1]
-GROUPS = ("import", "explain", "scaling", "overhead", "step", "prepare", "host", "checkpoint", "counts")
+# Each of these is a module here, with `measure(run, ranks, tiny)`, which returns plain JSON values, and `tables(found)`,
+# which turns them into Markdown. `run(ranks, "MODULE.FUNCTION", *arguments)` calls a scenario in fresh ranks.
+MODULES = ()
+GROUPS = ("import", "explain", "scaling", "overhead", "step", "prepare", "host", "checkpoint", "counts", *MODULES)
+
+
+def module_of(group):
+    return importlib.import_module(f"benchmarks.{group}")
 
 
 def measure(ranks, name, *arguments):
@@ -36,6 +43,8 @@ def measure_group(group, ranks, tiny):
     devices = torch.accelerator.device_count()
     shapes, small, few, many = (["tiny"], "tiny", 1, 2) if tiny else (["11M", "35M", "110M"], "small", 7, 50)
     ends = dict.fromkeys((shapes[0], shapes[-1]))
+    if group in MODULES:
+        return module_of(group).measure(measure, ranks, tiny)
     if group == "import":
         return measure(1, "imports", few)
     if group == "explain":
@@ -106,7 +115,8 @@ def main():
     if missing := [group for group in GROUPS if group not in results]:
         print(f"The tables also need --only {' '.join(missing)}", file=sys.stderr)
         sys.exit(1 if flags.publish else 0)
-    text = report.tables(results)
+    own = [module_of(group).tables(results[group]) for group in MODULES if results[group]]
+    text = "\n".join([report.tables(results), *own])
     (flags.out / "results.md").write_text(text)
     report.plot(results, (ROOT / "docs" if flags.publish else flags.out) / "performance.png")
     if flags.publish:

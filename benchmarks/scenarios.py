@@ -222,6 +222,8 @@ if __name__ == "__main__":
     logging.disable(logging.WARNING)
     if name.startswith("simulated "):
         importlib.import_module("simgpu")
-    result = globals()[name.split()[-1]](*arguments)
+    module, _, function = name.split()[-1].rpartition(".")
+    scenario = getattr(importlib.import_module(f"benchmarks.{module}"), function) if module else globals()[function]
+    result = scenario(*arguments)
     if sw.world().is_main:
         Path(out).write_text(json.dumps(result))
