@@ -11,7 +11,7 @@ from shardwright.engines.base import Engine
 from shardwright.errors import ShardwrightError
 from shardwright.planning.capabilities import Capabilities
 
-_FIND_UNUSED, _COMM_HOOK, _SHARD_SIZE = "find_unused", "comm_hook", "shard_size"
+_FIND_UNUSED, _COMM_HOOK, _SHARD_SIZE, _RESHARD = "find_unused", "comm_hook", "shard_size", "reshard"
 _OFFLOAD_OPTIMIZER, _OFFLOAD_ALL = "offload='optimizer'", "offload='all'"
 
 SINGLE = Capabilities(
@@ -24,7 +24,7 @@ _FSDP = Capabilities(
     optim_sharding=DimShard,
     shards_gradients=True,
     gathers_by_block=True,
-    supported_options=frozenset({_FIND_UNUSED, _OFFLOAD_OPTIMIZER, _OFFLOAD_ALL, _SHARD_SIZE}),
+    supported_options=frozenset({_FIND_UNUSED, _OFFLOAD_OPTIMIZER, _OFFLOAD_ALL, _SHARD_SIZE, _RESHARD}),
 )
 _FAIRSCALE_1 = Capabilities(
     engine="fairscale",

@@ -9,7 +9,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.options.schema import BUILDS_SECTIONS, CLIPS_BY_DEFAULT, NAMES, Options, checked
 
 PREFIX = "SHARDWRIGHT_"
-_OF_AN_ENGINE = ("zero_stage", "offload", "shard_size", "comm_hook", "blocks", "tuning")
+_OF_AN_ENGINE = ("zero_stage", "offload", "reshard", "shard_size", "comm_hook", "blocks", "tuning")
 _was_resolved = False
 
 

@@ -128,6 +128,7 @@ class Chooser:
             return f"it runs in one process, and there are {self.world.size} ranks"
         asked = {name: getattr(options, name) for name in ("comm_hook", "shard_size", "find_unused")}
         asked[f"offload={options.offload!r}"] = options.offload
+        asked["reshard"] = options.reshard != "auto"
         for name, value in asked.items():
             if value and name not in capabilities.supported_options:
                 return f"it does not support {name}"
