@@ -15,7 +15,7 @@ import torch
 from benchmarks import report
 
 ROOT = Path(__file__).parents[1]
-# Each of these is a module here, with `measure(run, ranks, tiny)`, which returns plain JSON values, and `tables(found)`,
+# Each is a module here, with `measure(run, ranks, tiny)`, which returns plain JSON values, and `tables(found)`,
 # which turns them into Markdown. `run(ranks, "MODULE.FUNCTION", *arguments)` calls a scenario in fresh ranks.
 MODULES = ()
 GROUPS = ("import", "explain", "scaling", "overhead", "step", "prepare", "host", "checkpoint", "counts", *MODULES)
