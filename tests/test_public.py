@@ -31,9 +31,9 @@ SIGNATURES = {
     "world": "device=None, timeout=None",
 }
 OPTIONS = {
-    **dict.fromkeys(["engine", "device", "precision"], "auto"),
+    **dict.fromkeys(["engine", "device", "precision", "reshard"], "auto"),
     **dict.fromkeys("zero_stage max_grad_norm weights blocks shard_size offload comm_hook timeout config".split()),
-    **dict.fromkeys(["activation_checkpointing", "compile", "sync_batchnorm", "find_unused"], False),
+    **dict.fromkeys(["activation_checkpointing", "chunked_loss", "compile", "sync_batchnorm", "find_unused"], False),
     **{"dtypes": {}, "hidden": {}, "fresh": (), "accumulate": 1, "shard_data": True, "audit": True},
 }
 AS_FLAGS = [f"--{name.replace('_', '-')}" for name in OPTIONS]

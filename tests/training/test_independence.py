@@ -197,7 +197,7 @@ def test_a_model_that_keeps_a_loaders_pace_trains_on_it_however_the_two_were_pre
     assert (loader.epoch, second.epoch) == (2, 1)
 
 
-@on_ranks(1, ["single"], ["cpu"])
+@on_ranks(2, ["ddp"], ["cpu"])
 def test_a_deep_copy_of_a_loader_counts_its_own_epochs(job):
     run = Run(job, shuffled())
     copied = copy.deepcopy(run.loaders[0])

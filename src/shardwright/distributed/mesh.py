@@ -68,6 +68,9 @@ class Mesh:
             make_group=partial(_group_of, world, shard_size, "replicate"),
         )
 
+    def __deepcopy__(self, memo: object) -> "Mesh":
+        return self  # a copy of a loader belongs to the same job
+
     @property
     def device_mesh(self) -> DeviceMesh:
         """torch's form of it. With one copy of the model it has the `shard` dimension alone."""

@@ -4,6 +4,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
 from shardwright._compat.modules import (
     buffer_table,
@@ -18,6 +19,7 @@ from shardwright.planning.tensor_info import TensorInfo
 
 HALVES = (torch.float16, torch.bfloat16)
 _CASTABLE = (*HALVES, torch.float32, torch.float64)
+_MATMULS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 _TARGETS = {"bf16": torch.bfloat16, "fp16": torch.float16, "bf16-true": torch.bfloat16, "fp32": torch.float32}
 
 
@@ -83,6 +85,13 @@ def param_dtype(now: torch.dtype, trains: bool, precision: str, target: torch.dt
     if trains and precision != "auto":
         return torch.float32
     return target if now in HALVES else now
+
+
+def is_always_autocast(info: TensorInfo, compute: Compute) -> bool:
+    """Returns whether autocast would narrow the parameter at every use, so that it can be gathered in 16 bits."""
+    if not compute.autocast or info.dtype != torch.float32 or any(key in compute.kept for key in ancestors(info.fqn)):
+        return False
+    return all(type(owner) in _MATMULS or type(owner).__name__ == "Conv1D" for owner, _ in info.owners)
 
 
 def _overrides(survey: Survey, options: Options) -> dict[str, torch.dtype | str]:

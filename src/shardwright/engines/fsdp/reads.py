@@ -16,13 +16,10 @@ from shardwright._compat.modules import parameter_table, replace_parameter_table
 from shardwright.engines.base import Engine, ParamInfo
 from shardwright.engines.fsdp.edits import Edits
 from shardwright.engines.fsdp.groups import Group, Member
-from shardwright.paths import ancestors
-from shardwright.planning.dtypes import Compute
+from shardwright.planning.dtypes import is_always_autocast
 from shardwright.planning.plan import ModelPlan
 
 Reader = Callable[[torch.Tensor], torch.Tensor]  # from the registered parameter to what the attribute gives
-
-_MATMULS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Conv3d)
 
 
 class Reads:
@@ -43,7 +40,7 @@ class Reads:
         for group in groups:
             for member in group.members:
                 info = member.info
-                narrowed = not compiles and _is_always_autocast(info, model.compute)
+                narrowed = not compiles and is_always_autocast(info, model.compute)
                 member.managed.gather_in(model.compute.dtype if narrowed else None)
                 member.managed.wrap_lookup(self._for_fsdp)
                 if any(type(owner).__setattr__ is not nn.Module.__setattr__ for owner, _ in info.owners):
@@ -118,13 +115,6 @@ def _gather(group: Group, info: ParamInfo, with_grad: bool) -> torch.Tensor:
     if not group.is_root:
         group.managed.reshard()
     return value
-
-
-def _is_always_autocast(info: ParamInfo, compute: Compute) -> bool:
-    """Returns whether autocast would narrow the parameter at every use, so that it can be gathered in 16 bits."""
-    if not compute.autocast or info.dtype != torch.float32 or any(key in compute.kept for key in ancestors(info.fqn)):
-        return False
-    return all(type(owner) in _MATMULS or type(owner).__name__ == "Conv1D" for owner, _ in info.owners)
 
 
 class _ReplicatedReader:
