@@ -4,6 +4,7 @@ To add one, give it a row here and its lines in script.py or model.py. oracle.py
 the numbers. An option of `prepare` that changes none needs only the row.
 """
 
+import itertools
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
@@ -66,6 +67,14 @@ HABITS = {
         needs=("sim",),
         engines=("fsdp", *ZERO),
         may_refuse=lambda habits, engine: habits["offload"] == "all" and engine in ("zero1", "zero2"),
+    ),
+    "reshard": Habit("reshard={!r}", ("backward", "step", "step"), option=True, engines=("fsdp",), chance=0.6),
+    "reshard_mix": Habit(
+        "plans reshard for its groups as {} in turn",
+        tuple(itertools.permutations(("forward", "backward", "step"))),
+        needs=("reshard",),
+        engines=("fsdp",),
+        chance=0.2,
     ),
     "sim": Habit("runs on simulated devices", excludes=("fused", "grad_scaler")),
     # Optimizers and schedulers. Without these it is SGD with momentum, at a constant rate.

@@ -8,6 +8,7 @@ import torch
 from torch.utils.data import DataLoader
 
 import shardwright as sw
+from harness.mixes import resharding
 from programs import model as plain
 from programs.habits import HABITS
 
@@ -33,13 +34,14 @@ class Script:
         if self.habits.get("hook") == "before":
             plain.mask_gradient(model)
         loader = DataLoader(plain.samples(program), batch_size=plain.GLOBAL_BATCH // job.size)
-        if "unprepared" in self.habits:
-            self.model, self.loader = job.prepare(model, loader, **options)
-            self.start_optimizer()
-        else:
-            opt = plain.make_optimizer(program, model)
-            objects = model, opt, loader, plain.make_scheduler(program, opt)
-            self.model, self.opt, self.loader, self.scheduler = job.prepare(*objects, **options)
+        with resharding(self.habits.get("reshard_mix")):
+            if "unprepared" in self.habits:
+                self.model, self.loader = job.prepare(model, loader, **options)
+                self.start_optimizer()
+            else:
+                opt = plain.make_optimizer(program, model)
+                objects = model, opt, loader, plain.make_scheduler(program, opt)
+                self.model, self.opt, self.loader, self.scheduler = job.prepare(*objects, **options)
         if self.habits.get("hook") == "after":
             plain.mask_gradient(self.model)
         self.ema = sw.EMA(self.model, plain.EMA_DECAY) if "ema" in self.habits else None

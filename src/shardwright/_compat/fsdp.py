@@ -49,6 +49,13 @@ class Parameter:
         """Has the group's next reduction take this in place of the unsharded parameter's `.grad`."""
         self._param.unsharded_accumulated_grad = gradient
 
+    def keep_memory(self) -> None:
+        """From now on, resharding leaves the unsharded parameter its memory, until `free`."""
+        self._param.free_unsharded_param = lambda: None
+
+    def free(self) -> None:
+        FSDPParam.free_unsharded_param(self._param)
+
     def wrap_lookup(self, wrapper: Wrapper) -> None:
         """Wraps FSDP's read of the module's attribute after `load_state_dict`, where it expects the sharded one."""
         self._param.reset_sharded_param = partial(wrapper, self._param.reset_sharded_param)
@@ -63,12 +70,14 @@ class _Announcing(FSDPParamGroup):
     """A class, since `ParameterGroup.before_unshard` sets and deletes the method on the instance."""
 
     callbacks: list[Callable[[], None]]
+    postpones = False
 
     def unshard(self, *args: Any, **kwargs: Any) -> None:
         if self._all_gather_result is None and not self.is_unsharded:
             for callback in self.callbacks:
                 callback()
-        super().unshard(*args, **kwargs)
+        if not self.postpones:
+            super().unshard(*args, **kwargs)
 
 
 class ParameterGroup:
@@ -98,6 +107,9 @@ class ParameterGroup:
         self._group.unshard()
         self._group.wait_for_unshard()
 
+    def wait_for_unshard(self) -> None:
+        self._group.wait_for_unshard()
+
     def reshard(self) -> None:
         self._group._to_sharded()
 
@@ -116,10 +128,17 @@ class ParameterGroup:
 
     def before_all_gather(self, callback: Callable[[], None]) -> None:
         """Adds a callback before each all-gather that FSDP starts for the group, prefetches included."""
+        self._announcing().callbacks.append(callback)
+
+    def postpone_all_gathers(self) -> None:
+        """Has FSDP start none for the group, and so prefetch none. Whoever wraps the wait for one must gather."""
+        self._announcing().postpones = True
+
+    def _announcing(self) -> _Announcing:
         if not isinstance(self._group, _Announcing):
             self._group.__class__ = _Announcing
             self._group.callbacks = []
-        self._group.callbacks.append(callback)
+        return self._group
 
     def gather_after_current_stream(self) -> None:
         """Has the next all-gather, which runs on streams of its own, wait for the work that is queued so far."""
@@ -195,7 +214,7 @@ def check() -> None:
     _require_use(FSDPParamGroup.post_backward, "fsdp_params", "unsharded_accumulated_grad", "POST_BACKWARD")
     _require_use(vars(FSDPParam)["all_gather_inputs"].fget, "param_dtype")
     _require_use(FSDPParam.to_unsharded, "_unsharded_param", "_setattr_on_modules")
-    _require_use(FSDPParam.to_sharded, "sharded_param", "_setattr_on_modules")
+    _require_use(FSDPParam.to_sharded, "sharded_param", "_setattr_on_modules", "free_unsharded_param")
     _require_use(FSDPParam.reset_sharded_param, "getattr")
     base = torch.empty(2, device="meta")
     require(is_view(base[:1]) and not is_view(base), "a tensor tells whether it is a view")

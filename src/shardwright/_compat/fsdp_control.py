@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.fsdp._fully_shard._fsdp_param_group import FSDPParamGroup
 from torch.distributed.fsdp._fully_shard._fsdp_state import FSDPState
 
-from shardwright._compat.fsdp import ParameterGroup, _require_use
+from shardwright._compat.fsdp import Parameter, ParameterGroup, _require_use
 
 
 def join_all_gather(group: ParameterGroup) -> None:
@@ -23,6 +23,32 @@ def join_all_gather(group: ParameterGroup) -> None:
     inner.wait_for_unshard()
     if not was_unsharded:
         inner._to_sharded()
+
+
+def gather_only(group: ParameterGroup, params: list[Parameter], wait: Callable[[], None]) -> None:
+    """Unshards a group whose other parameters have kept their memory. `wait` is FSDP's own `wait_for_unshard`."""
+    inner = group._group
+    if not params:
+        inner._to_unsharded()
+        return
+    everything, chosen = inner.fsdp_params, [param._param for param in params]
+    inner.fsdp_params = chosen
+    try:
+        FSDPParamGroup.unshard(inner)
+        wait()
+    finally:
+        inner.fsdp_params, inner._all_gather_result = everything, None
+    for param in everything:
+        if param not in chosen:
+            param.to_unsharded()
+
+
+def reduce_and_wait(group: ParameterGroup) -> None:
+    """Reduces the gradients that the group has been given, with no end of a backward pass to wait for them."""
+    with out_of_turn(group) as reduce:
+        reduce()
+        group._group._wait_for_post_backward()
+        reduce()  # with nothing left to reduce, it frees the buffer of the last reduction
 
 
 @contextmanager
@@ -44,4 +70,8 @@ def begin_backward_of(module: nn.Module) -> None:
 
 def check() -> None:
     _require_use(FSDPParamGroup.post_backward, "reshard_after_backward", "_training_state")
+    _require_use(FSDPParamGroup.post_backward, "accumulate_unsharded_grad_if_needed", "_wait_for_post_backward")
+    _require_use(FSDPParamGroup.unshard, "fsdp_params", "_all_gather_result")
+    _require_use(FSDPParamGroup.wait_for_unshard, "fsdp_params", "_to_unsharded")
+    _require_use(FSDPParamGroup._to_unsharded, "fsdp_params", "to_unsharded")
     _require_use(FSDPState._pre_backward, "pre_backward", "_register_root_post_backward_final_callback")

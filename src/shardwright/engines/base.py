@@ -57,6 +57,8 @@ class GradientReports(Protocol):
 
     def reach(self, again: bool) -> None: ...
 
+    def reduce_early(self) -> None: ...
+
     def zero_grad(self, set_to_none: bool) -> bool: ...
 
     def no_sync(self) -> AbstractContextManager[None]: ...
@@ -154,6 +156,10 @@ class Engine:
     def begin_backward(self, sync: bool) -> None:
         """Gets ready for the first gradient of a backward pass. Without `sync`, reducing may be put off."""
 
+    def stop_deferring(self) -> bool:
+        """Reduces what was put off, and has the pass that begins reduce too. Returns False if the engine cannot."""
+        return False
+
     def takes_sparse(self, info: ParamInfo) -> bool:
         """Whether the weight's gradient may be sparse."""
         return self.capabilities.one_process
@@ -179,6 +185,9 @@ class Engine:
 
     def reduce_deferred(self) -> None:
         """Reduces what the last backward pass left, if the engine `defers_reduction`."""
+
+    def forget_deferred(self, indexes: set[int]) -> None:
+        """Drops what these parameters, whose gradients are being cleared, have waiting outside `.grad`."""
 
     def reduce_assigned(self, infos: list[ParamInfo], after_backward: bool) -> None:
         """Reduces or refuses gradients that the script has assigned to `.grad`."""

@@ -1,5 +1,8 @@
 """Notices a script that edits gradients inside an accumulation window, where they are only a partial sum."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 
 from shardwright._compat.tensors import version_of
@@ -24,6 +27,15 @@ class EditDetector:
         """An edit through `.data` shows only `by_value`, which waits for the device."""
         if not self.warned:
             self.versions, self.norm = _versions(infos), _norm(infos) if by_value else None
+
+    @contextmanager
+    def excusing(self, infos: list[ParamInfo]) -> Iterator[None]:
+        """Surrounds a change to the gradients that is the engine's, and not the script's."""
+        was_watching, by_value = self.versions is not None, self.norm is not None
+        self.check(infos)
+        yield
+        if was_watching:
+            self.remember(infos, by_value)
 
     def check(self, infos: list[ParamInfo]) -> None:
         versions, norm = self.versions, self.norm

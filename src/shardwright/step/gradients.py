@@ -6,7 +6,7 @@ micro-batches' true gradients: fp16's loss scale during a backward pass, and 1 /
 
 import weakref
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Protocol, cast
 
 import torch
@@ -54,6 +54,8 @@ class Listener(Protocol):
     def backward_failed(self, failed: BackwardPass) -> None: ...
 
     def notice_idling(self) -> None: ...
+
+    def reducing_early(self) -> AbstractContextManager[None]: ...
 
     def allows_zero_grad(self) -> bool: ...
 
@@ -273,6 +275,7 @@ class GradientState:
         is_scaled = backward.is_scaled() or any(_micro_batches(window) > 1 for window in self.windows)
         if shared := self.hooks.choose_shared(is_scaled):
             leaves_unreduced = engine.defers_reduction and (self.unreduced or not self.sync)
+            leaves_unreduced = leaves_unreduced and not engine.stop_deferring()
             self.hooked = HookedPass(engine, shared, scaling, self.micro_batches_of, leaves_unreduced)
 
     def micro_batches_of(self, info: ParamInfo) -> int:
@@ -380,6 +383,13 @@ class GradientState:
             if gradients := self.engine.gradients(members):
                 multiply_each_(gradients, factor)
 
+    def reduce_early(self) -> None:
+        """Reduces what the engine has put off, since the script uses a gradient inside a window."""
+        with ExitStack() as stack:
+            for window in self.all_windows:
+                stack.enter_context(window.reducing_early())
+            self.engine.reduce_deferred()
+
     def finish(self, infos: list[ParamInfo]) -> None:
         """Makes these gradients the mean over ranks. It may be called again."""
         engine = self.engine
@@ -417,6 +427,7 @@ class GradientState:
         """Forgets gradients that were zeroed or dropped."""
         for window in self.all_windows:
             window.forget_if_superseded()
+        self.engine.forget_deferred(indexes)
         for index in self.grad_scales.keys() & indexes:
             del self.grad_scales[index]
         self.used -= indexes

@@ -55,7 +55,7 @@ def _before_any_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[s
 
     def finish_gradients() -> None:
         for engine in window.members:
-            with engine.editing():  # which frees gathered copies that the step would leave stale
+            with engine.stepping():  # which frees gathered copies that the step would leave stale
                 pass
         window.ready_for_step()
 

@@ -4,6 +4,7 @@ A *micro-step* is one call of `opt.step()`. All but a window's last are *deferre
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from typing import cast
 
 import torch
@@ -154,6 +155,9 @@ class Window:
         elif all(state.sync for state, _ in states):
             # Already now, so that the script's own clipping and logging see the gradients that the step will use.
             self.average(loss_weight is not None)
+
+    def reducing_early(self) -> AbstractContextManager[None]:
+        return self.edits.excusing(self.params)
 
     def backward_failed(self, failed: BackwardPass) -> None:
         self.unstepped = failed

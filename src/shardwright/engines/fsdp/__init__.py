@@ -16,13 +16,14 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.experimental import implicit_replication
 
 from shardwright._compat import fsdp, fsdp_control
-from shardwright._compat.dtensor import dtensor_like
+from shardwright._compat.dtensor import dtensor_like, shard_of
 from shardwright._compat.module_calls import CALL
 from shardwright._compat.modules import parameter_table
 from shardwright.distributed.sharding import DimShard
 from shardwright.engines.base import Engine, ParamInfo, register_alias
 from shardwright.engines.collective_order import CollectiveOrder, pass_kind
 from shardwright.engines.fsdp import former
+from shardwright.engines.fsdp.deferral import Deferral
 from shardwright.engines.fsdp.groups import Group
 from shardwright.engines.fsdp.loop import Loop
 from shardwright.engines.fsdp.quantized import serve_four_bit_weights
@@ -53,10 +54,16 @@ class Fsdp(Engine):
         self._shard_on_meta(model, root)
         self._register_dtensors(staged)
         self.root = fsdp.Root(root)
-        self.groups = [Group(self, group, is_root=group is self.root.own_group) for group in self.root.groups]
+        self.deferral = Deferral(self)
+        self.groups = [
+            Group(self, group, is_root=group is self.root.own_group, reshard=model.reshard, deferral=self.deferral)
+            for group in self.root.groups
+        ]
+        self.kept = [group.kept for group in self.groups if group.kept]
+        self.defers_reduction = bool(self.deferral.groups)
         self.root_group = next((group for group in self.groups if group.is_root), None)
         self.loop = Loop(self, self.groups, self.replicated)
-        self.edits = self.loop.edits
+        self.edits, self.deferral.after_reduction = self.loop.edits, self.loop.note_writes
         self.reads = Reads(self, model, self.groups, self.replicated, self.edits)
         gathered = [module for module in self.module.modules() if isinstance(module, FSDPModule)]
         self.side_entries = SideEntries(self, gathered, fsdp_control.begin_backward_of)
@@ -205,6 +212,8 @@ class Fsdp(Engine):
             self.turns.method = name
         self.edits.method, self.reads.in_model_call = name, True
         self.reads.register_root(unsharded=True)
+        for kept in self.kept:
+            kept.call_has_grad = name != "generate" and torch.is_grad_enabled()
 
     @torch.compiler.disable
     def _keep_edits(self) -> None:
@@ -216,6 +225,8 @@ class Fsdp(Engine):
         self.reads.in_model_call = False
         self.edits.forget_copies()
         self.reads.register_root(unsharded=False)
+        for kept in self.kept:
+            kept.call_has_grad = False
 
     def _outliving_release(self, output: Any) -> Any:
         """Copies the outputs that are views of the root's unsharded parameters, whose memory is about to be freed."""
@@ -229,6 +240,14 @@ class Fsdp(Engine):
         if self.turns:
             self.turns.meet(BEGIN_BACKWARD)
 
+    def begin_backward(self, sync: bool) -> None:
+        self.deferral.is_on = self.defers_reduction and not sync
+
+    def stop_deferring(self) -> bool:
+        self.deferral.is_on = False
+        self.deferral.reduce()
+        return True
+
     def end_backward(self, sync: bool, arrived: set[int]) -> None:
         # Gradients may come after their block was reduced, or with no block's hook to see them.
         if any(group.has_gradients() for group in self.groups):
@@ -236,6 +255,9 @@ class Fsdp(Engine):
         if self.turns:
             self.turns.meet(END_BACKWARD)
             self.root.finish_backward()  # which waits for the reductions that this rank has served
+        if self.deferral.is_on:
+            self.deferral.end_pass()
+            self.deferral.is_on = False
         plain_params = self.replicated.values()
         gradients = [torch.zeros_like(plain) if plain.grad is None else plain.grad for plain in plain_params]
         average(gradients, self.mesh)
@@ -259,8 +281,12 @@ class Fsdp(Engine):
         self.root.abandon_forward()
         self.root.finish_backward()
         self._reshard()
+        for kept in self.kept:
+            if not kept.until_step:
+                kept.drop_all()
 
     def abandon_backward(self, arrived: set[int]) -> None:
+        self.deferral.is_on = False
         self.abandon_forward()
         self.loop.drop_gradients()
         for plain in self.replicated.values():
@@ -275,8 +301,23 @@ class Fsdp(Engine):
 
     # The step, and state
 
+    def reduce_deferred(self) -> None:
+        self.deferral.reduce()
+
+    def forget_deferred(self, indexes: set[int]) -> None:
+        self.deferral.forget(self.params[index] for index in indexes)
+
+    def gradient(self, info: ParamInfo) -> torch.Tensor | None:
+        """Leaves out what has not been reduced yet, where a script's `to_local()` would reduce it."""
+        gradient = info.tensor.grad
+        return shard_of(gradient).detach() if isinstance(gradient, DTensor) else gradient
+
+    def gradients(self, infos: Iterable[ParamInfo]) -> list[torch.Tensor]:
+        infos, sums = list(infos), self.deferral.sums
+        return super().gradients(infos) + [sums[info] for info in infos if info in sums]
+
     def release(self) -> None:
-        """Frees the unsharded parameters. Afterwards the shards may be written."""
+        """Reshards every group. Those that keep their gathered weights go on doing so."""
         self._keep_edits()
         self._reshard()
         self.wait_for_uploads()
@@ -284,6 +325,9 @@ class Fsdp(Engine):
     @contextmanager
     def stepping(self) -> Iterator[None]:
         self.release()
+        self.deferral.reduce()  # for a method of the optimizer that is called inside a window
+        for kept in self.kept:
+            kept.drop_for_step()
         # The optimizer may also hold plain tensors, of another model or of none.
         with implicit_replication(), self.loop.stock_dtensors():
             yield
@@ -297,6 +341,8 @@ class Fsdp(Engine):
     @contextmanager
     def editing(self) -> Iterator[None]:
         self.release()
+        for kept in self.kept:
+            kept.drop_all()
         try:
             yield
         finally:

@@ -108,10 +108,16 @@ def _reshape_in_place(function: Function, name: str, args: Args, kwargs: Kwargs)
 
 
 def _access_gradient(function: Function, tensor: torch.Tensor, *values: torch.Tensor | None) -> Any:
+    is_replacing = function.__name__ != "__get__"
+    if is_replacing and values and isinstance(values[0], ShardedTensor):
+        tensors.read_shard(values[0])  # an alias of the gradient must not lose what is still to be reduced
     if isinstance(tensor, ShardedTensor) and values and not isinstance(values[0], (DTensor, type(None))):
         shard = tensor.shard_layout.mean_shard(values[0].expand(tensor.shape))
         values = (dtensor_like(tensor, shard.to(tensor.device)),)
     with subclasses_disabled():
+        weight = weight_of(tensor) if is_replacing and isinstance(tensor, ShardedTensor) else None
+        if weight and weight.param is tensor:
+            weight.before_gradient_is_replaced()
         gradient = function(tensor, *values)
     if isinstance(tensor, ShardedTensor) and type(gradient) is DTensor:
         return tensors.adopt(gradient, tensor.shard_layout)

@@ -46,8 +46,11 @@ class Edits:
         try:
             if group.managed.is_unsharded():
                 self.keep_group(group)
-        finally:
+        except BaseException:
             reshard()
+            group.forget_gathered(group.unsharded)  # a refused edit must not live on in a kept copy
+            raise
+        reshard()
 
     def watch_copy(self, group: Group, info: ParamInfo, copy: torch.Tensor) -> None:
         if copy is not group.unsharded[info]:
@@ -107,7 +110,10 @@ class Edits:
         method, unsharded = "forward" if self.method == CALL else self.method, group.unsharded[info]
         if unsharded.dtype != info.dtype:
             raise lost_edit(method, info, "FSDP gathers it in 16 bits")
-        if edited.numel() and not edited.untyped_storage().nbytes():
+        is_resharded = edited is unsharded and not group.managed.is_unsharded()  # even if its memory was kept
+        if is_resharded or (edited.numel() and not edited.untyped_storage().nbytes()):
+            if is_resharded:
+                group.forget_gathered([info])
             raise lost_edit(method, info, "FSDP has freed that copy already")
         mesh, path = self.engine.mesh, display_path(info.path)
         if mesh.job.size > 1:
@@ -115,5 +121,7 @@ class Edits:
             if low != high:
                 raise ShardwrightError(f"model.{method}() edits {path} differently on different ranks.", _EVERY_RANK)
         self.write(info, edited)
-        if group.managed.is_unsharded() and edited is not unsharded:
+        if not group.managed.is_unsharded():
+            group.forget_gathered([info])
+        elif edited is not unsharded:
             self.overwrite(group, info, edited)

@@ -4,6 +4,7 @@ The gradient of a *shard* is the mean over the ranks, as `.grad` is. The gradien
 since each rank has used it in its own loss. So the backward of a gather averages.
 """
 
+import weakref
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +30,7 @@ class Layout:
     mesh: Mesh
     path: str
     writes: int = 0  # grows whenever one of those tensors may have changed
+    deferring_weight: "weakref.ref[Any] | None" = None  # the parameter's `Weight`, if its reduction may be put off
 
     def wait_for_all_ranks(self, action: str) -> None:
         """A collective does not say what it is for, so one that a rank starts alone would pair with another."""

@@ -42,6 +42,7 @@ class Loop:
 
     def __init__(self, engine: Engine, groups: list[Group], replicated: dict[ParamInfo, torch.Tensor]) -> None:
         self.engine = engine
+        self.keeping = [group for group in groups if group.kept]
         self.edits = Edits(engine, groups, self._write_for_model)
         self.weights = {
             member.info: LoopWeight(self, member.info, group)
@@ -70,6 +71,10 @@ class Loop:
     @torch.compiler.disable
     def confirm_edits(self) -> None:
         """Checks that all ranks have made the loop's edits. A series of edits that has passed once is not checked."""
+        for group in self.keeping:
+            if group.kept and not group.managed.is_in_use() and (outdated := group.kept.outdated()):
+                group.forget_gathered(outdated)
+                self.edited.update(info.index for info in outdated)
         if not self.edited:
             return
         edited, self.edited = self.edited, Counter[int]()
@@ -101,8 +106,11 @@ class Loop:
 
     @contextmanager
     def stock_dtensors(self) -> Iterator[None]:
-        """Makes the parameters and their gradients ordinary DTensors, on which an optimizer is quickest."""
-        params = [weight.param for weight in self.weights.values()]
+        """Makes the parameters and their gradients ordinary DTensors, on which an optimizer is quickest.
+
+        Frozen weights that stay gathered are left as they are, so that a write to one is seen.
+        """
+        params = [weight.param for weight in self.weights.values() if not weight.is_kept()]
         for param in params:
             param.__class__ = DTensor  # type: ignore[assignment]
             if type(gradient := param.grad) is ShardedTensor:
@@ -184,6 +192,8 @@ class LoopWeight:
         self.loop, self.info, self.group, self.replicated = loop, info, group, replicated
         self.param = adopt(info.tensor, Layout(info.spec, loop.engine.mesh, display_path(info.path)))
         self.param.weight_ref = weakref.ref(self)
+        if group and group.deferral:
+            self.param.shard_layout.deferring_weight = self.param.weight_ref
         self.aliases: weakref.WeakValueDictionary[int, ShardedTensor] = weakref.WeakValueDictionary()
         self.accumulator: torch.autograd.graph.Node | None = None
 
@@ -217,9 +227,20 @@ class LoopWeight:
         loop.edited[self.info.index] += 1
         if group.managed.is_in_use() and group.managed.is_unsharded():
             loop.edits.overwrite(group, self.info, Source(self.param).full)
-        elif group.managed.is_unsharded():
-            group.managed.reshard()
+        else:
+            group.forget_gathered([self.info])
         group.managed.gather_after_current_stream()
+
+    def is_kept(self) -> bool:
+        return self.group is not None and self.group.kept is not None and self.info in self.group.kept
+
+    def before_gradient_use(self, shard: torch.Tensor) -> None:
+        if self.group and self.group.deferral:
+            self.group.deferral.before_use(self.info, self.param.shard_layout, shard)
+
+    def before_gradient_is_replaced(self) -> None:
+        if self.group and self.group.deferral:
+            self.group.deferral.forget([self.info])
 
     def leaves(self) -> list[torch.Tensor]:
         """Returns the tensors to which autograd gives this parameter's gradient."""

@@ -50,6 +50,10 @@ class Weight(Protocol):
 
     def add_shard_gradient(self, gradient: torch.Tensor) -> None: ...
 
+    def before_gradient_use(self, shard: torch.Tensor) -> None: ...
+
+    def before_gradient_is_replaced(self) -> None: ...
+
 
 class _Dispatched:
     """Sends every torch function to `dispatch`, which `dispatch.py` sets."""
@@ -76,6 +80,10 @@ class ShardedTensor(DTensor):
 
     def full_tensor(self, *, grad_placements: Any = None) -> torch.Tensor:
         return full_of(self, Source(self).full if self.shard_layout.spec.is_sharded else None)
+
+    def to_local(self, **settings: Any) -> torch.Tensor:
+        _complete_if_gradient(self)
+        return super().to_local(**settings)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         twin = like(self, read_shard(self).clone())
@@ -185,7 +193,15 @@ def read_shard(tensor: ShardedTensor) -> torch.Tensor:
     """Returns this rank's shard, outside autograd."""
     if weight := weight_of(tensor):
         weight.before_read()
+    else:
+        _complete_if_gradient(tensor)
     return real_data(shard_of(tensor))
+
+
+def _complete_if_gradient(tensor: ShardedTensor) -> None:
+    """Reduces what a gradient lacks, where its parameter's group puts that off."""
+    if (reference := tensor.shard_layout.deferring_weight) and (weight := reference()):
+        weight.before_gradient_use(shard_of(tensor))
 
 
 def local_of(tensor: ShardedTensor) -> torch.Tensor:

@@ -76,12 +76,15 @@ class Turns:
             if hasattr(type(module), "generate"):  # between two tokens, the ranks ask each other who has finished
                 module.register_forward_hook(self._after_token)
 
-    def before_gather(self, group: Served) -> None:
+    def before_gather(self, group: Served, communicates: bool = True) -> None:
+        """A group that has been kept needs no collective, but counts as used."""
         if in_backward():
-            self._wait_for(_wish(_GATHER_FOR_BACKWARD, _FIELD - self.remaining[group], self.numbers[group]))
+            wish = _wish(_GATHER_FOR_BACKWARD, _FIELD - self.remaining[group], self.numbers[group])
         else:
             self.gathered.append(group)
-            self._wait_for(_wish(_GATHER, self.remaining[group], self.numbers[group]))
+            wish = _wish(_GATHER, self.remaining[group], self.numbers[group])
+        if communicates:
+            self._wait_for(wish)
 
     def before_reduction(self, group: Served) -> None:
         self._wait_for(_wish(_REDUCE, _FIELD - self.remaining[group], self.numbers[group]))

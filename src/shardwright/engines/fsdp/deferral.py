@@ -1,0 +1,83 @@
+"""Puts off the reduction of gradients until a step is due, for the groups with `reshard="step"`.
+
+Meanwhile each rank *sums* its own full gradients, in the dtype of the master weights. A parameter for which any rank
+may have a sum is *owed*, and that is the same on all ranks. Its `.grad` is a shard that lacks what is owed, so a
+script that uses the values of one has everything reduced first.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Protocol
+
+import torch
+
+from shardwright._compat.dtensor import dtensor_like, shard_of
+from shardwright._compat.subclasses import subclasses_disabled
+from shardwright.engines.base import Engine, ParamInfo
+from shardwright.engines.fsdp.layout import Layout
+
+_EVERY_RANK = (
+    "With reshard='step', gradients are not reduced inside an accumulation window until the script uses one, so every "
+    "rank must do that. Or use it under `if opt.will_step:`, or pass reshard='backward'."
+)
+
+
+class Deferring(Protocol):
+    """A parameter group."""
+
+    def trained_now(self) -> list[ParamInfo]: ...
+
+    def reduce_owed(self) -> None: ...
+
+
+class Deferral:
+    """What one model has put off."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.groups: list[Deferring] = []
+        self.is_on = False  # in the running backward pass
+        self.sums: dict[ParamInfo, torch.Tensor] = {}
+        self.owed: set[ParamInfo] = set()
+        self.after_reduction: Callable[[], None] = lambda: None
+
+    def add(self, info: ParamInfo, gradient: torch.Tensor) -> None:
+        if info in self.sums:
+            self.sums[info].add_(gradient)
+        else:
+            self.sums[info] = gradient.to(info.dtype)
+
+    def end_pass(self) -> None:
+        """Notes what a pass that has reduced nothing owes, also for the blocks that this rank has skipped."""
+        for info in (*(info for group in self.groups for info in group.trained_now()), *self.sums):
+            if info not in self.owed:
+                self.owed.add(info)
+                with subclasses_disabled():
+                    if info.tensor.grad is None:
+                        info.tensor.grad = dtensor_like(info.tensor, torch.zeros_like(shard_of(info.tensor)))
+                _ = info.tensor.grad  # which makes it a `ShardedTensor`, also for a script that has kept it
+
+    def take(self, info: ParamInfo) -> torch.Tensor | None:
+        """Hands over this rank's sum, to be reduced."""
+        self.owed.discard(info)
+        return self.sums.pop(info, None)
+
+    def forget(self, infos: Iterable[ParamInfo]) -> None:
+        if self.owed or self.sums:
+            for info in infos:
+                self.take(info)
+
+    def reduce(self) -> None:
+        """Adds all that is owed to `.grad`. All ranks call it."""
+        if self.owed:
+            for group in reversed(self.groups):
+                group.reduce_owed()
+            self.after_reduction()
+
+    def before_use(self, info: ParamInfo, layout: Layout, shard: torch.Tensor) -> None:
+        """The script uses the values of a tensor that is sharded like the parameter, which may be its gradient."""
+        if info not in self.owed or self.engine.gradient_state.running:
+            return
+        gradient = self.engine.gradient(info)
+        if gradient is not None and gradient.untyped_storage() is shard.untyped_storage():
+            layout.mesh.control.barrier(f"a use of the gradient of {layout.path}", hint=_EVERY_RANK)
+            self.engine.gradient_state.reduce_early()
