@@ -38,6 +38,30 @@ def test_the_fsdp_plugin(job, version):
     job.assert_weights(model, train_alone(Net, job.size))
 
 
+@pytest.mark.sampled(1)
+@on_ranks(2, ["fsdp"], fresh=True, source=["option", "plugin 1", "plugin 2"])
+def test_fsdp_keeps_weights_for_as_long_as_the_plugin_or_the_option_asks(job, source):
+    if source == "option":
+        accelerator = sw.Accelerator(gradient_accumulation_steps=2, engine="fsdp", reshard="step")
+        assert accelerator.state.fsdp_plugin.reshard_after_forward is False
+    else:
+        version, strategy = (1, "SHARD_GRAD_OP") if source == "plugin 1" else (2, False)
+        plugin = utils.FullyShardedDataParallelPlugin(version, reshard_after_forward=strategy)
+        accelerator = sw.Accelerator(gradient_accumulation_steps=2, fsdp_plugin=plugin)
+    model = job.build(Net)
+    model, opt = accelerator.prepare(model, sgd(model))
+    for step in range(3):
+        with job.counting() as counts:
+            for index in range(2):
+                with accelerator.accumulate(model):
+                    accelerator.backward(model(**job.batch(model, step, index)))
+                    opt.step()
+                    opt.zero_grad()
+    assert counts["collectives"] == (6 if source == "option" else 12)
+    job.assert_weights(model, train_alone(Net, job.size, accumulate=2))
+    assert accelerator.prepare_model(Net(), evaluation_mode=True).stem.weight.device == job.device
+
+
 @on_ranks(2, ["zero3"], fresh=True)
 def test_the_deepspeed_plugin(job):
     plugin = utils.DeepSpeedPlugin(zero_stage=3, gradient_accumulation_steps=2, gradient_clipping=0.05)

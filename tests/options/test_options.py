@@ -128,6 +128,42 @@ def test_arguments_win_over_variables_which_win_over_the_file(read, monkeypatch)
     assert (options.engine, options.accumulate, options.precision) == ("fsdp", 8, "fp32")
 
 
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("fsdp_sharding_strategy: SHARD_GRAD_OP", {}),
+        ("sharding_strategy: 2", {}),
+        ("fsdp_reshard_after_forward: false", {}),
+        ("fsdp_reshard_after_forward: HYBRID_SHARD_ZERO2", {"shard_size": 4}),
+    ],
+)
+def test_a_config_that_keeps_weights_for_the_backward_pass_gets_that(read, monkeypatch, line, expected):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    text = f"distributed_type: FSDP\nfsdp_config:\n  {line}\n"
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert changed(read(text)) == {"engine": "fsdp", "reshard": "backward", **expected}
+    assert read(text, reshard="step").reshard == "step"
+    assert changed(read(text, engine="ddp")) == {"engine": "ddp"}
+
+
+@pytest.mark.parametrize(
+    ("strategy", "flag", "expected"),
+    [
+        ("FULL_SHARD", "true", ("fsdp", "auto")),
+        ("FULL_SHARD", "false", ("fsdp", "backward")),
+        ("SHARD_GRAD_OP", "true", ("fsdp", "backward")),
+        ("NO_SHARD", "false", ("ddp", "auto")),
+    ],
+)
+def test_so_does_accelerate_launch_which_always_sets_both_variables(monkeypatch, strategy, flag, expected):
+    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
+    monkeypatch.setenv("FSDP_SHARDING_STRATEGY", strategy)
+    monkeypatch.setenv("FSDP_RESHARD_AFTER_FORWARD", flag)
+    options = resolve({})
+    assert (options.engine, options.reshard) == expected
+
+
 def test_keys_without_effect_are_reported_once(read):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

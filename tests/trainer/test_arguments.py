@@ -45,6 +45,20 @@ def test_fsdp_and_its_config(job, fsdp):
     assert options.offload == (None if fsdp is True else "all")
 
 
+@pytest.mark.sampled(1)
+@on_ranks(2, ["fsdp"], ["cpu"], source=["option", "fsdp", "fsdp_config"])
+def test_fsdp_keeps_weights_for_as_long_as_the_arguments_or_the_option_ask(job, source):
+    options, settings = {
+        "option": ({"engine": "fsdp", "reshard": "step"}, {}),
+        "fsdp": ({}, {"fsdp": "shard_grad_op auto_wrap"}),
+        "fsdp_config": ({}, {"fsdp": True, "fsdp_config": {"reshard_after_forward": False}}),
+    }[source]
+    ours = build(job, options, **settings)
+    ours.train()
+    causal(job).assert_same(ours, causal(job).trained_stock())
+    assert engine_of(ours.model).options.reshard == options.get("reshard", "backward")
+
+
 @on_ranks(1, ["fsdp"], ["cpu"])
 def test_a_script_with_fsdp_also_runs_in_one_process(job):
     ours = build(job, fsdp=True)

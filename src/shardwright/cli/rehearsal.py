@@ -136,7 +136,8 @@ class Rehearsal:
 
     def with_engine(self, resolve: Any, arguments: Any, defaults: Any = None) -> Options:
         ours = {"engine": self.job["engine"] or SINGLE.engine, "zero_stage": self.job.get("stage")}
-        return resolve({**arguments, **ours, "offload": None, "shard_size": None, "comm_hook": None}, defaults)
+        plain = {"offload": None, "reshard": "auto", "shard_size": None, "comm_hook": None}
+        return resolve({**arguments, **ours, **plain}, defaults)
 
     def note_loader(self, iterate: Any, loader: Any) -> Any:
         caller = sys._getframe(2).f_globals["__name__"]

@@ -88,6 +88,7 @@ def read_fsdp(section: Mapping[str, Entry], reading: Reading) -> None:
     prefixed = {f"fsdp_{key.removeprefix('fsdp_')}": entry for key, entry in section.items()}
     given = reading.sort(prefixed, [f"fsdp_{key}" for key in _FSDP_USED], [f"fsdp_{key}" for key in _FSDP_IDLE])
     reading.options["engine"] = "fsdp"
+    reading.options.pop("reshard", None)  # a plugin's strategy replaces the launcher's
     for entry in filter(None, map(given.get, ("fsdp_sharding_strategy", "fsdp_reshard_after_forward"))):
         names = {"true": _STRATEGIES[0], "false": _STRATEGIES[1]} | {str(i): s for i, s in enumerate(_STRATEGIES, 1)}
         strategy = names.get(entry.text) or entry.checked(values.one_of(*_STRATEGIES))
@@ -95,8 +96,12 @@ def read_fsdp(section: Mapping[str, Entry], reading: Reading) -> None:
             reading.options["engine"] = "ddp"
         elif strategy.startswith("hybrid") and os.environ.get("LOCAL_WORLD_SIZE", "").isdecimal():
             reading.options["shard_size"] = int(os.environ["LOCAL_WORLD_SIZE"])
-        elif strategy != "full_shard":
-            reading.idle.append(entry.name)
+        elif strategy.startswith("hybrid"):
+            reading.idle.append(entry.name if strategy == "hybrid_shard" else f"the hybrid sharding of {entry.name}")
+        if strategy in ("shard_grad_op", "hybrid_shard_zero2"):
+            reading.options["reshard"] = "backward"
+    if reading.options["engine"] == "ddp":
+        reading.options.pop("reshard", None)
     if is_on(given.get("fsdp_offload_params")):
         reading.options["offload"] = "all"
     if is_on(given.get("fsdp_activation_checkpointing")):

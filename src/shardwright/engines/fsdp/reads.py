@@ -4,7 +4,7 @@ A parent may read a block's parameter, and a method those of the root. FSDP woul
 """
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from shardwright._compat.modules import parameter_table, replace_parameter_table
 from shardwright.engines.base import Engine, ParamInfo
 from shardwright.engines.fsdp.edits import Edits
 from shardwright.engines.fsdp.groups import Group, Member
-from shardwright.planning.dtypes import is_always_autocast
+from shardwright.planning.dtypes import HALVES, is_always_autocast
 from shardwright.planning.plan import ModelPlan
 
 Reader = Callable[[torch.Tensor], torch.Tensor]  # from the registered parameter to what the attribute gives
@@ -37,16 +37,22 @@ class Reads:
         self.edits, self.root = edits, edits.root
         self.fsdp_reads = False
         compiles = engine.options.compile
+        narrowed_for_compiler: dict[nn.Module, list[str]] = {}
         for group in groups:
             for member in group.members:
                 info = member.info
-                narrowed = not compiles and is_always_autocast(info, model.compute)
+                narrowed = is_always_autocast(info, model.compute)
                 member.managed.gather_in(model.compute.dtype if narrowed else None)
                 member.managed.wrap_lookup(self._for_fsdp)
                 if any(type(owner).__setattr__ is not nn.Module.__setattr__ for owner, _ in info.owners):
                     member.managed.wrap_registration(self._for_fsdp)
                 if not (compiles and (info.block or not model.blocks)):  # the compiler must see a plain dict
                     _install(info, partial(self._read, group, member, narrowed))
+                elif narrowed:
+                    for owner, name in info.owners:
+                        narrowed_for_compiler.setdefault(owner, []).append(name)
+        for owner, names in narrowed_for_compiler.items():
+            owner.__class__ = _widening_class(type(owner), tuple(names), engine.mesh.device.type)
         for info, plain in replicated.items():
             _install(info, _ReplicatedReader(plain, self._is_for_model))
         if self.root is not None:
@@ -115,6 +121,22 @@ def _gather(group: Group, info: ParamInfo, with_grad: bool) -> torch.Tensor:
     if not group.is_root:
         group.managed.reshard()
     return value
+
+
+@cache
+def _widening_class(kind: type[nn.Module], names: tuple[str, ...], device_type: str) -> type[nn.Module]:
+    """Returns a subclass that gives these 16-bit parameters in fp32 where autocast is off, as `Reads` does.
+
+    The compiler traces a module's `__getattr__`, but not the `__getitem__` of its table.
+    """
+
+    def read(module: nn.Module, name: str) -> Any:
+        value: Any = kind.__getattr__(module, name)
+        if name in names and value is not None and value.dtype in HALVES and not torch.is_autocast_enabled(device_type):
+            return value.float()
+        return value
+
+    return type(kind.__name__, (kind,), {"__getattr__": read, "__module__": kind.__module__})
 
 
 class _ReplicatedReader:

@@ -117,7 +117,7 @@ class Preparing(accelerate.Accelerator):
         if not evaluation_mode:
             return self.prepare(model, device_placement=[device_placement])
         report_idle("prepare()", {"device_placement=False for a model or an optimizer": device_placement is False})
-        unsharded = {"engine": DDP.engine, "zero_stage": None, "offload": None, "shard_size": None}
+        unsharded = {"engine": DDP.engine, "zero_stage": None, "offload": None, "reshard": "auto", "shard_size": None}
         return unwrap(self._run_pipeline([model], self._settings | unsharded)[id(model)])
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: Any = None) -> Any:

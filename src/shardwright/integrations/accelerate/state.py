@@ -57,7 +57,8 @@ def publish(accelerator: Any, options: Options, engine: str, world: World, fsdp:
     if engine in _FAMILIES and world.group:  # accelerate's collectives now expect a group, also in one process
         accelerate_state.set_shared("backend", backends().get(world.device.type, "gloo"))
     if kind is DistributedType.FSDP:
-        state.fsdp_plugin = fsdp or utils.FullyShardedDataParallelPlugin(fsdp_version=2, reshard_after_forward=True)
+        frees = options.reshard in ("auto", "forward")
+        state.fsdp_plugin = fsdp or utils.FullyShardedDataParallelPlugin(fsdp_version=2, reshard_after_forward=frees)
     if kind is DistributedType.DEEPSPEED:
         plugin = state.deepspeed_plugins = deepspeed or _deepspeed_plugin(
             options, accelerator.gradient_accumulation_steps

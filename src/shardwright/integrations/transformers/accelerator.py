@@ -31,6 +31,7 @@ from shardwright.pipeline import prepare_with
 from shardwright.transforms.wrappers import unwrap
 
 _REPLICATED = {"engine": DDP.engine, "zero_stage": None, "offload": None, "shard_size": None, "comm_hook": None}
+_REPLICATED |= {"reshard": "auto"}
 # These describe the trained model, and not a reference or reward model beside it.
 _OF_THE_POLICY: dict[str, Any] = {
     "hidden": {},

@@ -107,9 +107,11 @@ def finds_unused(arguments: TrainingArguments, options: Options, trainers_choice
 
 def engines_for(options: Options) -> list[Capabilities]:
     """Returns the capabilities of the engines that the options leave open."""
+    found = [each for each in ENGINES if options.engine in ("auto", each.engine)]
+    if options.engine == "auto" and options.reshard != "auto":
+        return [each for each in found if "reshard" in each.supported_options]
     if options.engine == "auto" and world_size() == 1 and not (options.offload or options.zero_stage):
         return [SINGLE]
-    found = [each for each in ENGINES if options.engine in ("auto", each.engine)]
     if options.zero_stage:
         return [each for each in found if each.stage == options.zero_stage]
     return found if options.engine == "auto" else found[:1]
