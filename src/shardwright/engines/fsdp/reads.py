@@ -52,7 +52,8 @@ class Reads:
                     for owner, name in info.owners:
                         narrowed_for_compiler.setdefault(owner, []).append(name)
         for owner, names in narrowed_for_compiler.items():
-            owner.__class__ = _widening_class(type(owner), tuple(names), engine.mesh.device.type)
+            kind: type = type(owner)
+            owner.__class__ = _widening_class(kind, tuple(names), engine.mesh.device.type)
         for info, plain in replicated.items():
             _install(info, _ReplicatedReader(plain, self._is_for_model))
         if self.root is not None:
