@@ -1,15 +1,17 @@
-"""Finds the tensors whose values differ between ranks, by checksums of every byte."""
+"""Checksums of every byte of a tensor, by which ranks compare their values."""
 
 import hashlib
 
+import numpy
 import torch
+from torch.utils.dlpack import to_dlpack
 
-from shardwright.distributed.control import ControlChannel, digest
+from shardwright.distributed.control import digest
 from shardwright.nested import raw_bytes
 
 # The bytes are laid out as a table of 64-bit words, whose rows and columns are summed. The width is
 # prime, so that moving a matrix's rows about changes the sums. A slab stays in cache for both sums.
-_WIDTH, _SLAB = 1021, 64
+_WIDTH, _SLAB = 1021, 128
 
 
 def fingerprint(tensor: torch.Tensor) -> int:
@@ -20,37 +22,30 @@ def fingerprint(tensor: torch.Tensor) -> int:
         sparse = tensor.to_sparse_coo().coalesce()
         return digest((fingerprint(sparse.indices()), fingerprint(sparse.values())))
     data = raw_bytes(tensor.int_repr() if tensor.is_quantized else tensor)
-    in_table = len(data) - len(data) % (8 * _WIDTH)
+    in_table = data.numel() - data.numel() % (8 * _WIDTH)
+    summary = _summary_on_host(data, in_table) if data.is_cpu else _summary_on_device(data, in_table)
+    return int.from_bytes(hashlib.blake2b(summary, digest_size=7).digest(), "little") + 1
+
+
+def _summary_on_host(data: torch.Tensor, in_table: int) -> bytes:
+    """Returns the bytes that lie beyond the table, then the sums of its columns, then those of its rows."""
+    flat = torch.from_dlpack(to_dlpack(data)).numpy()  # its own `numpy()` would keep FSDP from freeing the storage
+    if not in_table:
+        return flat.tobytes()
+    table = flat[:in_table].view(numpy.int64).reshape(-1, _WIDTH)
+    columns, rows = numpy.zeros(_WIDTH, numpy.int64), numpy.empty(len(table), numpy.int64)
+    for start in range(0, len(table), _SLAB):
+        slab = table[start : start + _SLAB]
+        columns += numpy.add.reduce(slab, 0)
+        numpy.add.reduce(slab, 1, out=rows[start : start + _SLAB])
+    return flat[in_table:].tobytes() + columns.tobytes() + rows.tobytes()
+
+
+def _summary_on_device(data: torch.Tensor, in_table: int) -> bytes:
+    """Returns the same bytes, and brings only those to the host."""
     pieces = [data[in_table:]]
     if in_table:
-        table = (
-            (data[:in_table].clone() if data.storage_offset() % 8 else data[:in_table])
-            .view(torch.int64)
-            .view(-1, _WIDTH)
-        )
-        pieces += [sums.view(torch.uint8) for sums in _sums(table)]
-    summary = torch.cat(pieces).cpu().numpy()
-    return int.from_bytes(hashlib.blake2b(summary.data, digest_size=7).digest(), "little") + 1
-
-
-def _sums(table: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    if not table.is_cpu:
-        return table.sum(0), table.sum(1)
-    words = torch.from_dlpack(table).numpy()  # its own `numpy()` would keep FSDP from ever freeing the storage
-    slabs = range(0, len(table), _SLAB)
-    columns, rows = torch.zeros(_WIDTH, dtype=torch.int64, device="cpu"), table.new_empty(len(table))
-    column_sums, row_sums = columns.numpy(), rows.numpy()
-    for start in slabs:
-        slab = words[start : start + _SLAB]
-        column_sums += slab.sum(0)
-        slab.sum(1, out=row_sums[start : start + _SLAB])
-    return columns, rows
-
-
-def compare(prints: list[int], control: ControlChannel) -> tuple[list[int], list[bool]]:
-    """Returns rank 0's fingerprints, and for each whether some rank has another."""
-    low, high = control.barrier("prepare()", digest(prints))
-    if low == high:
-        return prints, [False] * len(prints)
-    first = control.broadcast(prints)
-    return first, list(map(bool, control.all_max([int(a != b) for a, b in zip(prints, first, strict=True)])))
+        aligned = data[:in_table].clone() if data.storage_offset() % 8 else data[:in_table]
+        table = aligned.view(torch.int64).view(-1, _WIDTH)
+        pieces += [table.sum(dim).view(torch.uint8) for dim in (0, 1)]
+    return torch.cat(pieces).cpu().numpy().tobytes()

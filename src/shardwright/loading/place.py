@@ -12,7 +12,6 @@ from shardwright._compat.modules import put_tensor
 from shardwright._compat.pretrained import is_dispatched
 from shardwright._compat.tensors import swap_contents
 from shardwright.distributed.control import digest
-from shardwright.distributed.fingerprint import compare
 from shardwright.distributed.mesh import Mesh
 from shardwright.errors import ShardwrightError
 from shardwright.loading import four_bit
@@ -22,6 +21,7 @@ from shardwright.loading.fresh import check_fresh, find_fresh
 from shardwright.loading.initialize import initialize
 from shardwright.loading.keys import Match, match_keys
 from shardwright.loading.names import Names
+from shardwright.loading.starts import Starts
 from shardwright.loading.transfer import MIB, Settings, Transfer, choose_settings
 from shardwright.log import progress
 from shardwright.nested import raw_bytes
@@ -47,11 +47,8 @@ def stage(model: ModelPlan, plan: Plan, settings: Settings | None = None) -> Sta
             match = match_keys(model, open_weights(source), source, names, fresh, adapters.own_tensors)
         stored = match.stored
         unstored = [info for info in model.tensors if info not in stored]
-        check = four_bit.fingerprint_with_scales if control.size > 1 else lambda info: int(not info.is_meta)
-        prints = [check(info.tensor) for info in unstored]
-    first, differs = compare(prints, control)
-    blank = [info for info, theirs in zip(unstored, first, strict=True) if not theirs]
-    sent = [info for info, theirs, other in zip(unstored, first, differs, strict=True) if theirs and other]
+        starts = Starts(unstored, plan.mesh)
+    blank, sent = starts.compare()
     seed = control.broadcast(digest(torch.get_rng_state().tolist())) if blank or stored else 0
 
     stager = _Stager(model, plan.mesh, settings or transfer_settings(model, plan))
