@@ -175,6 +175,9 @@ def _compare_weights(
 ) -> None:
     """Checksums find the weights that differ at all. Only those are sent, to see if it is by more than rounding."""
     checksums = {replica.path: (tuple(replica.value.shape), fingerprint(replica.value)) for replica in replicas}
+    low, high = control.barrier(where, digest(checksums))
+    if low == high:
+        return
     digests = control.gather(where, digest(checksums))
     checked: set[tuple[int, int]] = set()
     for rank, theirs in enumerate(digests):
