@@ -99,7 +99,7 @@ class Fsdp(Engine):
                 mesh=self.device_mesh,
                 shard_placement_fn=placements.get,
                 offload_policy=offload,
-                ignored_params=set(module.parameters()) - params,
+                ignored_params=set(module.parameters()) - params or None,  # even an empty set costs it a search
             )
 
         # The root goes first: it could not reach a parameter that is tied across blocks once they are sharded.
