@@ -191,6 +191,28 @@ class _Entry(_Guarded):
         return self.earlier(*args, **kwargs) if self.earlier else getattr(type(module), name)(module, *args, **kwargs)
 
 
+class _OneProcessCall(_Entry):
+    """The model's call in one process. With nothing to cast or move it takes one frame: each shows in a tiny step."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        boundary, module = self.boundary, self.module
+        engine, compute, device = boundary.engine, boundary.compute, boundary.device
+        if kwargs or self.earlier or boundary.inside or engine is None or compute.autocast or compute.upcast:
+            return _Entry.__call__(self, *args, **kwargs)
+        for value in args:
+            if not (type(value) is torch.Tensor and value.dtype in boundary.never_cast and value.device == device):
+                return _Entry.__call__(self, *args)
+        state = engine.gradient_state
+        state.before_forward((args, kwargs))
+        boundary.inside = True
+        try:
+            output = getattr(type(module), CALL)(module, *args)
+        finally:
+            boundary.inside = False
+        state.after_forward(output)
+        return output
+
+
 class _ZeroGrad(_Guarded):
     """Clears gradients where the engine keeps them, but not those of an open accumulation window."""
 
@@ -260,7 +282,9 @@ def install(engine: Engine, compute: Compute, device: torch.device, moves_inputs
     """Gives the engine's model its boundary."""
     module = engine.module
     boundary = vars(module)[PREPARED] = Boundary(engine, compute, device, moves_inputs)
-    for name in (CALL, "forward", *methods_of(type(module))):
+    entry = _OneProcessCall if engine.capabilities.one_process and not boundary.has_peers else _Entry
+    entry(module, CALL)
+    for name in ("forward", *methods_of(type(module))):
         _Entry(module, name)
     _ZeroGrad(module, "zero_grad")
     _Apply(module, APPLY)

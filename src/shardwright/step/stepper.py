@@ -236,14 +236,13 @@ class Stepper:
     def zero_grad(self, set_to_none: bool) -> bool:
         """Whether the optimizer's own `zero_grad` must run too."""
         window = self.window
-        clears_shards = self.swaps or (self.exposed and bool(self.owners))
         if backward.running is not None:
             backward.recover()
         elif self.plain and window.latest is None and not (window.micro_step or window.unstepped or self.swaps):
             return True  # no backward pass has ever reported to the window
         if not window.allows_zero_grad():
             return False
-        if clears_shards:
+        if self.swaps or (self.exposed and self.owners):
             for engine, usage in window.members.items():
                 engine.clear_gradients(usage.params, set_to_none)
         window.cleared(set_to_none)
