@@ -32,6 +32,7 @@ from shardwright.step.rebind import check_optimizer, check_outside_tensors, rebi
 from shardwright.step.scheduler import prepare_scheduler
 from shardwright.step.unprepared import guard_other_optimizers
 from shardwright.transforms.apply import apply_plan
+from shardwright.transforms.chunked_loss import prove_chunking
 from shardwright.transforms.optimizer_state import follow_parameters
 from shardwright.transforms.wrappers import device_of
 from shardwright.versions import warn_if_untested
@@ -69,6 +70,7 @@ def prepare_with(objects: Sequence[Any], settings: Mapping[str, Any], defaults: 
             thaw.require_thawable(optimizer)
         plan = make_plan(given.surveys(options), given.optimizers, options, world, ENGINES)
         given.refuse_changes(plan, settings)
+        prove_chunking(plan)
     agree(plan, given.described(options), given.optimizers, world.control)
     _check_engine(plan, given)
     warn_if_untested(world.is_main)
@@ -91,7 +93,7 @@ def normalize(*objects: Any, **settings: Any) -> Any:
     Args:
         *objects: Modules and optimizers.
         **settings: Of the options, `device`, `precision`, `dtypes`, `hidden`, `weights`, `fresh`, `blocks`,
-            `activation_checkpointing`, `compile` and `config`.
+            `activation_checkpointing`, `chunked_loss`, `compile` and `config`.
 
     Returns:
         The same objects, in the order given.
@@ -111,6 +113,7 @@ def normalize(*objects: Any, **settings: Any) -> Any:
     world = world_alone(options.device)
     by_itself = replace(world, rank=0, size=1)
     plan = make_plan(given.surveys(options), given.optimizers, options, by_itself, ENGINES, must_fit=False)
+    prove_chunking(plan)
     staged = [stage(model, plan) for model in plan.models]
     changes = summary(plan, "normalized")
 

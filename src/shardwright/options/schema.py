@@ -105,7 +105,7 @@ BUILDS_SECTIONS = "builds_sections"
 STEP_OPTIONS = ("accumulate", "max_grad_norm")  # an optimizer may have its own
 NORMALIZE_OPTIONS = (
     *("device", "precision", "dtypes", "hidden", "weights", "fresh"),
-    *("blocks", "activation_checkpointing", "compile", "config"),
+    *("blocks", "activation_checkpointing", "chunked_loss", "compile", "config"),
 )
 
 # What other libraries call the same thing, which no spelling distance would find.

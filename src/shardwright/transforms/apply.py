@@ -6,6 +6,7 @@ from shardwright._compat.gradient_hooks import reconnect
 from shardwright.loading.place import Staged, place
 from shardwright.planning.plan import Plan
 from shardwright.transforms.batch_norm import synchronize_batch_norm
+from shardwright.transforms.chunked_loss import chunk_loss
 from shardwright.transforms.compiling import compile_blocks
 from shardwright.transforms.dtypes import separate_dtypes
 from shardwright.transforms.four_bit import keep_bias_dtypes
@@ -30,6 +31,8 @@ def apply_plan(plan: Plan, staged: list[Staged], optimizers: list[Optimizer]) ->
         separate_dtypes(model, mesh.device)
         if options.sync_batchnorm and mesh.loss.size > 1:
             synchronize_batch_norm(model, mesh.device)
+        if options.chunked_loss:
+            chunk_loss(model)
         if options.activation_checkpointing:
             checkpoint_blocks(model)
         if options.compile:  # after checkpointing, so that the compiler sees what is recomputed

@@ -1,0 +1,97 @@
+"""Makes a model's *double*: modules of the same classes and settings, with made-up fp32 weights that take no memory.
+
+The model may be on the meta device, quantized, or too large for the host, and nothing that the double does reaches it.
+"""
+
+import math
+from collections import OrderedDict
+from collections.abc import Collection
+from copy import copy as shallow_copy
+from functools import partial
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwright._compat.modules import child_table, parameter_table
+from shardwright.transforms.chunked_loss.sites import CHUNKING, is_quantized
+
+_LARGEST_TRAINED = 1 << 22  # elements. A larger weight gets no gradient, which would be as large as the real one.
+_LONGEST_ENTERED = 1 << 12  # a longer list or dict holds data
+
+
+class Doubler:
+    """Copies modules. Of each list of `blocks` it keeps the first `depth`, or all if that is None."""
+
+    def __init__(self, device: torch.device, blocks: Collection[nn.Module] = (), depth: int | None = None) -> None:
+        self.device, self.blocks, self.depth = device, set(blocks), depth
+        self.copies: dict[int, Any] = {}
+        self.generator = torch.Generator().manual_seed(0)
+
+    def copy(self, value: Any) -> Any:
+        if id(value) not in self.copies:
+            if isinstance(value, nn.Module):
+                return self._module(value)
+            if isinstance(value, torch.Tensor):
+                self.copies[id(value)] = self._tensor(value)
+            elif type(value) in (list, dict, OrderedDict) and len(value) <= _LONGEST_ENTERED:
+                return self._container(value)
+            elif type(value) is tuple and len(value) <= _LONGEST_ENTERED:
+                return tuple(map(self.copy, value))
+            elif isinstance(value, MethodType):
+                return MethodType(value.__func__, self.copy(value.__self__))
+            elif type(value) is partial:
+                return partial(self.copy(value.func), *self.copy(value.args), **self.copy(value.keywords))
+        return self.copies.get(id(value), value)
+
+    def _container(self, value: Any) -> Any:
+        copy = self.copies[id(value)] = type(value)()
+        if isinstance(value, list):
+            copy.extend(map(self.copy, value))
+        else:
+            copy.update({key: self.copy(member) for key, member in value.items()})
+        return copy
+
+    def _module(self, module: Any) -> nn.Module:
+        if is_quantized(module):
+            dense = nn.Linear(module.in_features, module.out_features, module.bias is not None, device="meta")
+            for name, param in list(dense.named_parameters()):
+                parameter_table(dense)[name] = self._tensor(param.requires_grad_(False))
+            self.copies[id(module)] = dense
+            return dense
+        kind = type(module)
+        copy = self.copies[id(module)] = object.__new__(kind)
+        nn.Module.__init__(copy)
+        for name, value in vars(module).items():
+            # Hooks and patched methods may refer to the model itself, or to what the script keeps.
+            is_patch = callable(value) and callable(getattr(kind, name, None))
+            if value is child_table(module):
+                child_table(copy).update({key: self.copy(child) for key, child in self._children(module)})
+            elif name == "config":  # in which a classifier notes what kind of labels it has seen
+                vars(copy)[name] = shallow_copy(value)
+            elif not (is_patch or name == CHUNKING or (name in vars(copy) and "hook" in name)):
+                vars(copy)[name] = set(value) if type(value) is set else self.copy(value)
+        return copy
+
+    def _children(self, module: nn.Module) -> list[tuple[str, nn.Module | None]]:
+        children = list(child_table(module).items())
+        is_list = isinstance(module, (nn.ModuleList, nn.Sequential))
+        return children[: self.depth] if is_list and self.blocks.issuperset(module.children()) else children
+
+    def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, nn.Parameter) and tensor.is_floating_point():
+            trains = tensor.requires_grad and tensor.numel() <= _LARGEST_TRAINED
+            return nn.Parameter(self._made_up(tensor.shape), trains)
+        if not tensor.is_meta:
+            dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
+            return tensor.detach().to(self.device, dtype, copy=True)
+        if tensor.is_floating_point():
+            return self._made_up(tensor.shape)
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=self.device)
+
+    def _made_up(self, shape: torch.Size) -> torch.Tensor:
+        """Returns random values. A matrix's rows are overlapping windows on one short vector."""
+        values = torch.randn(sum(shape) + 1, generator=self.generator, device="cpu")
+        values = values / math.sqrt(max(shape[-1], 1)) if len(shape) > 1 else 1 + values / 8
+        return values.to(self.device).as_strided(shape, [1] * len(shape))
