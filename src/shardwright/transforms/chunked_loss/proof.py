@@ -118,10 +118,14 @@ def _apart(device: torch.device) -> Iterator[None]:
     """Computes gradients in fp32 whatever the caller's modes are, and leaves the random streams as they were."""
     streams = rng.capture(device)
     try:
-        with torch.inference_mode(False), torch.enable_grad(), torch.autocast(device.type, enabled=False):
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                yield
+        with (
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            torch.autocast(device.type, enabled=False),
+            warnings.catch_warnings(),
+        ):
+            warnings.simplefilter("ignore")
+            yield
     finally:
         rng.restore(streams, device)
 

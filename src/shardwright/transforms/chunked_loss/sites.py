@@ -63,7 +63,7 @@ def is_quantized(layer: nn.Module) -> bool:
 
 
 def label_positions(forward: Callable[..., Any]) -> dict[str, int | None]:
-    """Returns the arguments of a class's forward that are labels, each with its position after `self`, if it has one."""
+    """Returns the arguments of a class's forward that are labels, each with its position after `self`, if any."""
     arguments = list(inspect.signature(forward).parameters.values())[1:]
     return {
         argument.name: None if argument.kind is argument.KEYWORD_ONLY else position
