@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 import torch
 
+from shardwright._compat.subclasses import subclasses_disabled
 from shardwright._compat.tensors import version_of
 from shardwright.engines.base import ParamInfo
 from shardwright.log import warn
@@ -51,8 +52,9 @@ class EditDetector:
 
 
 def _versions(infos: list[ParamInfo]) -> list[tuple[int, int] | None]:
-    gradients = (info.tensor.grad for info in infos)
-    return [None if gradient is None else (id(gradient), version_of(gradient)) for gradient in gradients]
+    with subclasses_disabled():  # through which each access to a sharded tensor would go
+        gradients = (info.tensor.grad for info in infos)
+        return [None if gradient is None else (id(gradient), version_of(gradient)) for gradient in gradients]
 
 
 def _norm(infos: list[ParamInfo]) -> torch.Tensor:

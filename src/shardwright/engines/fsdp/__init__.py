@@ -19,6 +19,7 @@ from shardwright._compat import fsdp, fsdp_control
 from shardwright._compat.dtensor import dtensor_like, shard_of
 from shardwright._compat.module_calls import CALL
 from shardwright._compat.modules import parameter_table
+from shardwright._compat.subclasses import subclasses_disabled
 from shardwright.distributed.sharding import DimShard
 from shardwright.engines.base import Engine, ParamInfo, register_alias
 from shardwright.engines.collective_order import CollectiveOrder, pass_kind
@@ -309,7 +310,8 @@ class Fsdp(Engine):
 
     def gradient(self, info: ParamInfo) -> torch.Tensor | None:
         """Leaves out what has not been reduced yet, where a script's `to_local()` would reduce it."""
-        gradient = info.tensor.grad
+        with subclasses_disabled():
+            gradient = info.tensor.grad
         return shard_of(gradient).detach() if isinstance(gradient, DTensor) else gradient
 
     def gradients(self, infos: Iterable[ParamInfo]) -> list[torch.Tensor]:

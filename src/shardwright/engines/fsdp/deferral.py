@@ -5,7 +5,7 @@ may have a sum is *owed*, and that is the same on all ranks. Its `.grad` is a sh
 script that uses the values of one has everything reduced first.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Protocol
 
 import torch
@@ -14,6 +14,7 @@ from shardwright._compat.dtensor import dtensor_like, shard_of
 from shardwright._compat.subclasses import subclasses_disabled
 from shardwright.engines.base import Engine, ParamInfo
 from shardwright.engines.fsdp.layout import Layout
+from shardwright.engines.fsdp.tensors import adopt
 
 _EVERY_RANK = (
     "With reshard='step', gradients are not reduced inside an accumulation window until the script uses one, so every "
@@ -40,11 +41,15 @@ class Deferral:
         self.owed: set[ParamInfo] = set()
         self.after_reduction: Callable[[], None] = lambda: None
 
-    def add(self, info: ParamInfo, gradient: torch.Tensor) -> None:
-        if info in self.sums:
-            self.sums[info].add_(gradient)
-        else:
-            self.sums[info] = gradient.to(info.dtype)
+    def take_gradients(self, unsharded: Mapping[ParamInfo, torch.Tensor]) -> None:
+        """Moves what a pass has given these unsharded parameters to the sums."""
+        with subclasses_disabled():
+            for info, param in unsharded.items():
+                gradient, param.grad = param.grad, None
+                if gradient is not None and info in self.sums:
+                    self.sums[info].add_(gradient)
+                elif gradient is not None:
+                    self.sums[info] = gradient.to(info.dtype)
 
     def end_pass(self) -> None:
         """Notes what a pass that has reduced nothing owes, also for the blocks that this rank has skipped."""
@@ -54,7 +59,7 @@ class Deferral:
                 with subclasses_disabled():
                     if info.tensor.grad is None:
                         info.tensor.grad = dtensor_like(info.tensor, torch.zeros_like(shard_of(info.tensor)))
-                _ = info.tensor.grad  # which makes it a `ShardedTensor`, also for a script that has kept it
+                    adopt(info.tensor.grad, info.tensor.shard_layout)  # type: ignore[attr-defined]
 
     def take(self, info: ParamInfo) -> torch.Tensor | None:
         """Hands over this rank's sum, to be reduced."""

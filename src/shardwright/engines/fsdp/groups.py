@@ -71,7 +71,8 @@ class Group:
             return
         if self.turns and not self.is_joining:
             self.turns.before_gather(self, communicates=not kept.is_complete())
-        kept.gather(wait)
+        with subclasses_disabled():
+            kept.gather(wait)
 
     def _reshard(self, reshard: Callable[[], None]) -> None:
         was_unsharded = self.managed.is_unsharded()
@@ -96,17 +97,15 @@ class Group:
 
     def _post_backward(self, reduce: Callable[[], None]) -> None:
         if self.deferral and self.deferral.is_on:
-            for info, unsharded in self.unsharded.items():
-                if (gradient := unsharded.grad) is not None:
-                    self.deferral.add(info, gradient)
-                    unsharded.grad = None
+            self.deferral.take_gradients(self.unsharded)
         elif self.turns is not None:
             if self.has_gradients():
                 self.turns.before_reduction(self)
                 self._complete_gradients()
         elif (self.managed.is_in_backward() and self.engine.gradient_state.running) or self.has_gradients():
             self._complete_gradients()
-        reduce()
+        with subclasses_disabled():  # FSDP's own uses of the parameters need none of what a script's do
+            reduce()
 
     def _complete_gradients(self) -> None:
         """Fills in zeros for unused parameters and widens 16-bit gradients, so that all ranks reduce alike."""
@@ -187,7 +186,8 @@ class Group:
         is_due = deferral and not deferral.is_on and self.engine.gradient_state.running
         if deferral and is_due and not deferral.owed.isdisjoint(self.unsharded):
             return True
-        return any(unsharded.grad is not None for unsharded in self.unsharded.values())
+        with subclasses_disabled():
+            return any(unsharded.grad is not None for unsharded in self.unsharded.values())
 
     def drop_gradients(self) -> None:
         """Drops the gradients of the running pass that wait to be reduced."""

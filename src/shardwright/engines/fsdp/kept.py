@@ -12,6 +12,7 @@ import torch
 from shardwright._compat import fsdp, fsdp_control
 from shardwright._compat.autograd import in_backward
 from shardwright._compat.dtensor import shard_of
+from shardwright._compat.subclasses import subclasses_disabled
 from shardwright._compat.tensors import version_of
 from shardwright.engines.base import ParamInfo
 
@@ -60,10 +61,10 @@ class Kept:
 
     def drop_for_step(self) -> None:
         """Frees all but the frozen weights, which an optimizer passes over."""
-        if self.until_step:
-            self.drop([info for info in self.versions if info.tensor.requires_grad or info.tensor.grad is not None])
-        else:
+        if not self.until_step:
             self.drop_all()
+        with subclasses_disabled():
+            self.drop([info for info in self.versions if info.tensor.requires_grad or info.tensor.grad is not None])
 
     def outdated(self) -> list[ParamInfo]:
         """Returns the weights whose shards were written past the engine, as through `to_local()`."""
