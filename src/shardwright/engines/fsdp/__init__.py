@@ -270,6 +270,7 @@ class Fsdp(Engine):
                 local_tensor(info.tensor.grad).add_(gradient)
         self.edits.keep_all()
         self.edits.forget_copies()
+        self.deferral.materialize([*self.loop.shard_gradients, *self.loop.full_gradients])
         self.loop.reduce_gradients()
 
     def count_sent(self, arrived: set[int]) -> int:
@@ -310,6 +311,8 @@ class Fsdp(Engine):
 
     def gradient(self, info: ParamInfo) -> torch.Tensor | None:
         """Leaves out what has not been reduced yet, where a script's `to_local()` would reduce it."""
+        if info in self.deferral.placeholders:
+            return None
         with subclasses_disabled():
             gradient = info.tensor.grad
         return shard_of(gradient).detach() if isinstance(gradient, DTensor) else gradient

@@ -110,7 +110,7 @@ def _reshape_in_place(function: Function, name: str, args: Args, kwargs: Kwargs)
 def _access_gradient(function: Function, tensor: torch.Tensor, *values: torch.Tensor | None) -> Any:
     is_replacing = function.__name__ != "__get__"
     if is_replacing and values and isinstance(values[0], ShardedTensor):
-        tensors.read_shard(values[0])  # an alias of the gradient must not lose what is still to be reduced
+        tensors.complete_if_gradient(values[0])  # an alias of the gradient must not lose what is still to be reduced
     if isinstance(tensor, ShardedTensor) and values and not isinstance(values[0], (DTensor, type(None))):
         shard = tensor.shard_layout.mean_shard(values[0].expand(tensor.shape))
         values = (dtensor_like(tensor, shard.to(tensor.device)),)
@@ -125,6 +125,7 @@ def _access_gradient(function: Function, tensor: torch.Tensor, *values: torch.Te
 
 
 def _alias(tensor: ShardedTensor) -> ShardedTensor:
+    tensors.complete_if_gradient(tensor)  # which may give it other memory
     alias = tensors.like(tensor, shard_of(tensor).detach())
     if weight := weight_of(tensor):
         alias.weight_ref, weight.aliases[id(alias)] = tensor.weight_ref, alias

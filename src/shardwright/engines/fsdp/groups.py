@@ -105,7 +105,10 @@ class Group:
         elif (self.managed.is_in_backward() and self.engine.gradient_state.running) or self.has_gradients():
             self._complete_gradients()
         with subclasses_disabled():  # FSDP's own uses of the parameters need none of what a script's do
-            reduce()
+            if self.deferral and self.deferral.placeholders and self.deferral.owed.isdisjoint(self.unsharded):
+                self.deferral.reduce_into_placeholders(self.unsharded, reduce)
+            else:
+                reduce()
 
     def _complete_gradients(self) -> None:
         """Fills in zeros for unused parameters and widens 16-bit gradients, so that all ranks reduce alike."""
@@ -177,6 +180,8 @@ class Group:
     def join_reduction(self) -> None:
         """Takes part in other ranks' reduction of the group, with the gradients that this one has so far."""
         self._complete_gradients()
+        if self.deferral:
+            self.deferral.materialize(self.unsharded)
         with fsdp_control.out_of_turn(self.managed) as reduce:
             reduce()
 

@@ -82,7 +82,7 @@ class ShardedTensor(DTensor):
         return full_of(self, Source(self).full if self.shard_layout.spec.is_sharded else None)
 
     def to_local(self, **settings: Any) -> torch.Tensor:
-        _complete_if_gradient(self)
+        complete_if_gradient(self)
         return super().to_local(**settings)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
@@ -194,11 +194,11 @@ def read_shard(tensor: ShardedTensor) -> torch.Tensor:
     if weight := weight_of(tensor):
         weight.before_read()
     else:
-        _complete_if_gradient(tensor)
+        complete_if_gradient(tensor)
     return real_data(shard_of(tensor))
 
 
-def _complete_if_gradient(tensor: ShardedTensor) -> None:
+def complete_if_gradient(tensor: ShardedTensor) -> None:
     """Reduces what a gradient lacks, where its parameter's group puts that off."""
     if (reference := tensor.shard_layout.deferring_weight) and (weight := reference()):
         weight.before_gradient_use(shard_of(tensor))
