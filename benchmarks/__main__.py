@@ -17,7 +17,10 @@ from benchmarks import report
 ROOT = Path(__file__).parents[1]
 # Each is a module here, with `measure(run, ranks, tiny)`, which returns plain JSON values, and `tables(found)`,
 # which turns them into Markdown. `run(ranks, "MODULE.FUNCTION", *arguments)` calls a scenario in fresh ranks.
-MODULES = ("room",)
+MODULES = (
+    "trainers",
+    "room",
+)
 GROUPS = ("import", "explain", "scaling", "overhead", "step", "prepare", "host", "checkpoint", "counts", *MODULES)
 
 

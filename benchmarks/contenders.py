@@ -81,12 +81,16 @@ def by_hand(model, engine):
     return stepper(model, optimizer(model.parameters()))
 
 
+def deepspeed_config(model, stage):
+    size = sum(weight.numel() for weight in model.parameters())
+    zero = {"stage": stage, "reduce_bucket_size": size, "allgather_bucket_size": size}
+    return {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 0, "zero_optimization": zero}
+
+
 def deepspeed_by_hand(model, stage):
     import deepspeed
 
-    size = sum(weight.numel() for weight in model.parameters())
-    zero = {"stage": stage, "reduce_bucket_size": size, "allgather_bucket_size": size}
-    config = {"train_micro_batch_size_per_gpu": 1, "gradient_clipping": 0, "zero_optimization": zero}
+    config = deepspeed_config(model, stage)
     engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer(model.parameters()), config=config)
 
     def step(batch):
@@ -101,27 +105,51 @@ def deepspeed_by_hand(model, stage):
 
 @functools.cache
 def accelerator(engine):
-    from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
+    from accelerate import Accelerator, DistributedDataParallelKwargs
 
     device = sw.world().device
     os.environ["ACCELERATE_TORCH_DEVICE"] = str(device)
-    made = Accelerator(cpu=device.type != "cuda")
-    if engine == "fsdp":  # it would not choose FSDP on CPU ranks or on simulated devices
-        # Each prepared optimizer calls AcceleratorState(), which copies PartialState over the accelerator's state.
-        made.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
-        made.state.fsdp_plugin = FullyShardedDataParallelPlugin(
-            2,
-            reshard_after_forward=True,
-            auto_wrap_policy="transformer_based_wrap",
-            transformer_cls_names_to_wrap=["Layer"],
-        )
+    views = DistributedDataParallelKwargs(gradient_as_bucket_view=True)
+    made = Accelerator(cpu=device.type != "cuda", kwargs_handlers=[views])
+    if engine == "fsdp":
+        steer_to_fsdp(made, "Layer")
     return made
 
 
+def steer(made, kind):
+    """accelerate would choose neither FSDP nor DeepSpeed on CPU ranks or on simulated devices."""
+    from accelerate import PartialState
+
+    # Each prepared optimizer calls AcceleratorState(), which copies PartialState over the accelerator's state.
+    made.state.distributed_type = PartialState().distributed_type = kind
+
+
+def steer_to_fsdp(made, block):
+    from accelerate import DistributedType, FullyShardedDataParallelPlugin
+
+    steer(made, DistributedType.FSDP)
+    made.state.fsdp_plugin = FullyShardedDataParallelPlugin(
+        2, reshard_after_forward=True, auto_wrap_policy="transformer_based_wrap", transformer_cls_names_to_wrap=[block]
+    )
+
+
+def steer_to_deepspeed(made, config):
+    from accelerate import DeepSpeedPlugin, DistributedType
+
+    steer(made, DistributedType.DEEPSPEED)
+    made.state.deepspeed_plugins = plugin = DeepSpeedPlugin(config, zero3_init_flag=False)
+    made.deepspeed_engine_wrapped = None
+    plugin.set_mixed_precision("no")
+    plugin.select(_from_accelerator_state=True)
+
+
 def with_accelerate(model, engine):
-    model, opt = accelerator(engine).prepare(model, optimizer(model.parameters()))
-    accelerator(engine)._models.clear(), accelerator(engine)._optimizers.clear()  # or they outlive the round
-    return stepper(model, opt, accelerator(engine).backward)
+    made = accelerator(engine)
+    if engine.startswith("zero"):
+        steer_to_deepspeed(made, deepspeed_config(model, int(engine[-1])))
+    model, opt = made.prepare(model, optimizer(model.parameters()))
+    made._models.clear(), made._optimizers.clear()  # or they outlive the round
+    return stepper(model, opt, made.backward)
 
 
 @functools.cache
@@ -148,8 +176,9 @@ def with_fabric(model, engine):
 def contenders(engine):
     """Ours comes first, so that DeepSpeed is started on the right device for the others too."""
     found = {"shardwright": ours, "hand-written": by_hand}
-    if engine in ("single", "ddp", "fsdp"):
+    if engine != "fairscale":
         found["accelerate"] = with_accelerate
-        if importlib.util.find_spec("lightning_fabric") and sw.world().device.type in ("cpu", "cuda"):
-            found["Fabric"] = with_fabric
+    has_fabric = importlib.util.find_spec("lightning_fabric") and sw.world().device.type in ("cpu", "cuda")
+    if has_fabric and engine in ("single", "ddp", "fsdp"):
+        found["Fabric"] = with_fabric
     return found

@@ -11,6 +11,7 @@ from shardwright.distributed.device import usable_cores
 
 NAMES = ("hand-written", "accelerate", "Fabric", "shardwright")
 COLOURS = ("#8c8c8c", "#e69f00", "#9467bd", "#0072b2")
+PREPARE_TARGETS = {"11M": 1.0, "35M": 1.0, "110M": 0.6}  # on devices
 
 
 def machine():
@@ -67,11 +68,12 @@ def scaling_table(found):
 def tables(results):
     facts, ranks, counts = results["machine"], results["ranks"], results["counts"]
     rows = [timed_row("`import`, against torch alone", results["import"], 1.05)]
-    rows += [timed_row("One process, a trifling step", results["overhead"], 1.10)]
+    rows += [timed_row("One process, a trifling step", results["overhead"], 1.05)]
     rows += [timed_row(f"Steady step, {engine}", found, 1.02) for engine, found in results["step"].items()]
     for shape, found in results["prepare"].items():
-        rows += [timed_row(f"FSDP `prepare`, {shape}", found["prepare"], 0.7 if shape == "110M" else None)]
-        rows += [timed_row("… until the end of the first step", found["first step"])] if found["first step"] else []
+        rows += [timed_row(f"FSDP `prepare`, {shape}", found["prepare"], PREPARE_TARGETS.get(shape))]
+        if found["first step"]:
+            rows += [timed_row("… until the end of the first step", found["first step"], 1.02)]
     if results["host"]:
         rows += [share_row("FSDP `prepare`: peak host memory added, in models", results["host"])]
     for shape, found in results["checkpoint"].items():

@@ -103,7 +103,8 @@ def prepare(shape, rounds):
         gc.collect()
         duration, one = seconds(lambda: setup(model, "fsdp"), world.barrier)
         if world.device.type != "sim":  # whose arithmetic takes a time that means nothing
-            first, loss = seconds(lambda: one(batch), world.barrier)
+            with nullcontext() if setup is ours else without_our_hooks():
+                first, loss = seconds(lambda: one(batch), world.barrier)
             first_steps[name].append(duration + first)
             losses[name] = loss.item()
         require_engine(name, one, "fsdp")
