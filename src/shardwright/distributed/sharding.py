@@ -133,6 +133,9 @@ class DimShard(ShardSpec):
     def select(self, full: torch.Tensor, index: int | None = None) -> torch.Tensor:
         return full.narrow(self.dim, *self._extent(index))
 
+    def numel(self, index: int | None = None) -> int:
+        return self.shape.numel() // max(self.shape[self.dim], 1) * self._extent(index)[1]
+
 
 @dataclass(frozen=True, kw_only=True)
 class FlatShard(ShardSpec):

@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.experimental import implicit_replication
 
 from shardwright._compat import fsdp, fsdp_control
-from shardwright._compat.dtensor import dtensor_like, shard_of
+from shardwright._compat.dtensor import dtensor_like, shard_of, shard_of
 from shardwright._compat.module_calls import CALL
 from shardwright._compat.modules import parameter_table
 from shardwright._compat.subclasses import subclasses_disabled
@@ -120,7 +120,7 @@ class Fsdp(Engine):
                 owner, name = info.owners[0]
                 on_meta = parameter_table(owner)[name]
                 assert on_meta is not None
-                shard = staged.pop(info)[: info.spec.numel()].view(local_tensor(on_meta).shape)
+                shard = staged.pop(info)[: info.spec.numel()].view(shard_of(on_meta).shape)
                 value: torch.Tensor = dtensor_like(on_meta, shard)
             elif info.trains:
                 value = self.as_shared_state(info, info.tensor.detach())
