@@ -12,14 +12,38 @@ from shardwright.step.stepper import Stepper
 _LAYOUT = "shardwright_layout"
 
 
+class _Fallback:
+    """An attribute that gives way to one of the instance's. `__getattr__` would slow every lookup of a step."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def __get__(self, optimizer: Any, _kind: type | None = None) -> Any:
+        if optimizer is None:
+            return self
+        stepper: Stepper = optimizer._stepper
+        if self.name != "state":
+            return getattr(stepper.window, self.name)
+        if not (stepper.call and stepper.call.is_watching):
+            raise AttributeError(f"{type(optimizer).__name__!r} object has no attribute 'state'")
+        stepper.call.expose()
+        return vars(optimizer)["state"]
+
+
 class PreparedOptimizer:
     """Mixed into the class of a prepared optimizer. It adds `will_step`, `stepped`, `steps` and `grad_norm`."""
 
     _unprepared: Any
     _stepper: Stepper
 
+    def __init_subclass__(cls, **settings: Any) -> None:
+        super().__init_subclass__(**settings)
+        for name in ("will_step", "stepped", "steps", "grad_norm", "state"):
+            if not hasattr(cls, name):  # an optimizer's own attribute of the same name is left alone
+                setattr(cls, name, _Fallback(name))
+
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
-        vars(self)[STEP_WAS_CALLED] = True
+        self.__dict__[STEP_WAS_CALLED] = True
         return self._stepper.step(self._stepper.patch or super().step, closure, args, kwargs)  # type: ignore[misc]
 
     mark_as_wrapped(step)  # torch's hooks already wrap the inner step, and so run on real steps alone
@@ -65,17 +89,6 @@ class PreparedOptimizer:
         with stepper.outside_methods():
             super().load_state_dict(whole, *args, **kwargs)  # type: ignore[misc]
             stepper.conform(has_plain_shards=saved not in (None, layout) and not has_dtensors)
-
-    def __getattr__(self, name: str) -> Any:
-        """Here and not in properties, so that an optimizer's own attribute of the same name is left alone."""
-        if name in ("will_step", "stepped", "steps", "grad_norm"):
-            return getattr(self._stepper.window, name)
-        if name == "state" and self._stepper.call and self._stepper.call.is_watching:
-            self._stepper.call.expose()
-            return vars(self)[name]
-        if hasattr(super(), "__getattr__"):
-            return super().__getattr__(name)  # type: ignore[misc]
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return object.__new__, (self._unprepared,), self._unprepared.__getstate__(self)

@@ -103,7 +103,7 @@ class MethodCall:
 
     @contextmanager
     def _watching(self) -> Iterator[None]:
-        """Without `state` among its attributes, the optimizer's `__getattr__` is asked for it, and calls `expose`."""
+        """Without `state` among its attributes, the optimizer's class is asked for it, and calls `expose`."""
         optimizer = self.stepper.optimizer
         groups, state = list(optimizer.param_groups), vars(optimizer).pop("state")
         members = [group["params"] for group in groups]
