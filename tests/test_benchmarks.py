@@ -17,6 +17,7 @@ def test_make_bench_writes_json_a_table_and_a_plot(tmp_path):
     python("-m", "benchmarks", "--tiny", "--out", tmp_path, cwd=ROOT, timeout=600)
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["step"]["fsdp"].keys() == {"hand-written", "accelerate", "Fabric", "shardwright"}
+    assert results["trainers"]["fsdp"]["step"].keys() == {"stock", "shardwright"}
     assert {"single", "ddp", "fsdp"} <= results["scaling"]["engines"].keys()
     assert "| Steady step, fsdp |" in (tmp_path / "results.md").read_text() and (tmp_path / "performance.png").exists()
 
@@ -48,6 +49,7 @@ def test_each_contender_gets_its_engine_every_time_and_another_is_caught(job):
     job.prepare(torch.nn.Linear(1, 1))  # chooses the device
     engine = job.engine.replace("fairscale2", "fairscale")
     wrong = "ddp" if engine in ("single", "fsdp") else "zero1"
+    assert ("accelerate" in contenders(engine)) == (engine != "fairscale")
     for name, setup in [*contenders(engine).items()] * 2:
         step = setup(model := seeded(Llama, "tiny"), engine)
         require_engine(name, step, engine)
