@@ -16,7 +16,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.experimental import implicit_replication
 
 from shardwright._compat import fsdp, fsdp_control
-from shardwright._compat.dtensor import dtensor_like, shard_of, shard_of
+from shardwright._compat.dtensor import dtensor_like, shard_of
 from shardwright._compat.module_calls import CALL
 from shardwright._compat.modules import parameter_table
 from shardwright._compat.subclasses import subclasses_disabled
