@@ -147,7 +147,7 @@ def test_only_a_call_with_labels_has_no_logits(job):
             with refusal("logits are absent", "chunked_loss=True", "without labels"):
                 use(output.logits)
         torch.testing.assert_close(model(tokens).logits.cpu(), expected.logits, atol=1e-5, rtol=0)
-    assert model.generate(tokens, max_new_tokens=2).tolist() == oracle.generate(tokens, max_new_tokens=2).tolist()
+    assert model.generate(**batch, max_new_tokens=2).tolist() == oracle.generate(tokens, max_new_tokens=2).tolist()
 
 
 @on_ranks(2, SHARDED_WEIGHTS)

@@ -110,6 +110,13 @@ def test_a_head_with_a_forward_of_its_own_is_followed():
     assert_same_loss_and_gradients(Scripted(usual, Normalized), *batch())
 
 
+def test_a_head_may_be_the_last_of_a_list_of_blocks():
+    model = Scripted(usual)
+    model.embed = nn.Embedding(CLASSES, 16)
+    model.head = nn.Sequential(nn.Linear(16, 16), nn.Linear(16, CLASSES))
+    assert_same_loss_and_gradients(model, *batch())
+
+
 def test_an_adapter_on_the_head_draws_the_same_dropout():
     peft = pytest.importorskip("peft")
     config = peft.LoraConfig(r=2, target_modules=["head"], lora_dropout=0.5, init_lora_weights=False)

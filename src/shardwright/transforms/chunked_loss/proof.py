@@ -15,6 +15,7 @@ from torch import nn
 
 from shardwright.distributed import rng
 from shardwright.nested import map_tensors, tensors_in
+from shardwright.paths import ancestors
 from shardwright.planning.plan import ModelPlan
 from shardwright.transforms.chunked_loss.absent import Unchunkable, unchunkable
 from shardwright.transforms.chunked_loss.calls import install
@@ -35,7 +36,8 @@ class Proof:
     def __init__(self, model: ModelPlan, sites: Sites) -> None:
         doubler = Doubler(_CPU)
         self.sites = _sites_in(doubler, sites)
-        self.blocks = [doubler.copy(block) for block in model.block_modules]
+        needed = {fqn for head in sites.heads for fqn in ancestors(head)}
+        self.blocks = [doubler.copy(model.survey.by_fqn[fqn]) for fqn in model.blocks if fqn not in needed]
         self.failure = ""  # why the double last failed to run
 
     def on_tokens(self) -> bool:
