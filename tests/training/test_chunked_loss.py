@@ -65,16 +65,19 @@ def test_a_chunked_model_trains_as_in_one_process(job, make):
     job.assert_trains_as_alone(make, chunked_loss=True, accumulate=2)
 
 
+@pytest.mark.sampled(3)
 @on_ranks(2, SHARDED_WEIGHTS, make=[untied, lora_head, saved_head, real.lora, real.bert, real.t5])
 def test_each_kind_of_head_trains_sharded(job, make):
     job.assert_trains_as_alone(make, chunked_loss=True)
 
 
+@pytest.mark.sampled(1)
 @on_ranks(2, SHARDED_WEIGHTS, ["cpu"])
 def test_an_auxiliary_loss_is_kept(job):
     job.assert_trains_as_alone(experts, chunked_loss=True)
 
 
+@pytest.mark.sampled(1)
 @on_ranks(2, ["ddp", *SHARDED_WEIGHTS], make=[lora_head, Plain])
 def test_it_goes_with_activation_checkpointing(job, make):
     job.assert_trains_as_alone(make, chunked_loss=True, activation_checkpointing=True)
@@ -96,6 +99,7 @@ def some_ranks_without_labels(model, batch):
     return model(batch["input_ids"], labels=labels, shift_labels=labels.flip(1), num_items_in_batch=20).loss
 
 
+@pytest.mark.sampled(1)
 @on_ranks(2, ["ddp", *SHARDED_WEIGHTS])
 def test_ignored_labels_shifted_labels_and_a_count_of_items_are_followed(job):
     job.assert_trains_as_alone(untied, loss=some_ranks_without_labels, chunked_loss=True, accumulate=2)
@@ -112,6 +116,7 @@ def test_mixed_precision_trains_as_without_chunks(job, precision):
     torch.testing.assert_close(*weights, atol=3e-3 if precision == "bf16" else 3e-4, rtol=0)
 
 
+@pytest.mark.sampled(2)
 @on_ranks(2, ["single", *SHARDED_WEIGHTS])
 def test_a_large_vocabulary_needs_under_two_fifths_of_the_memory_and_no_more_traffic(job):
     tokens = torch.arange(512, device=job.device).view(8, 64)
@@ -132,6 +137,7 @@ def test_a_large_vocabulary_needs_under_two_fifths_of_the_memory_and_no_more_tra
     assert costs[0] == costs[1]
 
 
+@pytest.mark.sampled(1)
 @on_ranks(2, ["ddp", *SHARDED_WEIGHTS])
 def test_only_a_call_with_labels_has_no_logits(job):
     model, opt = job.start(real.llama, chunked_loss=True)
@@ -150,6 +156,7 @@ def test_only_a_call_with_labels_has_no_logits(job):
     assert model.generate(**batch, max_new_tokens=2).tolist() == oracle.generate(tokens, max_new_tokens=2).tolist()
 
 
+@pytest.mark.sampled(1)
 @on_ranks(2, SHARDED_WEIGHTS)
 def test_it_is_unsharded_copied_saved_and_loaded(job):
     model, opt = job.start(Plain, chunked_loss=True)

@@ -209,6 +209,18 @@ def test_a_model_that_takes_no_tokens_is_proved_on_its_first_batch():
             model(sound, given)
 
 
+def test_the_copy_that_waits_for_a_batch_is_no_hidden_part_of_the_model():
+    model = Listener(usual)
+    names = [name for name, _ in model.named_modules()]
+    assert [name for name, _ in chunked(chunked(model)).named_modules()] == names
+
+
+def test_dora_on_the_head_is_refused():
+    peft = pytest.importorskip("peft")
+    with refusal("cannot chunk the loss of PeftModel"):
+        chunked(peft.get_peft_model(Scripted(usual), peft.LoraConfig(r=2, target_modules=["head"], use_dora=True)))
+
+
 def test_a_hook_that_uses_the_logits_is_refused_until_it_is_removed():
     model = chunked(Scripted(usual))
     hook = model.head.register_forward_hook(lambda module, args, output: output * 2)
@@ -244,6 +256,7 @@ def assert_has_no_logits(model):
         model(**real.tokens(torch.Generator())).logits.argmax(-1)
 
 
+@pytest.mark.sampled(1)
 @on_ranks(2, ["ddp", "fsdp"])
 def test_a_trainer_trains_and_its_metrics_get_logits(job):
     def metrics(prediction):
