@@ -44,18 +44,18 @@ def measure(ranks, name, *arguments):
 
 def measure_group(group, ranks, tiny):
     devices = torch.accelerator.device_count()
-    shapes, small, few, many = (["tiny"], "tiny", 1, 2) if tiny else (["11M", "35M", "110M"], "small", 7, 50)
+    shapes, small, few, many = (["tiny"], "tiny", 1, 2) if tiny else (["11M", "35M", "110M"], "small", 7, 36)
     ends = dict.fromkeys((shapes[0], shapes[-1]))
     if group in MODULES:
         return module_of(group).measure(measure, ranks, tiny)
     if group == "import":
-        return measure(1, "imports", few)
+        return measure(1, "imports", min(few, 5))
     if group == "explain":
         return measure(1, "explain", few)
     if group == "scaling":
         return measure(1, "scaling", 10 if tiny else 1000, min(few, 3))
     if group == "overhead":
-        return measure(1, "step", "single", "trifle", 3 * many)
+        return measure(1, "step", "single", "trifle", 4 * many)
     if group == "step":
         names = engines(ranks, tiny)
         return {name: measure(1 if name == "single" else ranks, "step", name, small, many) for name in names}
@@ -67,7 +67,7 @@ def measure_group(group, ranks, tiny):
         placed = {shape: measure(ranks, "simulated prepare", shape, few) for shape in shapes}
         return placed | {f"{shape} on CPU ranks": measure(ranks, "prepare", shape, min(few, 3)) for shape in ends}
     if group == "host":
-        names = ["shardwright", "hand-written", "accelerate"]
+        names = ["shardwright", "hand-written"] if tiny else ["shardwright", "hand-written", "accelerate"]
         if not tiny and importlib.util.find_spec("lightning_fabric"):
             names.append("Fabric")
         return {name: measure(ranks, "host", shapes[-1], name) for name in names}

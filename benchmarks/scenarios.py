@@ -53,7 +53,8 @@ def imports(rounds):
         return total / alone
 
     measures = {name: partial(ratio, module) for name, module in modules.items() if importlib.util.find_spec(module)}
-    return {name: {"ratio": spread(values)} for name, values in in_turns(measures, int(rounds)).items()}
+    samples = in_turns(measures, int(rounds), warm_up=0 if rounds == "1" else 1)  # one only shows that the code runs
+    return {name: {"ratio": spread(values)} for name, values in samples.items()}
 
 
 def step(engine, shape, rounds):

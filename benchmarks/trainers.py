@@ -30,7 +30,7 @@ def measure(run, ranks, tiny):
     engines = ["single", "ddp", "fsdp"] if ranks > 1 else ["single"]
     if tiny:
         engines = engines[-1:]
-    sizes = ("tiny", WARM_STEPS + 1, 1) if tiny else ("small", WARM_STEPS + 8, 7)
+    sizes = ("tiny", WARM_STEPS + 1, 1) if tiny else ("small", WARM_STEPS + 8, 5)
     return {name: run(1 if name == "single" else ranks, "trainers.train", name, *sizes) for name in engines}
 
 
