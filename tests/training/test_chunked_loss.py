@@ -116,6 +116,18 @@ def test_mixed_precision_trains_as_without_chunks(job, precision):
     torch.testing.assert_close(*weights, atol=3e-3 if precision == "bf16" else 3e-4, rtol=0)
 
 
+@pytest.mark.slow
+@on_ranks(2, SHARDED_WEIGHTS, ["cpu"], make=[lora_head, Plain])
+def test_fp16_computes_the_logits_again_from_a_head_that_was_freed_meanwhile(job, make):
+    weights = []
+    for chunked in (False, True):
+        options = {"reshard": "forward"} if job.engine == "fsdp" else {}
+        model, opt = job.start(make, precision="fp16", activation_checkpointing=True, chunked_loss=chunked, **options)
+        job.run(model, opt, accumulate=2, backward=sw.backward)
+        weights.append(job.weights(model))
+    torch.testing.assert_close(*weights, atol=1e-3, rtol=0)
+
+
 @pytest.mark.sampled(2)
 @on_ranks(2, ["single", *SHARDED_WEIGHTS])
 def test_a_large_vocabulary_needs_under_two_fifths_of_the_memory_and_no_more_traffic(job):
