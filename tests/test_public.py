@@ -15,17 +15,17 @@ SIGNATURES = {
     "backward": "loss, weight=None",
     "clip_grad_norm_": "target, max_norm",
     "device_of": "model",
-    "explain": "*objects, world_size=None, **settings",
+    "explain": "*objects, world_size=None, example=None, **settings",
     "export": "model, path, dtype=None, original_keys=False",
     "gather": "value, loader=None, grad=None",
     "load": "path, *objects, missing_ok=False",
     "mean": "value, weight=None",
     "normalize": "*objects, **settings",
-    "prepare": "*objects, **settings",
+    "prepare": "*objects, example=None, **settings",
     "save": "path, *objects, extras=None, background=False, keep=None, trainable_only=False",
     "seed": "n",
     "state_dict": "model",
-    "trainer": "cls, **options",
+    "trainer": "cls, example=None, **options",
     "unsharded": "model, device=None",
     "unwrap": "model",
     "world": "device=None, timeout=None",
@@ -36,11 +36,11 @@ OPTIONS = {
     **dict.fromkeys(["activation_checkpointing", "chunked_loss", "compile", "sync_batchnorm", "find_unused"], False),
     **{"dtypes": {}, "hidden": {}, "fresh": (), "accumulate": 1, "shard_data": True, "audit": True},
 }
-AS_FLAGS = [f"--{name.replace('_', '-')}" for name in OPTIONS]
+AS_FLAGS = [f"--{name.replace('_', '-')}" for name in OPTIONS] + ["--activation-checkpointing=auto"]
 FLAGS = {
     "launch": [*"--nproc --nnodes --node-rank --rdzv-endpoint --max-restarts -m --module --drop-in".split(), *AS_FLAGS],
     "explain": [
-        *"--world-size --device-memory --json --quantize --double-quant --lora-rank --lora-targets".split(),
+        *"--world-size --device-memory --batch --4bit --lora --json --quantize --double-quant --lora-rank --lora-targets".split(),
         *AS_FLAGS,
     ],
     "check": ["--engines", "--nproc", "--steps", "--timeout", "--drop-in"],
@@ -49,7 +49,7 @@ FLAGS = {
 }
 PLAN = """
     engine zero_stage reason precision world_size device device_memory parameters trained_parameters four_bit optimizers
-    blocks registered cast moved memory gathered fits engines warnings
+    blocks recomputed reshard registered cast moved memory gathered fits forecast engines warnings
 """.split()
 
 

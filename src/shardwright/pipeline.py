@@ -40,13 +40,15 @@ from shardwright.versions import warn_if_untested
 _expects_engine = False
 
 
-def prepare(*objects: Any, **settings: Any) -> Any:
+def prepare(*objects: Any, example: Any = None, **settings: Any) -> Any:
     """Makes models, optimizers, loaders and schedulers ready for this job. Every rank calls it.
 
     It raises on every rank or on none, and changes nothing until nothing more can be refused.
 
     Args:
         *objects: Modules, optimizers, DataLoaders and schedulers, in any order. `None` is passed through.
+        example: One micro-batch as the model takes it: a dict is keywords, and a tuple is arguments. A step on it is
+            traced, to refuse what will not fit and to settle the options that are "auto".
         **settings: The fields of `Options`, such as `engine`, `precision` and `accumulate`.
 
     Returns:
@@ -56,11 +58,20 @@ def prepare(*objects: Any, **settings: Any) -> Any:
     Example:
         model, opt, loader = sw.prepare(model, opt, loader, engine="fsdp", precision="bf16")
     """
-    return prepare_with(objects, settings, {})
+    return prepare_with(objects, settings, {}, example)
 
 
-def prepare_with(objects: Sequence[Any], settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> Any:
-    """Runs the pipeline. `defaults` are options that every other source overrides."""
+def prepare_with(
+    objects: Sequence[Any],
+    settings: Mapping[str, Any],
+    defaults: Mapping[str, Any],
+    example: Any = None,
+    accumulate: int | None = None,
+) -> Any:
+    """Runs the pipeline. `defaults` are options that every other source overrides.
+
+    `accumulate` tells the prediction of the peak about windows that the caller opens and closes itself.
+    """
     options, world = start(settings, defaults)
     expect_engine()
     with world.control.propagating_errors("prepare()"):
@@ -68,10 +79,16 @@ def prepare_with(objects: Sequence[Any], settings: Mapping[str, Any], defaults: 
         for optimizer in given.optimizers:
             thaw.thaw_normalized(optimizer)
             thaw.require_thawable(optimizer)
-        plan = make_plan(given.surveys(options), given.optimizers, options, world, ENGINES)
+        require_example(options, given.models, example)
+        plan = make_plan(given.surveys(options), given.optimizers, options, world, ENGINES, must_fit=example is None)
         given.refuse_changes(plan, settings)
         prove_chunking(plan)
-    agree(plan, given.described(options), given.optimizers, world.control)
+    described = [*given.described(options), *(["an example"] if example is not None else [])]
+    agree(plan, described, given.optimizers, world.control)
+    if example is not None:
+        from shardwright.fitting import fitted
+
+        plan = fitted(plan, given.optimizers, example, accumulate)
     _check_engine(plan, given)
     warn_if_untested(world.is_main)
     _prepare_loaders(given, plan)
@@ -106,6 +123,7 @@ def normalize(*objects: Any, **settings: Any) -> Any:
         raise ShardwrightError(f"normalize() wraps nothing, so it has no use for {others[0]}=.", "Use prepare().")
     if given.loaders or given.schedulers:
         raise ShardwrightError("normalize() takes models and optimizers only.", "Use prepare() for the others.")
+    require_example(options, given.models, None)
     _warn_of_unused_engine(options)
     options = Options(engine="single", **{name: getattr(options, name) for name in NORMALIZE_OPTIONS})
     for optimizer in given.optimizers:
@@ -125,12 +143,13 @@ def normalize(*objects: Any, **settings: Any) -> Any:
     return given.returned()
 
 
-def explain(*objects: Any, world_size: int | None = None, **settings: Any) -> Explanation:
+def explain(*objects: Any, world_size: int | None = None, example: Any = None, **settings: Any) -> Explanation:
     """Works out what `prepare` would do. It changes nothing, and starts no process group.
 
     Args:
         *objects: What `prepare` would be given. A model may be on the meta device.
         world_size: The number of ranks to plan for. By default, this job's.
+        example: One micro-batch as the model takes it. With it, the plan's `memory` has `activations` and `peak`.
         **settings: The options that `prepare` would be given.
 
     Returns:
@@ -143,9 +162,22 @@ def explain(*objects: Any, world_size: int | None = None, **settings: Any) -> Ex
     if given.earlier:
         raise ShardwrightError("explain() was given something that is prepared already.", "Call it before prepare().")
     world = world_alone(options.device, None if world_size is None else values.count("world_size", world_size))
+    require_example(options, given.models, example)
     plan = make_plan(given.surveys(options), given.optimizers, options, world, ENGINES, must_fit=False)
     check_fresh(plan)
+    if example is not None:
+        from shardwright.fitting import forecast
+
+        plan = forecast(plan, given.optimizers, example)
     return Explanation(plan)
+
+
+def require_example(options: Options, models: Sequence[Any], example: Any) -> None:
+    if options.activation_checkpointing == "auto" and models and example is None:
+        raise ShardwrightError(
+            "activation_checkpointing='auto' goes by the peak of a step, and there is no example to trace one on.",
+            "Give prepare() or trainer() a micro-batch as example=, or use activation_checkpointing=True.",
+        )
 
 
 def start(settings: Mapping[str, Any], defaults: Mapping[str, Any]) -> tuple[Options, World]:

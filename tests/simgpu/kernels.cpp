@@ -246,6 +246,8 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
   m.impl("_copy_from", copy_from);
   m.impl("_local_scalar_dense", item);
   m.impl("convolution_overrideable", convolution);
+  // As on CUDA it is one kernel. The one for any backend has temporaries, and takes no channels-last input.
+  m.impl("native_group_norm", torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
   m.impl("convolution_backward", torch::CppFunction::makeFromBoxedFunction<&run_on_host>());
 }
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.optim import Optimizer
+from torch.utils._foreach_utils import _get_foreach_kernels_supported_devices
 
 from shardwright._compat.probes import require
 
@@ -66,6 +67,11 @@ def take_over_unscaling(optimizer: Optimizer) -> None:
 def is_stepped_by_scaler(optimizer: Optimizer) -> bool:
     """Whether a GradScaler is calling `step`, and has left unscaling to it."""
     return "found_inf" in vars(optimizer)
+
+
+def has_foreach_kernels(device: torch.device) -> bool:
+    """Whether an optimizer with `foreach=None` steps all of a group's tensors at once on this device."""
+    return device.type in _get_foreach_kernels_supported_devices()
 
 
 def check() -> None:

@@ -16,8 +16,11 @@ _FLAGS = ("quantize", "double_quant", "lora_rank", "lora_targets")
 def add_model_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("QLoRA")
     group.add_argument("--quantize", choices=("nf4", "fp4"), help="4-bit linear layers; default: as the config says")
+    group.add_argument("--4bit", dest="quantize", action="store_const", const="nf4", help="short for --quantize nf4")
     group.add_argument("--double-quant", action="store_true", help="quantize their scales too")
-    group.add_argument("--lora-rank", metavar="R", help="freeze the model, and add LoRA adapters of this rank")
+    group.add_argument(
+        "--lora-rank", "--lora", metavar="R", help="freeze the model, and add LoRA adapters of this rank"
+    )
     group.add_argument("--lora-targets", metavar="NAMES", help="such as q_proj,v_proj; default: all linear layers")
 
 
@@ -51,6 +54,7 @@ def _four_bit_settings(model: nn.Module, chosen: argparse.Namespace) -> dict[str
         return {
             "load_in_4bit": True,
             "bnb_4bit_quant_type": chosen.quantize,
+            "bnb_4bit_compute_dtype": getattr(model, "dtype", None),
             "bnb_4bit_use_double_quant": chosen.double_quant,
         }
     stored = getattr(getattr(model, "config", None), "quantization_config", None)

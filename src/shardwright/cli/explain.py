@@ -1,12 +1,10 @@
 """`shardwright explain`: the plan for a model that is built on the meta device, for a cluster that is not here."""
 
 import argparse
-import importlib
 import json
-import os
-import runpy
-import sys
+from collections.abc import Mapping
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -14,10 +12,14 @@ from torch import nn
 
 from shardwright.arguments import Arguments
 from shardwright.cli.adapted import add_model_flags, apply_model_flags, refuse_model_flags
+from shardwright.cli.batches import batches_for, parse_batch
 from shardwright.cli.flags import add_option_flags, given_options
+from shardwright.cli.models import build
 from shardwright.distributed.world import world_alone
 from shardwright.engines import ENGINES
 from shardwright.errors import ShardwrightError
+from shardwright.fitting import forecast
+from shardwright.fitting.examples import batch_size_of, resized
 from shardwright.log import size_text
 from shardwright.options import resolve, values
 from shardwright.planning.plan import Plan
@@ -25,15 +27,31 @@ from shardwright.planning.planner import make_plan
 from shardwright.planning.report import Explanation
 
 _ASSUMED_GIB, _BAR = 80, 24
+_EXAMPLES = (Mapping, tuple, torch.Tensor)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", help="a transformers config (file, folder or hub name), or module:function")
+    parser.add_argument(
+        "model", help="a transformers or diffusers config (file, folder or hub name), or module:function"
+    )
     parser.add_argument("--world-size", default="1", help="ranks in the job")
     parser.add_argument("--device-memory", metavar="GIB", help=f"default: this machine's device's, else {_ASSUMED_GIB}")
+    parser.add_argument(
+        "--batch", metavar="SIZES", help="a rank's micro-batch: 2x4096 tokens, or 8 or 8x224x224 images"
+    )
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
     add_model_flags(parser)
     add_option_flags(parser)
+    parser.set_defaults(parse=_parse)
+
+
+def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    """No script follows here, so the switch may have its value as a word of its own."""
+    switch = "--activation-checkpointing"
+    if (switch, "auto") in pairwise(words):
+        index = list(pairwise(words)).index((switch, "auto"))
+        words = [*words[:index], f"{switch}=auto", *words[index + 2 :]]
+    return parser.parse_args(words)
 
 
 def run(chosen: argparse.Namespace) -> int:
@@ -48,13 +66,13 @@ def run(chosen: argparse.Namespace) -> int:
         world = replace(
             world, memory=int(values.positive("--device-memory", chosen.device_memory or _ASSUMED_GIB) * 2**30)
         )
-    with torch.device("meta"):
-        built = _build(chosen.model)
-        objects = list(built) if isinstance(built, (tuple, list)) else [apply_model_flags(built, chosen)]
-    if isinstance(built, (tuple, list)):
-        refuse_model_flags(chosen)
+    sizes = parse_batch(chosen.batch) if chosen.batch else None
+    objects, examples = _objects_and_examples(chosen, sizes)
     given = Arguments(objects, "explain")
-    plan = Explanation(make_plan(given.surveys(options), given.optimizers, options, world, ENGINES, must_fit=False))
+    if options.activation_checkpointing == "auto" and not examples:
+        raise ShardwrightError("--activation-checkpointing=auto goes by the peak of a step.", "Add --batch.")
+    plan = make_plan(given.surveys(options), given.optimizers, options, world, ENGINES, must_fit=False)
+    plan = Explanation(_with_forecast(plan, given, examples) if examples else plan)
     if chosen.json:
         print(json.dumps(plan.to_dict(), indent=2))
     else:
@@ -63,32 +81,36 @@ def run(chosen: argparse.Namespace) -> int:
     return 0
 
 
-def _build(name: str) -> Any:
-    module, colon, function = name.rpartition(":")
-    try:
-        if not colon or os.path.exists(name):
-            return _from_config(name)
-        sys.path.insert(0, os.getcwd())
-        names = runpy.run_path(module) if module.endswith(".py") else vars(importlib.import_module(module))
-        return names[function]()
-    except Exception as error:
-        raise ShardwrightError(
-            f"{name} cannot be built ({type(error).__name__}: {error}).",
-            "Name a transformers config (this needs transformers), or a function that returns a model.",
-        ) from error
+def _objects_and_examples(chosen: argparse.Namespace, sizes: tuple[int, ...] | None) -> tuple[list[Any], list[Any]]:
+    built = build(chosen.model)
+    things = list(built) if isinstance(built, (tuple, list)) else [built]
+    examples = [thing for thing in things if isinstance(thing, _EXAMPLES)]
+    objects = [thing for thing in things if not isinstance(thing, _EXAMPLES)]
+    if len(objects) == 1:
+        with torch.device("meta"):
+            objects = [apply_model_flags(objects[0], chosen)]
+    else:
+        refuse_model_flags(chosen)
+    if sizes and examples:
+        if len(sizes) > 1 or batch_size_of(examples[0]) is None:
+            raise ShardwrightError(
+                f"{chosen.model} returns an example, of which --batch can only change the first dimension.",
+                "Give one number, or leave --batch out.",
+            )
+        return objects, [resized(examples[0], sizes[0])]
+    models = [thing for thing in objects if isinstance(thing, nn.Module)]
+    return objects, batches_for(models[0], sizes) if sizes and models else examples
 
 
-def _from_config(name: str) -> nn.Module:
-    import transformers
-
-    from shardwright._compat.from_config import build_from_config, is_pretrained_class
-
-    config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
-    kind = getattr(transformers, (config.architectures or [""])[0], None)
-    if is_pretrained_class(kind):
-        return build_from_config(kind, config)
-    causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
-    return (transformers.AutoModelForCausalLM if causal else transformers.AutoModel).from_config(config)
+def _with_forecast(plan: Plan, given: Arguments, examples: list[Any]) -> Plan:
+    """Takes the first example that the model runs on."""
+    errors = []
+    for example in examples:
+        try:
+            return forecast(plan, given.optimizers, example, on_paper=True)
+        except ShardwrightError as error:
+            errors.append(error)
+    raise errors[0]
 
 
 def _print_engines(plan: Plan) -> None:
@@ -96,17 +118,29 @@ def _print_engines(plan: Plan) -> None:
     from rich.table import Table
     from rich.text import Text
 
-    capacity = plan.capacity or 1
-    table = Table("", "engine", "weights", "gradients", "optimizer", "total", f"of {size_text(capacity)}", box=None)
+    capacity, told = plan.capacity or 1, plan.forecast
+    columns = ("weights", "gradients", "optimizer", *(("activations", "buffers", "peak") if told else ("total",)))
+    table = Table("", "engine", *columns, f"of {size_text(capacity)}", *(["largest batch"] if told else []), box=None)
     for label, memory in plan.alternatives.items():
-        if not isinstance(memory, str):
-            share = memory.total / capacity
-            filled = min(max(round(share * _BAR), 1), _BAR)
-            bar = Text(f"{'█' * filled}{'░' * (_BAR - filled)} {share:.0%}", "red" if share > 1 else "green")
-            sizes = map(size_text, (memory.weights, memory.gradients, memory.optimizer, memory.total))
-            table.add_row("→" if label == plan.capabilities.label else "", label, *sizes, bar)
+        if isinstance(memory, str):
+            continue
+        sizes = [memory.weights, memory.gradients, memory.optimizer, memory.total]
+        if peak := memory.at_peak:
+            sizes = [
+                memory.weights,
+                peak.gradients,
+                memory.optimizer,
+                peak.activations,
+                peak.buffers + peak.step,
+                memory.peak,
+            ]
+        share = sizes[-1] / capacity
+        filled = min(max(round(share * _BAR), 1), _BAR)
+        bar = Text(f"{'█' * filled}{'░' * (_BAR - filled)} {share:.0%}", "red" if share > 1 else "green")
+        largest = [str(told.largest_batches.get(label, "?") or "none")] if told else []
+        table.add_row("→" if label == plan.capabilities.label else "", label, *map(size_text, sizes), bar, *largest)
     console = Console()
-    console.width = max(console.width, 110)
+    console.width = max(console.width, 140 if told else 110)
     console.print(table)
     for label, why in plan.alternatives.items():
         if isinstance(why, str):

@@ -28,6 +28,10 @@ def add_option_flags(parser: argparse.ArgumentParser) -> None:
         is_switch = isinstance(getattr(defaults, name), bool)
         settings: dict[str, Any] = {"action": argparse.BooleanOptionalAction} if is_switch else {}
         group.add_argument(f"--{name.replace('_', '-')}", **settings)
+    # A switch that took a value would take the script's name for it.
+    group.add_argument(
+        "--activation-checkpointing=auto", dest="activation_checkpointing", action="store_const", const="auto"
+    )
 
 
 def given_options(chosen: argparse.Namespace) -> dict[str, str]:

@@ -84,3 +84,12 @@ def capacity(device: torch.device, ranks_on_node: int = 1) -> int | None:
         return torch.accelerator.get_memory_info(device.index)[1]
     except (AttributeError, RuntimeError, ValueError):
         return None
+
+
+def in_use(device: torch.device) -> int:
+    """Returns the bytes of an accelerator that tensors, its runtime and other processes hold."""
+    if device.type == "cpu" or capacity(device) is None:
+        return 0
+    free, total = torch.accelerator.get_memory_info(device.index)
+    cached = torch.accelerator.memory_reserved(device.index) - torch.accelerator.memory_allocated(device.index)
+    return total - free - max(cached, 0)

@@ -40,6 +40,9 @@ class Chooser:
         capabilities, reason = (
             self._automatic() if self.options.engine == "auto" else (self._named(), "it was asked for")
         )
+        return self.plan_for(capabilities, reason)
+
+    def plan_for(self, capabilities: Capabilities, reason: str) -> Plan:
         others = {other.label: self.obstacles[other] or self.memory(other) for other in self.engines}
         return Plan(
             options=self.options,
@@ -69,7 +72,7 @@ class Chooser:
             return replace(memory, host=memory.host + uneven + whole, step=buffers)
         return replace(memory, optimizer=memory.optimizer + uneven, step=whole + buffers)
 
-    def _able(self) -> list[Capabilities]:
+    def able(self) -> list[Capabilities]:
         return [capabilities for capabilities in self.engines if not self.obstacles[capabilities]]
 
     def _named(self) -> Capabilities:
@@ -80,15 +83,16 @@ class Chooser:
             fix = f"Choose from {listing(sorted(str(t.stage) for t in stages))}." if stages[0].stage else "Remove it."
             raise ShardwrightError(f"engine={engine!r} has no zero_stage={stage}.", fix)
         if obstacle := self.obstacles[capabilities]:
-            able = [other.spelled for other in self._able()]
+            able = [other.spelled for other in self.able()]
             raise ShardwrightError(
                 f"{capabilities.spelled} cannot run this: {obstacle}.",
                 f"These can: {listing(able)}." if able else "No other engine can either, with these options.",
             )
         return capabilities
 
-    def _automatic(self) -> tuple[Capabilities, str]:
-        able = [capabilities for capabilities in self._able() if self.options.zero_stage in (None, capabilities.stage)]
+    def candidates(self) -> list[Capabilities]:
+        """Returns the engine that "auto" prefers, and then the one that it takes if memory is short."""
+        able = [capabilities for capabilities in self.able() if self.options.zero_stage in (None, capabilities.stage)]
         if not able:
             why = (
                 f"{capabilities.label}: {obstacle}." for capabilities, obstacle in self.obstacles.items() if obstacle
@@ -96,6 +100,27 @@ class Chooser:
             raise ShardwrightError("no engine can run this model with these options.", *why)
         able = [t for t in able if not t.package or importlib.util.find_spec(t.package)] or able
         first, capacity = able[0], self.world.memory
+        if first.one_process or first.shards_optimizer or capacity is None:
+            return [first]
+        sharded = [capabilities for capabilities in able if capabilities.shards_optimizer]
+        whole = [t for t in sharded if not t.optim_sharding.cuts_tensors and self.memory(t).total <= capacity]
+        return [first, *(whole if whole and self._needs_whole_tensors() else sharded)[:1]]
+
+    def _needs_whole_tensors(self) -> str | None:
+        """Returns the name of an optimizer that does."""
+        return next(
+            (t.requirements.name for t in self.tensors if t.requirements and not t.requirements.elementwise), None
+        )
+
+    def fully_sharding(self) -> Capabilities | None:
+        """Returns the first engine that shards the weights and can run this."""
+        return next((capabilities for capabilities in self.able() if capabilities.shards_params), None)
+
+    def can_offload(self, capabilities: Capabilities, offload: str) -> bool:
+        return not any(_tensor_obstacle(info, capabilities, offload) for info in self.tensors)
+
+    def _automatic(self) -> tuple[Capabilities, str]:
+        (first, *sharded), capacity = self.candidates(), self.world.memory
         if first.one_process:
             return first, "there is one rank"
         if first.shards_optimizer:
@@ -110,17 +135,12 @@ class Chooser:
             return first, "the device does not tell its memory"
         if self.memory(first).total <= capacity / 2:
             return first, f"{need} of state fits in half of the device's {size_text(capacity)}"
+        if not sharded:
+            return first, "no engine that shards can run this"
         reason = f"{need} of unsharded state is more than half of the device's {size_text(capacity)}"
-        needy = next((t.requirements for t in self.tensors if t.requirements and not t.requirements.elementwise), None)
-        whole = [
-            t
-            for t in able
-            if t.shards_optimizer and not t.optim_sharding.cuts_tensors and self.memory(t).total <= capacity
-        ]
-        if needy and whole:
-            return whole[0], f"{reason}, and {needy.name} needs whole tensors"
-        sharded = [capabilities for capabilities in able if capabilities.shards_optimizer]
-        return (sharded[0], reason) if sharded else (first, "no engine that shards can run this")
+        if (needy := self._needs_whole_tensors()) and not sharded[0].optim_sharding.cuts_tensors:
+            reason += f", and {needy} needs whole tensors"
+        return sharded[0], reason
 
     def _obstacle(self, capabilities: Capabilities) -> str | None:
         options = self.options

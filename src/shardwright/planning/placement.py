@@ -22,8 +22,9 @@ def plan_placement(model: ModelPlan, plan: Plan, specs: Mapping[TensorClass, Sha
     has_device_map = any("hf_device_map" in vars(module) for module in modules)
     has_hooks = any(map(is_dispatched, modules))
     model.keeps_device_map = has_device_map and has_hooks and plan.capabilities.one_process
-    sharded = set(_sharded_params(model, plan.capabilities))
+    sharded = groups_of(model, plan.capabilities)
     for info in model.tensors:
+        info.block, info.device, info.packing = sharded.get(info, ""), plan.device, None
         if info not in sharded:
             info.spec = Replicated.even(info.shape, plan.mesh)
             continue
@@ -33,27 +34,27 @@ def plan_placement(model: ModelPlan, plan: Plan, specs: Mapping[TensorClass, Sha
             info.device = CPU
 
 
-def _sharded_params(model: ModelPlan, capabilities: Capabilities) -> list[TensorInfo]:
+def groups_of(model: ModelPlan, capabilities: Capabilities) -> dict[TensorInfo, str]:
+    """Returns the parameters that the engine shards, each with the FQN of the block that gathers it."""
     if not capabilities.shards_params:
-        return []
+        return {}
     if not capabilities.gathers_by_block:  # each stays the object it was, so any can be sharded
-        return [info for info in model.tensors if info.kind == "parameter"]
-    candidates = [info for info in model.tensors if can_replace_with_shard(info)]
-    _assign_blocks(model, candidates)
+        return {info: "" for info in model.tensors if info.kind == "parameter"}
+    candidates = _blocks_of(model, [info for info in model.tensors if can_replace_with_shard(info)])
     # A block's gradients are reduced in one buffer, of one dtype.
     sizes: dict[str, Counter[torch.dtype]] = {}
-    for info in candidates:
+    for info, block in candidates.items():
         if info.trains:
-            sizes.setdefault(info.block, Counter())[info.dtype] += info.shape.numel()
+            sizes.setdefault(block, Counter())[info.dtype] += info.shape.numel()
     main_dtypes = {block: counts.most_common(1)[0][0] for block, counts in sizes.items()}
-    return [
-        info
-        for info in candidates
-        if not info.dtype.is_complex and (not info.trains or info.dtype == main_dtypes[info.block])
-    ]
+    return {
+        info: block
+        for info, block in candidates.items()
+        if not info.dtype.is_complex and (not info.trains or info.dtype == main_dtypes[block])
+    }
 
 
-def _assign_blocks(model: ModelPlan, infos: list[TensorInfo]) -> None:
+def _blocks_of(model: ModelPlan, infos: list[TensorInfo]) -> dict[TensorInfo, str]:
     """A parameter that is tied across blocks belongs to the root."""
     blocks = set(model.blocks)
 
@@ -61,8 +62,10 @@ def _assign_blocks(model: ModelPlan, infos: list[TensorInfo]) -> None:
         return next((above for above in ancestors(fqn) if above in blocks), "")
 
     block_of = {id(module): block_above(fqn) for fqn, module in model.survey.by_fqn.items()}
+    found = {}
     for info in infos:
         users = {block_of[id(owner)] for owner, _ in info.owners}
         if len(info.paths) > 1:
             users |= set(map(block_above, info.fqns))
-        info.block = users.pop() if len(users) == 1 else ""
+        found[info] = users.pop() if len(users) == 1 else ""
+    return found

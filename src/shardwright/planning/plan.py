@@ -15,8 +15,23 @@ from shardwright.planning.tensor_info import TensorInfo
 
 
 @dataclass(frozen=True)
+class Peak:
+    """When a step needs the most, and the bytes that a rank then holds beside weights and optimizer state."""
+
+    when: str
+    gradients: int
+    buffers: int  # the engine's: gathered weights, and what its collectives send and receive
+    activations: int
+    step: int = 0  # the optimizer's temporaries
+
+    @property
+    def added(self) -> int:
+        return self.gradients + self.buffers + self.activations + self.step
+
+
+@dataclass(frozen=True)
 class Memory:
-    """Bytes on one rank's device, without activations."""
+    """Bytes on one rank's device."""
 
     weights: int = 0
     gradients: int = 0
@@ -24,13 +39,30 @@ class Memory:
     host: int = 0  # what offload keeps off the device
     step: int = 0  # whole tensors that an optimizer holds under FSDP during its step, when activations are gone
 
+    # These need an example.
+    activations: int = 0  # at their most, with the temporaries of the forward and backward passes
+    peak: int = 0  # of a whole step
+    at_peak: Peak | None = None
+
     @property
     def total(self) -> int:
         return self.weights + self.gradients + self.optimizer
 
     @property
     def needed(self) -> int:
-        return self.total + self.step
+        return self.peak or self.total + self.step
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast:
+    """What else tracing an example has shown."""
+
+    outputs: int  # bytes that the model returns beside its loss, which the peak holds only until the backward pass
+    taken: int  # bytes of the device that are in use already
+    estimates: tuple[str, ...]  # sentences on what could not be traced
+    like_a_gpu: bool = False  # it was traced on the CPU, for a GPU that is not here
+    largest_batches: dict[str, int] = field(default_factory=dict)  # by the engine's label
+    advice: str = ""  # if it does not fit
 
 
 @dataclass(eq=False, kw_only=True)
@@ -65,6 +97,7 @@ class Plan:
     models: list[ModelPlan]
     memory: Memory
     alternatives: dict[str, Memory | str]  # each engine's memory, or why it cannot run this
+    forecast: Forecast | None = None
 
     @property
     def ranks(self) -> int:
@@ -81,4 +114,5 @@ class Plan:
 
     @property
     def fits(self) -> bool:
-        return self.capacity is None or self.memory.needed <= self.capacity
+        taken = self.forecast.taken if self.forecast else 0
+        return self.capacity is None or self.memory.needed + taken <= self.capacity

@@ -46,8 +46,13 @@ def make_plan(
         chooser.require_fit(plan)
     elif must_fit:  # it may never be trained, so only its weights are sure to be needed
         chooser.require_fit(replace(plan, memory=replace(plan.memory, gradients=0, optimizer=0)))
+    return placed(chooser, plan)
+
+
+def placed(chooser: Chooser, plan: Plan) -> Plan:
+    """Gives every tensor its shard spec under the plan's engine."""
     specs = choose_specs(chooser.classes, plan.capabilities, plan.mesh)
-    for model in models:
+    for model in plan.models:
         plan_placement(model, plan, specs)
     return plan
 

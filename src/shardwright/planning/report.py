@@ -1,15 +1,19 @@
 """A plan in words, and as JSON."""
 
+from collections import Counter
+from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
+from shardwright._compat.pretrained import KERNEL_TABLE
 from shardwright.log import dtype_text, size_text
 from shardwright.paths import ancestors, display_path, fqn_of
 from shardwright.planning.memory import gathered_bytes
-from shardwright.planning.plan import Memory, ModelPlan, Plan
+from shardwright.planning.plan import Forecast, Memory, ModelPlan, Plan
 from shardwright.planning.tensor_info import TensorInfo
 
 _PRECISIONS = {"bf16": "bf16 mixed", "fp16": "fp16 mixed", "auto": "the model's dtypes"}
+_KEPT = {"step": "stay gathered until the step", "backward": "stay gathered until their backward"}
 _MOST_LINES = 8
 
 
@@ -31,17 +35,66 @@ def summary(plan: Plan, instead_of_engine: str = "") -> str:
     """What `prepare` logs: one line, and what it changed."""
     blocks = sum(len(model.blocks) for model in plan.models) if plan.capabilities.shards_params else 0
     precision = _PRECISIONS.get(plan.options.precision, plan.options.precision)
-    head = f"{plan.capabilities.label} on {plan.ranks} × {plan.device.type}, {precision}, "
+    kind = "GPU" if plan.forecast and plan.forecast.like_a_gpu else plan.device.type
+    head = f"{plan.capabilities.label} on {plan.ranks} × {kind}, {precision}, "
     if blocks:
         head += f"{blocks} blocks, "
     head += f"about {size_text(plan.memory.total)} of state a rank"
+    head += f", and a peak of {size_text(plan.memory.peak)}" if plan.forecast else ""
     head = f"{instead_of_engine} on {plan.device}, {precision}" if instead_of_engine else head
     lines = [f"  {'engine':<12}{plan.reason}"] if plan.options.engine == "auto" and plan.ranks > 1 else []
+    lines += [f"  {subject:<12}{text}" for subject, text in _choices(plan)]
     for verb, changes in _changes(plan).items():
         lines += [f"  {verb:<12}{change['path']}  {change['what']}" for change in changes[:_MOST_LINES]]
         if len(changes) > _MOST_LINES:
             lines.append(f"  {verb:<12}and {len(changes) - _MOST_LINES} more")
     return "\n".join([head, *lines])
+
+
+def _choices(plan: Plan) -> Iterator[tuple[str, str]]:
+    """Yields what was chosen by the example, and what is only an estimate."""
+    if not plan.forecast:
+        return
+    (model,) = plan.models
+    count = len(model.blocks)
+    if plan.options.activation_checkpointing == "auto":
+        yield "recomputed", f"{len(model.recomputed)} of {count} blocks"
+    if plan.options.reshard == "auto" and plan.capabilities.gathers_by_block:
+        counts = Counter(model.reshard[fqn] for fqn in model.blocks)
+        kept = [f"{counts[until]} of {count} blocks {_KEPT[until]}" for until in _KEPT if counts[until]]
+        kept += [f"the weights outside blocks {_KEPT['step']}"] if model.reshard[""] == "step" else []
+        yield "reshard", "; ".join(kept) or "there is no room to keep weights gathered"
+    for estimate in plan.forecast.estimates:
+        yield "estimate", estimate
+
+
+def peak_parts(memory: Memory) -> str:
+    """Says when the peak comes, and what it is made of."""
+    peak = memory.at_peak
+    assert peak is not None
+    parts = {
+        "weights": memory.weights,
+        "optimizer state": memory.optimizer,
+        "gradients": peak.gradients,
+        "activations": peak.activations,
+        "gathered weights and buffers": peak.buffers,
+        "the optimizer's temporaries": peak.step,
+    }
+    return f"{peak.when}: {', '.join(f'{name} {size_text(size)}' for name, size in parts.items() if size)}"
+
+
+def _forecast_lines(plan: Plan, forecast: Forecast) -> Iterator[tuple[str, str]]:
+    yield "peak", f"{size_text(plan.memory.peak)}, in {peak_parts(plan.memory)}"
+    if forecast.outputs > plan.memory.peak // 100:
+        yield "outputs", f"up to {size_text(forecast.outputs)} more if the loop keeps more of them than the loss"
+    if plan.capacity is None:
+        return
+    device = f"the device's {size_text(plan.capacity)}"
+    device += f", of which {size_text(forecast.taken)} are in use" if forecast.taken > plan.capacity // 100 else ""
+    if plan.fits:
+        yield "fits", f"in {device}, with {size_text(plan.capacity - forecast.taken - plan.memory.peak)} left"
+    else:
+        yield "warning", f"this does not fit in {device}. {forecast.advice}"
 
 
 def report(plan: Plan) -> str:
@@ -62,12 +115,16 @@ def report(plan: Plan) -> str:
     lines.append(
         f"  {'memory':<12}weights {size_text(memory.weights)}, gradients {size_text(memory.gradients)}, "
         f"optimizer state {size_text(memory.optimizer)} ({', '.join(_optimizers(plan)) or 'nothing trains'}); "
-        "activations are not included"
+        + (f"activations {size_text(memory.activations)}" if plan.forecast else "activations are not included")
     )
     if memory.step:
         lines.append(f"  {'step':<12}{size_text(memory.step)} more while the optimizer steps whole tensors")
     if memory.host:
         lines.append(f"  {'offloaded':<12}{size_text(memory.host)} on the host")
+    if plan.forecast:
+        return "\n".join(
+            [*lines, *(f"  {subject:<12}{text}" for subject, text in _forecast_lines(plan, plan.forecast))]
+        )
     gathered = gathered_bytes(plan)
     if gathered:
         lines.append(f"  {'gathered':<12}at least {size_text(gathered)} more while the model runs")
@@ -100,10 +157,13 @@ def as_dict(plan: Plan) -> dict[str, Any]:
         "four_bit": _four_bit(plan),
         "optimizers": _optimizers(plan),
         "blocks": [fqn for model in plan.models for fqn in model.blocks],
+        "recomputed": [fqn for model in plan.models for fqn in model.recomputed],
+        "reshard": dict(plan.models[0].reshard) if plan.models and plan.capabilities.gathers_by_block else {},
         **_changes(plan),
         "memory": _memory(plan.memory),
         "gathered": gathered_bytes(plan),
         "fits": plan.fits,
+        "forecast": plan.forecast and {**asdict(plan.forecast), "estimates": list(plan.forecast.estimates)},
         "engines": {k: {"refused": v} if isinstance(v, str) else _memory(v) for k, v in plan.alternatives.items()},
         "warnings": [warning for model in plan.models for warning in model.warnings],
     }
@@ -123,7 +183,7 @@ def _four_bit(plan: Plan) -> dict[str, int]:
     return {"parameters": sum(each.shape.numel() for each in packings), "bytes": sum(each.nbytes for each in packings)}
 
 
-def _memory(memory: Memory) -> dict[str, int]:
+def _memory(memory: Memory) -> dict[str, Any]:
     return {**asdict(memory), "total": memory.total}
 
 
@@ -135,7 +195,9 @@ def _changes(plan: Plan) -> dict[str, list[dict[str, str]]]:
     changes: dict[str, list[dict[str, str]]] = {"registered": [], "cast": [], "moved": []}
     for model in plan.models:
         training = {fqn for t in model.tensors if t.trains and t.hidden for fqn in ancestors(t.fqn)}
-        parts = {path: type(module).__name__ for path, module in model.survey.hidden.items()}
+        parts = {
+            path: type(module).__name__ for path, module in model.survey.hidden.items() if KERNEL_TABLE not in path
+        }
         parts |= {f.path: "Parameter" for f in model.survey.tensors if f.kind == "parameter" and not f.owners}
         for path, kind in parts.items():
             state = "trains" if fqn_of(path) in training else "frozen"

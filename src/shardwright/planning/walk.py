@@ -37,7 +37,7 @@ def walk(
         path, value = stack.pop()
         if isinstance(value, (torch.Tensor, nn.Module)):
             yield path, value
-        elif id(value) not in seen and not _is_foreign(type(value)) and not skip(path, value):
+        elif id(value) not in seen and not is_foreign(type(value)) and not skip(path, value):
             seen.add(id(value))
             stack += [(join(path, name), item) for name, item in _members(value)][::-1]
 
@@ -54,7 +54,7 @@ def _judge(kind: type) -> bool:
     )
 
 
-_is_foreign: Callable[[type], bool] = functools.lru_cache(maxsize=4096)(_judge)
+is_foreign: Callable[[type], bool] = functools.lru_cache(maxsize=4096)(_judge)
 
 
 def _members(value: Any) -> Iterator[tuple[str, Any]]:
@@ -83,7 +83,7 @@ def _members(value: Any) -> Iterator[tuple[str, Any]]:
 
 
 def _all_atoms(items: Any) -> bool:
-    return all(map(_is_foreign, set(map(type, items))))
+    return all(map(is_foreign, set(map(type, items))))
 
 
 def _description(item: Any) -> str:

@@ -33,7 +33,7 @@ def apply_plan(plan: Plan, staged: list[Staged], optimizers: list[Optimizer]) ->
             synchronize_batch_norm(model, mesh.device)
         if options.chunked_loss:
             chunk_loss(model)
-        if options.activation_checkpointing:
+        if model.recomputed or options.activation_checkpointing is True:
             checkpoint_blocks(model)
         if options.compile:  # after checkpointing, so that the compiler sees what is recomputed
             compile_blocks(model)

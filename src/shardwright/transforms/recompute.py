@@ -23,15 +23,17 @@ _SCALARS = (bool, int, float)
 
 
 def checkpoint_blocks(model: ModelPlan) -> None:
-    """Has each block free its activations and compute them again in the backward pass."""
+    """Has the plan's blocks free their activations and compute them again in the backward pass."""
+    by_fqn, others = model.survey.by_fqn, set(model.blocks) - set(model.recomputed)
+    spared = frozenset(inner for fqn in others for inner in by_fqn[fqn].modules())
     for module in model.survey.modules.values():
         # A transformers block must also stop filling its cache, or the recomputation would fill it twice.
         if getattr(type(module), "supports_gradient_checkpointing", False) and not _checkpoints_itself(module):
             enable = getattr(module, "activation_checkpointing_enable", None) or module.gradient_checkpointing_enable
             enable({"use_reentrant": False})  # type: ignore[operator]
             for inner in module.modules():
-                replace_checkpoint_function(inner, partial(_recomputed, inner))
-    for block in model.block_modules:
+                replace_checkpoint_function(inner, partial(_unless_spared, spared, inner))
+    for block in (by_fqn[fqn] for fqn in model.recomputed):
         if not _checkpoints_itself(block) and not isinstance(vars(block).get("forward"), _Checkpointed):
             _Checkpointed(block, "forward")
 
@@ -48,6 +50,19 @@ class _Checkpointed(Override):
         return _recomputed(self.module, self.__wrapped__, *args, **kwargs)
 
 
+def _unless_spared(
+    spared: frozenset[nn.Module], owner: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    if spared and _module_of(function, owner) in spared:
+        return function(*args, **kwargs)
+    return _recomputed(owner, function, *args, **kwargs)
+
+
+def _module_of(function: Callable[..., Any], owner: nn.Module) -> nn.Module:
+    module = getattr(getattr(function, "func", function), "__self__", function)
+    return module if isinstance(module, nn.Module) else owner
+
+
 def _recomputed(owner: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     from torch.utils.checkpoint import checkpoint
 
@@ -59,10 +74,10 @@ def _recomputed(owner: nn.Module, function: Callable[..., Any], /, *args: Any, *
 
     if torch.compiler.is_compiling():  # which traces the block once, and replays no side effect
         return checkpoint(run, *arguments, use_reentrant=False)
-    module = getattr(getattr(function, "func", function), "__self__", function)
-    rewind = _Rewind(module if isinstance(module, nn.Module) else owner)
+    rewind = _Rewind(_module_of(function, owner))
     output = checkpoint(run, *arguments, use_reentrant=False, context_fn=lambda: (nullcontext(), rewind))
     rewind.drop_caches()
+    torch.clear_autocast_cache()  # or its 16-bit copies of all blocks' weights would stay until the model returns
     return output
 
 

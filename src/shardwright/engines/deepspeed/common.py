@@ -1,7 +1,5 @@
 """What the ZeRO stages share: the check that DeepSpeed can run here, and its config."""
 
-from typing import Any
-
 import torch
 import torch.distributed as dist
 
@@ -10,6 +8,7 @@ from shardwright.distributed.groups import backends, set_timeout
 from shardwright.distributed.mesh import Mesh
 from shardwright.engines.base import Engine, ParamInfo
 from shardwright.engines.partitioned import Partitioned
+from shardwright.engines.zero_sizes import zero_sizes
 from shardwright.errors import ShardwrightError
 
 _DTYPES = {torch.float32: "fp32", torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -42,13 +41,7 @@ class Zero(Partitioned):
 
 def config_for(engine: Engine, infos: list[ParamInfo]) -> Config:
     """Returns DeepSpeed's config for these parameters. It does no casting, clipping or accumulation, which are ours."""
-    elements = sum(info.shape.numel() for info in infos)
-    largest = max((info.shape.numel() for info in infos), default=0)
-    bucket = max(min(elements, 1 << 25), 1 << 17) // 2 * 2  # its default takes gigabytes; a tiny one fails
-    zero: dict[str, Any] = {"reduce_bucket_size": bucket, "allgather_bucket_size": bucket}
-    if engine.capabilities.shards_params:
-        zero |= {"stage3_prefetch_bucket_size": min(bucket, largest), "stage3_param_persistence_threshold": 0}
-        zero |= {"stage3_max_reuse_distance": min(elements // 8, 10**9)}
+    zero = zero_sizes(infos, engine.capabilities.shards_params)
     zero |= {**engine.options.tuning, "stage": engine.capabilities.stage}
     if engine.options.offload == "all":
         host = {"device": "cpu", "pin_memory": engine.mesh.device.type != "cpu"}

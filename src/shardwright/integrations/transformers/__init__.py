@@ -33,11 +33,12 @@ from shardwright.pipeline import expect_engine
 T = TypeVar("T")
 
 
-def trainer(cls: type[T], **options: Any) -> type[T]:
+def trainer(cls: type[T], example: Any = None, **options: Any) -> type[T]:
     """Returns a subclass of a Trainer that runs on any engine. docs/trainer.md has the details.
 
     Args:
         cls: `transformers.Trainer`, or a class built on it, such as TRL's `SFTTrainer` or your own.
+        example: One micro-batch as the collator gives it, with which the model is prepared as by `prepare`.
         **options: The fields of `Options`, such as `engine`. They override what `TrainingArguments` imply.
 
     Returns:
@@ -57,7 +58,10 @@ def trainer(cls: type[T], **options: Any) -> type[T]:
     _require_known_transformers()
     expect_engine()
     load_models_whole()
-    return subclass(cls, options)
+    made: Any = subclass(cls, options)
+    if example is not None:
+        made.shardwright_example = example
+    return made
 
 
 def drop_in() -> None:

@@ -71,6 +71,7 @@ class TrainerAccelerator(Accelerator):
         self.settings, self.defaults = {**settings, **LEFT_TO_TRAINER}, defaults
         self.may_shard_weights = may_shard_weights(options)
         self.policy: nn.Module | None = None  # the trainer's own model
+        self.example: tuple[Any, int] | None = None  # of that model's micro-batches, and their number in a step
         self.tail_step: TailStep | None = None
         self.is_saving = self.is_checkpointing = False
         self.deferred_load: Any = None  # loads a checkpoint's weights, for a model that was on the meta device
@@ -116,7 +117,11 @@ class TrainerAccelerator(Accelerator):
             if isinstance(thing, nn.Module):
                 stages.require_no_prepared_part(thing)
                 make_plain(thing, self.device)
-        *results, _ = prepare_with([*things, None], settings, self.defaults)
+        is_new_policy = any(
+            isinstance(thing, nn.Module) and thing is self.policy and not engine_of(thing) for thing in things
+        )
+        example, accumulate = self.example if self.example and is_new_policy else (None, None)
+        *results, _ = prepare_with([*things, None], settings, self.defaults, example, accumulate)
         known = accelerate_state.models_of(self)
         for model in (each for each in results if isinstance(each, nn.Module) and each not in known):
             known.append(model)

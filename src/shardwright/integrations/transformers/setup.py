@@ -65,6 +65,8 @@ def create_accelerator(trainer: Any, inner: Method) -> None:
 
     with patched(sys.modules[Trainer.__module__], Accelerator=build), patched(trainer.args, fsdp_plugin_args=None):
         inner()
+    if trainer.shardwright_example is not None:
+        trainer.accelerator.example = trainer.shardwright_example, trainer.args.gradient_accumulation_steps
 
 
 def require_our_accelerator(trainer: Any, inner: Method) -> None:

@@ -71,6 +71,7 @@ class Sharded(Trainer):
     """The base of every Trainer that runs on our pipeline."""
 
     shardwright_options: Mapping[str, Any] = {}
+    shardwright_example: Any = None
     shardwright_overrides: frozenset[str] = frozenset()  # the methods in which the user's classes differ from Trainer
 
     def __init_subclass__(cls, **kwargs: Any) -> None:

@@ -45,6 +45,15 @@ def prove_chunking(plan: Plan) -> None:
         raise unsuited[0]
 
 
+def has_head(model: ModelPlan) -> bool:
+    """Whether `chunk_loss` would change the model."""
+    try:
+        find_sites(model)
+    except Unchunkable:
+        return False
+    return True
+
+
 def chunk_loss(model: ModelPlan) -> None:
     """Has the model chunk its loss, if it has a head and takes labels. It proves nothing, and reads no weight."""
     from shardwright.transforms.chunked_loss.calls import install

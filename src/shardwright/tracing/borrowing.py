@@ -1,0 +1,90 @@
+"""Lends a model's own module objects to a trace, so that closures and bound methods still lead to the right ones.
+
+Each module gets a copy of its attributes, with ghosts for its tensors, and afterwards its own attributes back.
+"""
+
+import copy
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from shardwright._compat.dispatch import mark_as_parameter
+from shardwright.nested import map_tensors
+from shardwright.planning.dtypes import is_always_autocast
+from shardwright.planning.plan import ModelPlan
+from shardwright.planning.tensor_info import TensorInfo
+from shardwright.planning.walk import is_foreign
+from shardwright.tracing.ghosts import Allocation, Ghost, Layout, ghost_of
+
+
+def ghosts_for(model: ModelPlan, device: torch.device) -> dict[TensorInfo, Ghost]:
+    """Returns each of the model's tensors as it will be once it is prepared and gathered."""
+    ghosts = {}
+    for info in model.tensors:
+        if info.kind != "parameter":
+            ghosts[info] = ghost_of(info.tensor, info.dtype, device)
+            continue
+        ghost = ghosts[info] = Ghost.make(Layout.dense(info.shape, info.dtype, device), Allocation())
+        ghost.allocation.is_narrowable = is_always_autocast(info, model.compute)
+        ghost.requires_grad_(info.trains)
+        mark_as_parameter(ghost)
+    return ghosts
+
+
+@contextmanager
+def borrowed(model: ModelPlan, ghosts: dict[int, Ghost], device: torch.device) -> Iterator[None]:
+    """`ghosts` are by the id of the tensor that each stands for."""
+    own = {module: vars(module) for module in model.survey.modules.values()}
+    copies: dict[int, Any] = dict(ghosts)
+    try:
+        for module, attributes in own.items():
+            lent = {name: _copy(value, copies) for name, value in attributes.items()}
+            if isinstance(lent.get("device"), (torch.device, str)):
+                lent["device"] = device
+            object.__setattr__(module, "__dict__", lent)
+        yield
+    finally:
+        for module, attributes in own.items():
+            object.__setattr__(module, "__dict__", attributes)
+
+
+def _copy(value: Any, copies: dict[int, Any]) -> Any:
+    """Copies the containers and plain objects that a forward may change. Modules and functions stay themselves."""
+    kind = type(value)
+    if kind in (dict, OrderedDict, list, set) and not value:
+        return kind()
+    if id(value) in copies:
+        return copies[id(value)]
+    if is_foreign(kind) or isinstance(value, (torch.Tensor, nn.Module)):
+        return value
+    if kind is tuple:
+        return tuple(_copy(item, copies) for item in value)
+    if kind in (dict, OrderedDict, defaultdict, list, deque, set):
+        twin = copies[id(value)] = copy.copy(value)
+        if kind is not set:
+            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                twin[key] = _copy(item, copies)
+        return twin
+    if callable(value) or kind.__new__ is not object.__new__ or hasattr(kind, "__del__") or hasattr(kind, "__slots__"):
+        return value
+    twin = copies[id(value)] = object.__new__(kind)
+    if kind is not object:
+        vars(twin).update({name: _copy(item, copies) for name, item in vars(value).items()})
+    return twin
+
+
+class Substitution(TorchFunctionMode):
+    """Replaces the tensors that the forward reaches by other ways than attributes, as through a closure."""
+
+    def __init__(self, ghosts: dict[int, Ghost]) -> None:
+        super().__init__()
+        self.ghosts = ghosts
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = map_tensors((args, kwargs or {}), lambda tensor: self.ghosts.get(id(tensor), tensor))
+        return function(*args, **kwargs)
