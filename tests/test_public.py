@@ -40,7 +40,8 @@ AS_FLAGS = [f"--{name.replace('_', '-')}" for name in OPTIONS] + ["--activation-
 FLAGS = {
     "launch": [*"--nproc --nnodes --node-rank --rdzv-endpoint --max-restarts -m --module --drop-in".split(), *AS_FLAGS],
     "explain": [
-        *"--world-size --device-memory --batch --4bit --lora --json --quantize --double-quant --lora-rank --lora-targets".split(),
+        *"--world-size --device-memory --batch --4bit --lora --json".split(),
+        *"--quantize --double-quant --lora-rank --lora-targets".split(),
         *AS_FLAGS,
     ],
     "check": ["--engines", "--nproc", "--steps", "--timeout", "--drop-in"],
