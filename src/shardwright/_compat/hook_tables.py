@@ -13,7 +13,8 @@ _NAMES = tuple(name for name, value in vars(nn.Module()).items() if "_hooks" in 
 
 def hook_tables(module: nn.Module) -> list[HookTable]:
     """Returns the module's own tables, with those that only mark a hook, as one that takes keywords."""
-    return [vars(module)[name] for name in _NAMES if name in vars(module)]
+    attributes = vars(module)
+    return [attributes[name] for name in _NAMES if name in attributes]
 
 
 def check() -> None:

@@ -52,7 +52,7 @@ def guard_saving(engine: Engine) -> None:
                 _SaveEmbedder(module, "save")
             continue
         for name in _METHODS:
-            if inspect.isfunction(inspect.getattr_static(type(module), name, None)):
+            if hasattr(type(module), name) and inspect.isfunction(inspect.getattr_static(type(module), name, None)):
                 # A script's own method may well make calls that need every rank, and on whole weights it can.
                 is_wanted = _is_from_library(module, name) or engine.capabilities.shards_params
                 if is_wanted and not isinstance(vars(module).get(name), _Save):

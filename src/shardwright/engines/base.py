@@ -4,11 +4,11 @@ import weakref
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwright.distributed.mesh import Mesh
 from shardwright.engines.additions import Additions
@@ -22,22 +22,23 @@ from shardwright.planning.tensor_info import TensorInfo
 ParamInfo = TensorInfo["Engine"]  # the record of a parameter that an engine runs
 
 all_engines: "weakref.WeakSet[Engine]" = weakref.WeakSet()
-_infos: WeakIdKeyDictionary = WeakIdKeyDictionary()
+# By the tensor's id. torch's WeakIdKeyDictionary would make and compare a reference at each of the many lookups.
+_infos: "dict[int, tuple[weakref.ref[torch.Tensor], weakref.ref[ParamInfo]]]" = {}
 
 
 def register_alias(tensor: torch.Tensor, info: ParamInfo) -> None:
     """Makes `param_info_of` know a tensor that stands for the parameter."""
-    _infos[tensor] = weakref.ref(info)
+    _infos[id(tensor)] = weakref.ref(tensor, partial(_infos.pop, id(tensor))), weakref.ref(info)
 
 
 def forget_alias(tensor: torch.Tensor) -> None:
-    del _infos[tensor]
+    del _infos[id(tensor)]
 
 
 def param_info_of(tensor: torch.Tensor) -> ParamInfo | None:
     """Returns the record of a prepared parameter, also for the tensor that it replaced or a gathered copy of it."""
-    reference = _infos.get(tensor)
-    return reference() if reference else None
+    references = _infos.get(id(tensor))
+    return references[1]() if references else None
 
 
 class GradientReports(Protocol):

@@ -39,11 +39,12 @@ def methods_of(kind: type[nn.Module]) -> list[str]:
             managing |= vars(base).keys() - _COMPUTING
     names = []
     for name in dir(kind):
+        is_special = name.startswith("__") and name.endswith("__")  # Python looks those up on the class
+        if is_special or name in managing:
+            continue
         method = inspect.getattr_static(kind, name, None)
         if isinstance(method, FunctionType) and not method.__module__.startswith("torch."):
-            is_special = name.startswith("__") and name.endswith("__")  # Python looks those up on the class
-            if not (is_special or name in managing):
-                names.append(name)
+            names.append(name)
     return names
 
 

@@ -34,6 +34,8 @@ def known_as(optimizer: Optimizer) -> Known:
 
 def _steps_like(kind: type, base: type) -> bool:
     """Whether the class overrides no method that the base's step could call."""
+    if kind is base:
+        return True
     for name, method in inspect.getmembers(base, inspect.isfunction):
         if name.startswith("__") or name in _OUTSIDE_THE_STEP:
             continue
