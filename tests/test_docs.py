@@ -164,6 +164,7 @@ CAPABILITIES = {
     '`offload="optimizer"`': [Case(optimizer=adamw, options={"offload": "optimizer"})],
     '`offload="all"`': [Case(optimizer=adamw, options={"offload": "all"})],
     "`shard_size`": [Case(options={"shard_size": 1})],
+    "`reshard`": [Case(options={"reshard": "step"})],
     "`comm_hook`": [Case(options={"comm_hook": "fp16"}, tolerance=5e-4)],
 }
 
