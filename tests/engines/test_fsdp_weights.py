@@ -521,3 +521,20 @@ def test_one_rank_alone_is_told_that_the_weight_is_sharded(job, use):
         model.head.weight.data.zero_()
         model(DATA[0])
     (job.folder / "raised").touch()
+
+
+@on_ranks(2, ["fsdp"], DEVICES, factor=[1.0, float("nan")])
+def test_a_penalty_on_the_weights_counts_for_nothing_on_a_rank_whose_loss_has_no_weight(job, factor):
+    """Each rank's shard gets the gradient of the other ranks' penalties, and none gets that of this one."""
+
+    def loss(model, x):
+        doubled = 2 * model.head.weight
+        return plain_loss(model, x) + model.stem.weight.square().sum() + (doubled @ doubled.T).mean()
+
+    alone, opt = build()
+    loss(alone, DATA[0]).backward()
+    opt.step()
+    model, opt = job.prepare(*build())
+    sw.backward(loss(model, DATA[0].to(job.device)) * (factor if job.rank else 1), weight=0 if job.rank else 3)
+    opt.step()
+    job.assert_weights(model, alone)

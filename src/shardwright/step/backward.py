@@ -127,6 +127,11 @@ def recover() -> None:
             member.abandon(failed)
 
 
+def scaling() -> LossScaling | None:
+    """Returns what `sw.backward` has multiplied the loss by, also before the pass has reached a model."""
+    return _scaling
+
+
 def is_scaled() -> bool:
     """Whether `sw.backward` is running on a loss that it has multiplied."""
     return _scaling is not None and (_scaling.scale != 1 or _scaling.loss_weight is not None)

@@ -223,8 +223,16 @@ class GradientState:
             self.begin(current)
         return current
 
-    def arrive(self, index: int, gradient: torch.Tensor | None) -> torch.Tensor | None:
-        """Notes a gradient on its way to `.grad`, and returns what is to be added there."""
+    @staticmethod
+    def own_share(gradient: torch.Tensor) -> torch.Tensor:
+        """Returns what this rank adds to the ranks' mean: zeros if its loss has no weight."""
+        scaling = backward.scaling()
+        if scaling is None or scaling.weightless is False or pass_crosses_ranks():
+            return gradient
+        return _zeroed(gradient, scaling.weightless)
+
+    def arrive(self, index: int, gradient: torch.Tensor | None, is_mean: bool = False) -> torch.Tensor | None:
+        """Notes a gradient on its way to `.grad`, and returns what is to be added there. It may be the ranks' mean."""
         current = backward.running
         if current is None or not self.running or backward.has_failed():
             current = self.ensure_begun()
@@ -238,8 +246,8 @@ class GradientState:
                     "but was prepared for dense ones.",
                     "Leave out sparse=True, or make it the weight of an nn.Embedding(sparse=True) under engine='ddp'.",
                 )
-            if current.scaling is not None and current.scaling.weightless is not False and not pass_crosses_ranks():
-                gradient = _zeroed(gradient, current.scaling.weightless)
+            if current.scaling is not None and not is_mean:
+                gradient = self.own_share(gradient)
             if self.hooked is not None:
                 gradient = self.hooked.withhold(self.engine.params[index], gradient)
         return self.engine.on_gradient(self.engine.params[index], gradient, repeated)

@@ -5,6 +5,7 @@ since each rank has used it in its own loss. So the backward of a gather average
 """
 
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,6 +30,7 @@ class Layout:
     spec: ShardSpec
     mesh: Mesh
     path: str
+    own_share: Callable[[torch.Tensor], torch.Tensor]  # of a full tensor's gradient, before the ranks average it
     writes: int = 0  # grows whenever one of those tensors may have changed
     deferring_weight: "weakref.ref[Any] | None" = None  # the parameter's `Weight`, if its reduction may be put off
 
@@ -85,4 +87,4 @@ class Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         ctx.layout.wait_for_all_ranks("the backward pass through a read of")
-        return mean_shard(gradients[0], ctx.spec, ctx.layout.mesh).to(ctx.device), None, None
+        return mean_shard(ctx.layout.own_share(gradients[0]), ctx.spec, ctx.layout.mesh).to(ctx.device), None, None

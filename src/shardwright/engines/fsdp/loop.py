@@ -154,7 +154,7 @@ class Loop:
     # Gradients of what the loop has computed from the parameters
 
     def add_gradient(self, info: ParamInfo, gradient: torch.Tensor, is_shard: bool) -> None:
-        admitted = self.engine.gradient_state.arrive(info.index, gradient)
+        admitted = self.engine.gradient_state.arrive(info.index, gradient, is_mean=is_shard)
         assert admitted is not None
         pending = self.shard_gradients if is_shard else self.full_gradients
         pending[info] = pending[info] + admitted if info in pending else admitted
@@ -190,7 +190,8 @@ class LoopWeight:
         self, loop: Loop, info: ParamInfo, group: Group | None, replicated: torch.Tensor | None = None
     ) -> None:
         self.loop, self.info, self.group, self.replicated = loop, info, group, replicated
-        self.param = adopt(info.tensor, Layout(info.spec, loop.engine.mesh, display_path(info.path)))
+        layout = Layout(info.spec, loop.engine.mesh, display_path(info.path), loop.engine.gradient_state.own_share)
+        self.param = adopt(info.tensor, layout)
         self.param.weight_ref = weakref.ref(self)
         if group and group.deferral:
             self.param.shard_layout.deferring_weight = self.param.weight_ref

@@ -253,7 +253,7 @@ class _FromShard(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         gradient = gradients[0]  # a custom Function gives a full one
-        shard = shard_of(gradient) if isinstance(gradient, DTensor) else ctx.layout.mean_shard(gradient)
+        shard = shard_of(gradient) if isinstance(gradient, DTensor) else ctx.layout.mean_shard(ctx.layout.own_share(gradient))
         return shard.to(ctx.device), None, None
 
 
@@ -287,5 +287,6 @@ class _ToFull(torch.autograd.Function):
         tensor, weight = ctx.tensor, weight_of(ctx.tensor)
         if weight and weight.param is tensor:
             return gradients[0].to(shard_of(tensor).device), None
-        shard = tensor.shard_layout.mean_shard(gradients[0]).to(shard_of(tensor).device)
+        layout = tensor.shard_layout
+        shard = layout.mean_shard(layout.own_share(gradients[0])).to(shard_of(tensor).device)
         return dtensor_like(tensor, shard), None
