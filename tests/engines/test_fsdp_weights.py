@@ -2,6 +2,7 @@
 
 import copy
 import io
+import time
 
 import pytest
 import torch
@@ -538,3 +539,20 @@ def test_a_penalty_on_the_weights_counts_for_nothing_on_a_rank_whose_loss_has_no
     sw.backward(loss(model, DATA[0].to(job.device)) * (factor if job.rank else 1), weight=0 if job.rank else 3)
     opt.step()
     job.assert_weights(model, alone)
+
+
+@on_ranks(2, ["fsdp"], ["sim"], timeout=30)
+def test_an_offloaded_weight_in_the_loss_does_not_begin_the_pass_at_different_blocks_on_different_ranks(job):
+    """Its gradient comes on another thread, which on rank 0 gets far ahead of the device's, and on rank 1 does not."""
+
+    def loss(model, x):
+        features = model(x, features=True) - 0.5 * model(x.flip(1), features=True)
+        weight = model.head.weight
+        if hasattr(model, "no_sync") and job.rank == 0:
+            features.register_hook(lambda _: time.sleep(0.1))
+        elif hasattr(model, "no_sync"):
+            weight = weight * 1
+            weight.register_hook(lambda _: time.sleep(0.1))
+        return F.linear(features, weight * 1).square().mean()
+
+    assert_same(job, loop(loss), offload="all")

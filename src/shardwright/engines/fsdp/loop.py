@@ -7,13 +7,14 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from shardwright._compat import operators
-from shardwright._compat.autograd import accumulator_of
+from shardwright._compat.autograd import accumulator_of, queue_callback
 from shardwright._compat.dtensor import dtensor_like, shard_of
 from shardwright._compat.edits import real_data
 from shardwright._compat.subclasses import subclasses_disabled
@@ -154,6 +155,14 @@ class Loop:
     # Gradients of what the loop has computed from the parameters
 
     def add_gradient(self, info: ParamInfo, gradient: torch.Tensor, is_shard: bool) -> None:
+        if gradient.device.type == self.engine.mesh.device.type:
+            self._admit(info, gradient, is_shard)
+        else:
+            # An offloaded weight's comes on the host's thread. If it began the pass, the device's thread would find the
+            # pass running from another block on, on each rank, and the ranks would reduce different groups.
+            queue_callback(partial(self._admit, info, gradient, is_shard))
+
+    def _admit(self, info: ParamInfo, gradient: torch.Tensor, is_shard: bool) -> None:
         admitted = self.engine.gradient_state.arrive(info.index, gradient, is_mean=is_shard)
         assert admitted is not None
         pending = self.shard_gradients if is_shard else self.full_gradients

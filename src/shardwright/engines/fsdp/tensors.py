@@ -253,7 +253,11 @@ class _FromShard(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
         gradient = gradients[0]  # a custom Function gives a full one
-        shard = shard_of(gradient) if isinstance(gradient, DTensor) else ctx.layout.mean_shard(ctx.layout.own_share(gradient))
+        shard = (
+            shard_of(gradient)
+            if isinstance(gradient, DTensor)
+            else ctx.layout.mean_shard(ctx.layout.own_share(gradient))
+        )
         return shard.to(ctx.device), None, None
 
 
