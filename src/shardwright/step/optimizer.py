@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from types import MethodType
 from typing import Any
 
 from shardwright._compat.optimizers import STEP_WAS_CALLED, mark_as_wrapped
@@ -44,7 +45,8 @@ class PreparedOptimizer:
 
     def step(self, closure: Callable[[], Any] | None = None, *args: Any, **kwargs: Any) -> Any:
         self.__dict__[STEP_WAS_CALLED] = True
-        return self._stepper.step(self._stepper.patch or super().step, closure, args, kwargs)  # type: ignore[misc]
+        stepper = self._stepper
+        return stepper.step(stepper.patch or MethodType(self._unprepared.step, self), closure, args, kwargs)
 
     mark_as_wrapped(step)  # torch's hooks already wrap the inner step, and so run on real steps alone
 
@@ -53,11 +55,10 @@ class PreparedOptimizer:
             with self._stepper.call.paused():
                 PreparedOptimizer.zero_grad(self, set_to_none)
         elif self._stepper.zero_grad(set_to_none):
-            inner = super().zero_grad  # type: ignore[misc]
             if set_to_none:  # some optimizers take no such argument
-                inner()
+                self._unprepared.zero_grad(self)
             else:
-                inner(set_to_none=False)
+                self._unprepared.zero_grad(self, set_to_none=False)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         stepper = self._stepper

@@ -106,7 +106,7 @@ class Stepper:
             window.close_unwatched()
             stepping.append(self.optimizer)
             try:
-                return inner(*args, **kwargs)
+                return inner(*args, **kwargs) if args or kwargs else inner()  # Python inlines only the plain call
             finally:
                 stepping.pop()
 
