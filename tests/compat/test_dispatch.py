@@ -52,5 +52,6 @@ def test_the_address_of_a_tensor_without_memory_cannot_be_taken():
         __torch_dispatch__ = classmethod(lambda *_: None)
 
     tensor = dispatch.without_memory(Hollow, (2,), (1,), 0, torch.float32, torch.device("cpu"), 8)
-    with pytest.raises(RuntimeError, match="data pointer"):
+    with pytest.raises(RuntimeError) as raised:
         tensor.data_ptr()
+    assert dispatch.is_memory_access(raised.value)

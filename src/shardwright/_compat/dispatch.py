@@ -13,6 +13,7 @@ T = TypeVar("T", bound=torch.Tensor)
 
 READ_SCALAR = torch.ops.aten._local_scalar_dense.default  # what `.item()` and `bool()` become
 CAST = torch.ops.aten._to_copy.default
+GROUPED_PRODUCT = torch.ops.aten._grouped_mm.default
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 _DATA: Any = vars(torch._C.TensorBase)["data"]
 
@@ -34,6 +35,11 @@ def without_memory(
     )
     torch._C._set_throw_on_mutable_data_ptr(tensor)
     return tensor
+
+
+def is_memory_access(error: Exception) -> bool:
+    """Whether native code has raised this, on taking the address of such a tensor."""
+    return isinstance(error, RuntimeError) and any(words in str(error) for words in ("data pointer", "not allocated"))
 
 
 def take_layout(tensor: torch.Tensor, other: torch.Tensor) -> None:

@@ -3,13 +3,14 @@
 import functools
 import importlib
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
-from torch.utils._foreach_utils import _get_foreach_kernels_supported_devices
 
+from shardwright._compat.patching import patched
 from shardwright._compat.probes import require
 
 STEP_WAS_CALLED = "_opt_called"  # on an optimizer; without it a scheduler warns that it was stepped first
@@ -69,9 +70,14 @@ def is_stepped_by_scaler(optimizer: Optimizer) -> bool:
     return "found_inf" in vars(optimizer)
 
 
-def has_foreach_kernels(device: torch.device) -> bool:
-    """Whether an optimizer with `foreach=None` steps all of a group's tensors at once on this device."""
-    return device.type in _get_foreach_kernels_supported_devices()
+@contextmanager
+def choosing_foreach(kind: type, on_cpu: bool) -> Iterator[None]:
+    """Has optimizers treat tensors of this class as plain ones when they choose, and if asked the CPU as a GPU."""
+    module: Any = importlib.import_module("torch.optim.optimizer")
+    devices = [*module._get_foreach_kernels_supported_devices(), *(["cpu"] if on_cpu else [])]
+    kinds = [*module._foreach_supported_types, kind]
+    with patched(module, _foreach_supported_types=kinds, _get_foreach_kernels_supported_devices=lambda: devices):
+        yield
 
 
 def check() -> None:

@@ -36,6 +36,11 @@ def batches_for(model: nn.Module, sizes: tuple[int, ...]) -> list[Batch]:
     )
 
 
+def leaves_out_images(model: nn.Module, batch: Any) -> bool:
+    has_tower = getattr(getattr(model, "config", None), "vision_config", None) is not None
+    return has_tower and isinstance(batch, Mapping) and "pixel_values" not in batch
+
+
 def _floats(*shape: int) -> torch.Tensor:
     return torch.empty(shape, device="meta")
 
@@ -91,6 +96,8 @@ def _denoising(model: nn.Module, config: Mapping[str, Any], sizes: tuple[int, ..
     if config.get("addition_embed_type") == "text_time":  # six numbers on the image's size and crop, and pooled text
         pooled = config["projection_class_embeddings_input_dim"] - 6 * config["addition_time_embed_dim"]
         batch["added_cond_kwargs"] = {"text_embeds": _floats(count, pooled), "time_ids": _floats(count, 6)}
+    if config.get("caption_channels"):
+        batch["added_cond_kwargs"] = {"resolution": _floats(count, 2), "aspect_ratio": _floats(count, 1)}
     if "img_ids" in names:  # it takes patches of 2 × 2 as a sequence
         patches = height * width // 4
         batch[first] = _floats(count, patches, config["in_channels"])

@@ -12,7 +12,7 @@ from torch import nn
 
 from shardwright.arguments import Arguments
 from shardwright.cli.adapted import add_model_flags, apply_model_flags, refuse_model_flags
-from shardwright.cli.batches import batches_for, parse_batch
+from shardwright.cli.batches import batches_for, leaves_out_images, parse_batch
 from shardwright.cli.flags import add_option_flags, given_options
 from shardwright.cli.models import build
 from shardwright.distributed.world import world_alone
@@ -107,10 +107,18 @@ def _with_forecast(plan: Plan, given: Arguments, examples: list[Any]) -> Plan:
     errors = []
     for example in examples:
         try:
-            return forecast(plan, given.optimizers, example, on_paper=True)
+            result = forecast(plan, given.optimizers, example, on_paper=True)
         except ShardwrightError as error:
             errors.append(error)
-    raise errors[0]
+            continue
+        if result.forecast and leaves_out_images(given.models[0], example):
+            estimates = (*result.forecast.estimates, "the batch is text alone, so no image is counted")
+            result.forecast = replace(result.forecast, estimates=estimates)
+        return result
+    cause = str(errors[0]).split("\n  ")[0]
+    raise ShardwrightError(
+        cause, "For a batch of your own, name a function that returns the model and the batch, as file.py:function."
+    ) from errors[0]
 
 
 def _print_engines(plan: Plan) -> None:

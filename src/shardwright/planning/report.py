@@ -206,7 +206,9 @@ def _changes(plan: Plan) -> dict[str, list[dict[str, str]]]:
         moves = {t.fqn: _arrow(t.tensor.device, t.device) for t in model.tensors}
         buffers = {t.fqn for t in model.tensors if t.kind != "parameter"}
         changes["cast"] += _grouped(model, {fqn: what for fqn, what in casts.items() if what or fqn not in buffers})
-        changes["moved"] += [] if model.keeps_device_map else _grouped(model, moves)
+        changes["moved"] += (
+            [] if model.keeps_device_map or (plan.forecast and plan.forecast.like_a_gpu) else _grouped(model, moves)
+        )
     return changes
 
 

@@ -40,10 +40,10 @@ def ghosts_for(model: ModelPlan, device: torch.device) -> dict[TensorInfo, Ghost
 def borrowed(model: ModelPlan, ghosts: dict[int, Ghost], device: torch.device) -> Iterator[None]:
     """`ghosts` are by the id of the tensor that each stands for."""
     own = {module: vars(module) for module in model.survey.modules.values()}
-    copies: dict[int, Any] = dict(ghosts)
+    lender = _Lender(ghosts)
     try:
         for module, attributes in own.items():
-            lent = {name: _copy(value, copies) for name, value in attributes.items()}
+            lent = {name: lender.copy(value) for name, value in attributes.items()}
             if isinstance(lent.get("device"), (torch.device, str)):
                 lent["device"] = device
             object.__setattr__(module, "__dict__", lent)
@@ -51,31 +51,47 @@ def borrowed(model: ModelPlan, ghosts: dict[int, Ghost], device: torch.device) -
     finally:
         for module, attributes in own.items():
             object.__setattr__(module, "__dict__", attributes)
+        lender.restore()
 
 
-def _copy(value: Any, copies: dict[int, Any]) -> Any:
+class _Lender:
     """Copies the containers and plain objects that a forward may change. Modules and functions stay themselves."""
-    kind = type(value)
-    if kind in (dict, OrderedDict, list, set) and not value:
-        return kind()
-    if id(value) in copies:
-        return copies[id(value)]
-    if is_foreign(kind) or isinstance(value, (torch.Tensor, nn.Module)):
-        return value
-    if kind is tuple:
-        return tuple(_copy(item, copies) for item in value)
-    if kind in (dict, OrderedDict, defaultdict, list, deque, set):
-        twin = copies[id(value)] = copy.copy(value)
-        if kind is not set:
-            for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-                twin[key] = _copy(item, copies)
+
+    def __init__(self, ghosts: dict[int, Ghost]) -> None:
+        self.copies: dict[int, Any] = dict(ghosts)
+        self.contents: list[tuple[Any, Any]] = []  # each original container, and what it held
+
+    def copy(self, value: Any) -> Any:
+        kind = type(value)
+        if kind in (dict, OrderedDict, list, set) and not value:
+            self.contents.append((value, ()))
+            return kind()
+        if id(value) in self.copies:
+            return self.copies[id(value)]
+        if is_foreign(kind) or isinstance(value, (torch.Tensor, nn.Module)):
+            return value
+        if kind is tuple:
+            return tuple(map(self.copy, value))
+        if kind in (dict, OrderedDict, defaultdict, list, deque, set):
+            self.contents.append((value, copy.copy(value)))
+            twin = self.copies[id(value)] = copy.copy(value)
+            if kind is not set:
+                for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+                    twin[key] = self.copy(item)
+            return twin
+        is_plain = kind.__new__ is object.__new__ and not any(hasattr(kind, name) for name in ("__del__", "__slots__"))
+        if callable(value) or not is_plain or kind is object:
+            return value
+        twin = self.copies[id(value)] = object.__new__(kind)
+        vars(twin).update({name: self.copy(item) for name, item in vars(value).items()})
         return twin
-    if callable(value) or kind.__new__ is not object.__new__ or hasattr(kind, "__del__") or hasattr(kind, "__slots__"):
-        return value
-    twin = copies[id(value)] = object.__new__(kind)
-    if kind is not object:
-        vars(twin).update({name: _copy(item, copies) for name, item in vars(value).items()})
-    return twin
+
+    def restore(self) -> None:
+        """A closure still reaches the originals, as does the handle by which a hook removes itself."""
+        for container, contents in self.contents:
+            if len(container) != len(contents):
+                container.clear()
+                (container.extend if isinstance(container, (list, deque)) else container.update)(contents)
 
 
 class Substitution(TorchFunctionMode):

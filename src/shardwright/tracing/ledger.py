@@ -27,24 +27,22 @@ class Ledger:
         self.lines: list[_Mark | tuple[Entry, int]] = [_Mark(Event.START, "", None)]
         self.made_up: dict[str, None] = {}  # an ordered set of the modules that have read a value that is not known
         self.running: list[str] = []  # the FQNs of the modules whose forward has begun
+        self.latest = 0  # the line of the latest allocation
+        self.replaceable: Entry | None = None  # if this is freed before the next, the latest has taken its memory
 
     def allocate(self, nbytes: int) -> Entry:
         entry = Entry(nbytes)
+        self.latest, self.replaceable = len(self.lines), None
         self.lines.append((entry, 1))
         return entry
 
     def free(self, entry: Entry) -> None:
-        if not entry.is_freed:
-            entry.is_freed = True
+        if entry is self.replaceable:
+            self.lines.insert(self.latest, (entry, -1))
+            self.replaceable = None
+        elif not entry.is_freed:
             self.lines.append((entry, -1))
-
-    def free_before(self, operand: Entry, result: Entry) -> None:
-        """Has an operand that was just freed make room for the result, as if the operator had run in place."""
-        recent = self.lines[-8:]
-        if (result, 1) in recent and (operand, -1) in recent:
-            recent.remove((operand, -1))
-            recent.insert(recent.index((result, 1)), (operand, -1))
-            self.lines[-8:] = recent
+        entry.is_freed = True
 
     def mark(self, event: Event, fqn: str = "", weight: TensorInfo | None = None) -> None:
         self.lines.append(_Mark(event, fqn, weight))

@@ -1,19 +1,32 @@
 """Runs torch's operators on ghosts. The meta device gives the results' shapes, once for each kind of call."""
 
-from collections.abc import Iterator
+import traceback
+from collections.abc import Container, Iterable, Iterator
+from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 
-from shardwright._compat.dispatch import CAST, DispatchMode, Operator, storage_identity, takes_device, writes_to
+from shardwright._compat.dispatch import (
+    CAST,
+    GROUPED_PRODUCT,
+    READ_SCALAR,
+    DispatchMode,
+    Operator,
+    storage_identity,
+    takes_device,
+    writes_to,
+)
+from shardwright._compat.views import base_of
 from shardwright.distributed.device import CPU
 from shardwright.nested import map_tensors, tensors_in
 from shardwright.paths import display_path
 from shardwright.tracing import values
 from shardwright.tracing.ghosts import Allocation, Ghost, Layout, Untraceable, ghost_of
-from shardwright.tracing.ledger import Entry, Ledger
+from shardwright.tracing.ledger import Ledger
 
 aten = torch.ops.aten
+Site = tuple[str, int]  # a file and a line
 _META = torch.device("meta")
 
 
@@ -36,16 +49,17 @@ class _Call(NamedTuple):
 class Operators(DispatchMode):
     """Inside it every new tensor is a ghost, and those on `device` go into the ledger. No real tensor is written to."""
 
-    def __init__(self, ledger: Ledger, device: torch.device, calls: dict[Any, _Call]) -> None:
+    def __init__(
+        self, ledger: Ledger, device: torch.device, calls: dict[Any, _Call], contrary: Container[Site | None] = ()
+    ) -> None:
         super().__init__()
         self.ledger, self.device, self.calls = ledger, device, calls
         self.real: dict[int, tuple[torch.Tensor, Ghost]] = {}
         self.in_backward = False
-        self.last_sum: tuple[Entry, list[Entry]] | None = None
+        self.contrary = contrary  # the places where an unknown scalar is read as true, or as 0
+        self.latest_guess: Site | None = None
 
     def __torch_dispatch__(self, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if self.last_sum:
-            self._sum_in_place(*self.last_sum)
         return self.run(operator, args, kwargs or {})
 
     def run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -58,10 +72,12 @@ class Operators(DispatchMode):
         inputs = [self._ghost(tensor) for tensor in given]
         call = self.calls.get(key)
         if call is None:
-            if values.reads_values(operator, args):
+            reads = values.reads_values(operator, args)
+            call = None if reads else _infer(operator, args, kwargs, given, inputs)
+            if call is None:
                 args, kwargs = map_tensors((args, kwargs), self._ghost)
-                return self._run_on_values(operator, args, kwargs, inputs)
-            call = self.calls[key] = _infer(operator, args, kwargs, given, inputs)
+                return self._run_on_host(operator, args, kwargs, inputs, reads)
+            self.calls[key] = call
         result = self._build(call.results, given, inputs)
         if call.allocates or call.written:
             written = [inputs[position] for position in call.written]
@@ -111,23 +127,22 @@ class Operators(DispatchMode):
         if operator is CAST and inputs[0].allocation.is_narrowable and result.allocation.entry:
             result.allocation.entry.is_cast = True
         elif operator is aten.add.Tensor and self.in_backward and not torch.is_grad_enabled():
-            entry, operands = result.allocation.entry, (each.allocation.entry for each in inputs)
-            self.last_sum = entry and (entry, [each for each in operands if each and each.nbytes == entry.nbytes])
+            # Autograd adds a second gradient in place to a first that is no view, but not if that is of a subclass.
+            if inputs[0].form == result.form and base_of(inputs[0]) is None:
+                self.ledger.replaceable = inputs[0].allocation.entry
 
-    def _sum_in_place(self, result: Entry, operands: list[Entry]) -> None:
-        """Autograd adds a second gradient to the first in place, which it does not risk with a tensor subclass."""
-        self.last_sum = None
-        if freed := next((each for each in operands if each.is_freed), None):
-            self.ledger.free_before(freed, result)
-
-    def _run_on_values(self, operator: Operator, args: Any, kwargs: dict[str, Any], inputs: list[Ghost]) -> Any:
-        """Runs an operator whose result, or its shape, depends on values."""
+    def _run_on_host(
+        self, operator: Operator, args: Any, kwargs: dict[str, Any], inputs: list[Ghost], reads: bool
+    ) -> Any:
+        """Runs an operator that the meta device cannot. If it `reads`, its result or its shape depends on values."""
         if operator is aten.index.Tensor:  # only the masks' values matter, and what they select from may be large
             return self.run(operator, (args[0], list(self._positions(args[1]))), {})
+        site = site_among(traceback.walk_stack(None)) if operator is READ_SCALAR else None
         is_made_up = any(each.allocation.values is None or each.allocation.is_made_up for each in inputs)
-        if is_made_up:
+        if is_made_up and reads:
             where = display_path(self.ledger.running[-1] if self.ledger.running else "")
             self.ledger.made_up.setdefault(where)
+            self.latest_guess = site
 
         def as_ghost(value: torch.Tensor) -> Ghost:
             ghost = self._new(Layout.dense(value.shape, value.dtype, inputs[0].device))
@@ -135,7 +150,7 @@ class Operators(DispatchMode):
             ghost.allocation.is_made_up = is_made_up
             return ghost
 
-        return map_tensors(values.compute(operator, args, kwargs), as_ghost)
+        return map_tensors(values.compute(operator, args, kwargs, site in self.contrary), as_ghost)
 
     def _positions(self, indexes: list[Any]) -> Iterator[Any]:
         for index in indexes:
@@ -146,13 +161,27 @@ class Operators(DispatchMode):
                 yield index
 
 
+def site_among(frames: Iterable[tuple[FrameType, int]]) -> Site | None:
+    """Returns the first that is the model's own code."""
+    for frame, line in frames:
+        if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", "shardwright", "contextlib"):
+            return frame.f_code.co_filename, line
+    return None
+
+
 def _infer(
     operator: Operator, args: Any, kwargs: dict[str, Any], given: list[torch.Tensor], inputs: list[Ghost]
-) -> _Call:
+) -> _Call | None:
+    """Returns None for one of torch's operators that has no meta kernel."""
     changed = set(map(id, tensors_in(writes_to(operator, args, kwargs))))
     written = tuple(position for position, tensor in enumerate(given) if id(tensor) in changed)
     metas = [ghost.form.over(torch.UntypedStorage(ghost.form.nbytes, device=_META)) for ghost in inputs]
-    returned = _run_on_meta(operator, args, kwargs, metas)
+    try:
+        returned = _run_on_meta(operator, args, kwargs, metas)
+    except Untraceable:
+        if operator.namespace == "aten" and not written and inputs:
+            return None
+        raise
     if any(tensor.layout != torch.strided for tensor in tensors_in(returned)):
         raise Untraceable("it makes a sparse tensor")
     sources = {storage_identity(meta): position for position, meta in enumerate(metas)}
@@ -172,13 +201,21 @@ def _infer(
 def _run_on_meta(operator: Operator, args: Any, kwargs: dict[str, Any], metas: list[torch.Tensor]) -> Any:
     in_order = iter(metas)
     args, kwargs = map_tensors((args, kwargs), lambda _: next(in_order))
-    kwargs = {name: value for name, value in kwargs.items() if name not in ("pin_memory", "generator")}
+    kwargs = {name: None if name in ("pin_memory", "generator") else value for name, value in kwargs.items()}
+    if operator is GROUPED_PRODUCT:
+        return _grouped_product(*args, **kwargs)
     try:
         return operator(*args, **({**kwargs, "device": _META} if takes_device(operator) else kwargs))
     except RuntimeError as error:
         if isinstance(error, NotImplementedError) or "fake impl" in str(error):
             raise Untraceable(f"{operator} does not run on the meta device") from error
         raise
+
+
+def _grouped_product(a: torch.Tensor, b: torch.Tensor, offs: Any = None, *_: Any, **__: Any) -> torch.Tensor:
+    """That of experts. Its meta kernel takes bf16 alone, unlike the real ones."""
+    groups = () if a.dim() != b.dim() else (len(a) if a.dim() == 3 else len(offs),)
+    return a.new_empty(*groups, a.shape[-2], b.shape[-1])
 
 
 def _device_of(asked: torch.device | None, inputs: list[Ghost]) -> torch.device:

@@ -1,13 +1,12 @@
 """Traces the temporaries of an optimizer's step, on a twin that holds a few ghosts."""
 
-from contextlib import suppress
 from typing import Any
 
 import torch
 from torch.optim import Optimizer
 
 from shardwright._compat.dispatch import mark_as_parameter
-from shardwright._compat.optimizers import has_foreach_kernels, step_without_hooks
+from shardwright._compat.optimizers import choosing_foreach, step_without_hooks
 from shardwright.distributed import rng
 from shardwright.planning.optimizers import OptimizerRequirements
 from shardwright.planning.timeline import Event, Temporaries
@@ -25,17 +24,16 @@ def temporaries_of(
     """Returns None for a step that needs real tensors."""
     if needs.failure or needs.raw_memory or needs.communicates or has_handle(optimizer):
         return None
-    if group.get("foreach", False) is None and not group.get("fused"):  # torch would not choose it for a subclass
-        group = {**group, "foreach": like_a_gpu or has_foreach_kernels(device)}
     streams = rng.capture(device)
-    with suppress(Exception):
-        try:
+    try:
+        with choosing_foreach(Ghost, on_cpu=like_a_gpu):
             few, many = (_added_by_step(optimizer, group, count, device) for count in (_FEW, _MANY))
-        finally:
-            rng.restore(streams, device)
-        for_each = max((many - few) / (_MANY - _FEW), 0)
-        return Temporaries(for_each=round(for_each, 2), for_one=round(max(few - _FEW * for_each, 0), 2))
-    return None
+    except Exception:
+        return None
+    finally:
+        rng.restore(streams, device)
+    for_each = max((many - few) / (_MANY - _FEW), 0)
+    return Temporaries(for_each=round(for_each, 2), for_one=round(max(few - _FEW * for_each, 0), 2))
 
 
 def _added_by_step(optimizer: Optimizer, group: dict[str, Any], count: int, device: torch.device) -> float:

@@ -70,11 +70,16 @@ class _Dequantizing(torch.autograd.Function):
 class Skipped(Override):
     """Takes a module that cannot be traced for one that keeps its first input, and returns a tensor of that shape."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> torch.Tensor:
+    def __init__(self, module: nn.Module, as_pair: bool) -> None:
+        super().__init__(module, "forward")
+        self.as_pair = as_pair
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         inputs = [tensor for tensor in tensors_in((args, kwargs)) if tensor.is_floating_point()]
         if not inputs:
             raise Untraceable("it has no input to stand for its output")
-        return _Keeping.apply(inputs[0], *self.module.parameters())
+        output = _Keeping.apply(inputs[0], *self.module.parameters())
+        return (output, None) if self.as_pair else output
 
 
 class _Keeping(torch.autograd.Function):

@@ -1,5 +1,6 @@
 """Traces one forward and backward pass of a model as `prepare` will leave it."""
 
+import traceback
 import warnings
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -12,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from shardwright._compat.compiler import compiler_is_imported
-from shardwright._compat.dispatch import run_backward
+from shardwright._compat.dispatch import is_memory_access, run_backward
 from shardwright.distributed import rng
 from shardwright.errors import ShardwrightError, listing
 from shardwright.nested import map_tensors, tensors_in
@@ -25,14 +26,12 @@ from shardwright.planning.timeline import Event, Timeline
 from shardwright.tracing.borrowing import Substitution, borrowed, ghosts_for
 from shardwright.tracing.ghosts import Ghost, Untraceable, ghost_of
 from shardwright.tracing.ledger import Ledger
-from shardwright.tracing.operators import Operators
+from shardwright.tracing.operators import Operators, Site, site_among
 from shardwright.tracing.stand_ins import LikeAGpu, Skipped, replace_quantized_layers
 from shardwright.transforms.chunked_loss import chunk_loss
 from shardwright.transforms.dtypes import separate_dtypes
 from shardwright.transforms.recompute import checkpoint_blocks
 from shardwright.transforms.wrappers import remove_device_dispatch
-
-_MOST_SKIPPED = 4  # classes of module
 
 
 class Tracer:
@@ -42,30 +41,42 @@ class Tracer:
         self.model, self.options, self.device, self.like_a_gpu = model, options, device, like_a_gpu
         self.calls: dict[Any, Any] = {}
         self.skipped: dict[type, str] = {}  # why each class of module cannot be traced
+        self.contrary: set[Site] = set()
+        self.pairs: set[type] = set()  # those that return a tuple, as attention does
 
     def trace(self, example: Any, recomputed: tuple[str, ...], chunked_loss: bool) -> Timeline:
-        """Tries again without each module that stops it, and without that one's block if need be."""
-        first: tuple[str, Exception] | None = None
+        """Tries again with a stand-in for each module that needs real tensors."""
+        stop: tuple[str, Exception] | None = None  # where and why the latest stand-in became necessary
         while True:
             run = _Run(self, replace(self.model, recomputed=recomputed, keeps_device_map=False), chunked_loss)
             try:
                 return run.timeline(example)
             except ShardwrightError:
                 raise
-            except Exception as error:
-                fqn = run.ledger.running[-1] if run.ledger.running else ""
-                if isinstance(error, Untraceable) or not first:
-                    first = fqn, error
-                if not isinstance(error, Untraceable) and self.skipped:  # what stood in did not suit its caller
-                    fqn = next((above for above in ancestors(fqn) if above in self.model.blocks), "")
-                kind = type(self.model.survey.by_fqn[fqn])
-                if (
-                    not (isinstance(first[1], Untraceable) and fqn)
-                    or kind in self.skipped
-                    or len(self.skipped) == _MOST_SKIPPED
-                ):
-                    raise _refusal(*first) from first[1]
-                self.skipped[kind] = str(first[1])
+            except Exception as raised:
+                error = Untraceable("torch reads a tensor's memory there") if is_memory_access(raised) else raised
+                guess = run.operators.latest_guess
+                if guess and guess not in self.contrary and error is raised and not isinstance(error, Untraceable):
+                    self.contrary.add(guess)  # as where the model asserts that a value is finite
+                    continue
+                here = run.ledger.running[-1] if run.ledger.running else ""
+                if isinstance(error, Untraceable) or not stop:
+                    stop = here, error
+                if not (isinstance(stop[1], Untraceable) and self._skip(stop[0], str(stop[1]))):
+                    raise _refusal(*stop) from stop[1]
+
+    def _skip(self, fqn: str, why: str) -> bool:
+        """Takes the next stand-in, since the last did not suit its caller: a tensor, a pair, and those of the block."""
+        by_fqn = self.model.survey.by_fqn
+        block = next((above for above in ancestors(fqn) if above in self.model.blocks), "")
+        for kind in (type(by_fqn[each]) for each in (fqn, block) if each):
+            if kind not in self.skipped:
+                self.skipped[kind] = why
+                return True
+            if kind not in self.pairs:
+                self.pairs.add(kind)
+                return True
+        return False
 
 
 def _refusal(fqn: str, error: Exception) -> ShardwrightError:
@@ -74,9 +85,12 @@ def _refusal(fqn: str, error: Exception) -> ShardwrightError:
             f"example= cannot be traced: {display_path(fqn)} needs real tensors, since {error}.",
             "Leave example= out, and choose engine, reshard and activation_checkpointing yourself.",
         )
+    site = site_among(list(traceback.walk_tb(error.__traceback__))[::-1])
     return ShardwrightError(
-        f"the model does not take example=: {display_path(fqn)} raised {type(error).__name__}: {error}",
+        f"a step on example= failed: {display_path(fqn)} raised {type(error).__name__}: {error}",
+        f"That was in {site[0]}, line {site[1]}." if site else "",
         "Give one micro-batch as the model takes it: a dict of keywords, a tuple of arguments, or one tensor.",
+        "If it does take this one, it needs real tensors there, so leave example= out.",
     )
 
 
@@ -86,7 +100,7 @@ class _Run:
     def __init__(self, tracer: Tracer, model: ModelPlan, chunked_loss: bool) -> None:
         self.tracer, self.model, self.device, self.chunked_loss = tracer, model, tracer.device, chunked_loss
         self.ledger = Ledger()
-        self.operators = Operators(self.ledger, self.device, tracer.calls)
+        self.operators = Operators(self.ledger, self.device, tracer.calls, tracer.contrary)
         self.ghosts = ghosts_for(model, self.device)
         self.accumulators: list[torch.autograd.graph.Node] = []  # which keep their hooks only while they are held
         self.estimates: list[str] = []
@@ -153,7 +167,9 @@ class _Run:
         replace_quantized_layers(model)
         for module in model.survey.modules.values():
             if type(module) in self.tracer.skipped:
-                Skipped(module, "forward")
+                Skipped(module, as_pair=type(module) in self.tracer.pairs)
+            elif isinstance(module, nn.RNNBase):
+                vars(module)["flatten_parameters"] = lambda: None  # which compares their addresses
         separate_dtypes(model, self.device)
         if self.chunked_loss:
             chunk_loss(model)

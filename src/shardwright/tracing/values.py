@@ -1,5 +1,6 @@
 """The values of small ghosts: computed where they follow from the example, and made up where they depend on weights."""
 
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -24,14 +25,14 @@ def reads_values(operator: Operator, args: Any) -> bool:
     return any(tag in operator.tags for tag in _READING)
 
 
-def compute(operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Runs it on the host. An unknown condition is false, and an unknown mask selects everything."""
+def compute(operator: Operator, args: Any, kwargs: dict[str, Any], contrary: bool = False) -> Any:
+    """Runs it on the host. An unknown condition is false, a number is 1 and a mask is all true, or else the contrary."""
 
     def value_of(tensor: torch.Tensor) -> torch.Tensor:
         value = tensor.known_value() if isinstance(tensor, Ghost) else tensor
         if value is None:
             fill = tensor.dtype is not torch.bool or operator is not READ_SCALAR
-            return torch.full((), fill, dtype=tensor.dtype, device=CPU).expand(tensor.shape)
+            return torch.full((), fill != contrary, dtype=tensor.dtype, device=CPU).expand(tensor.shape)
         return value
 
     args, kwargs = map_tensors((args, kwargs), value_of)
@@ -43,10 +44,11 @@ def follow(
 ) -> None:
     """Gives an operator's new tensors their values if they can be known, and updates or forgets those that it wrote."""
     is_known = all(ghost.allocation.values is not None for ghost in inputs)
-    if is_known and torch.Tag.nondeterministic_seeded not in operator.tags:
-        made: list[Any] = tensors_in(result)
-        if all(ghost.form.nbytes <= LARGEST_VALUE for ghost in made):
-            in_order = iter(inputs)
+    made: list[Any] = tensors_in(result) if is_known else []
+    is_small = all(ghost.form.nbytes <= LARGEST_VALUE for ghost in made)
+    if is_known and is_small and torch.Tag.nondeterministic_seeded not in operator.tags:
+        in_order = iter(inputs)
+        with suppress(NotImplementedError):  # the CPU lacks some of a device's kernels
             computed = compute(operator, *map_tensors((args, kwargs), lambda _: next(in_order)))
             for ghost, value in zip(made, tensors_in(computed), strict=False):
                 ghost.learn(value)
