@@ -8,6 +8,7 @@ The fp16 vision tower is hidden in a list and the projector is added after loadi
 import argparse
 
 import torch
+from progress import Progress
 from torch import nn
 from torch.utils.data import DataLoader
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
@@ -56,7 +57,9 @@ train = DataLoader([picture(number) for number in range(10, 266)], 4, shuffle=Tr
 held_out = DataLoader([picture(number) for number in range(10)], 4)
 opt = torch.optim.AdamW(model.projector.parameters(), lr=1e-3)
 
-model, opt, train, held_out = sw.prepare(model, opt, train, held_out)
+example = train.collate_fn(train.dataset[: train.batch_size])
+predicted = sw.explain(model, opt, example=example).memory.peak
+model, opt, train, held_out = sw.prepare(model, opt, train, held_out, example=example)
 
 
 @torch.no_grad()
@@ -67,16 +70,20 @@ def evaluate():
 
 sw.load(args.out, model, opt, train, missing_ok=True)
 evaluate()
+progress = Progress(opt.steps, args.steps, predicted)
 while opt.steps < args.steps:
-    for batch in train:
-        loss = model(*batch).mean()
+    for pixels, caption in train:
+        progress.count(caption.numel())
+        loss = model(pixels, caption).mean()
         loss.backward()
         opt.step()
         opt.zero_grad()
-        say(f"step {opt.steps}/{args.steps}: loss {sw.mean(loss):.3f}")
+        progress.step(loss)
         if opt.steps % 20 == 0 or opt.steps == args.steps:
+            progress.pause()
             sw.save(f"{args.out}/step-{opt.steps}", model, opt, train, keep=1, trainable_only=True)
             evaluate()
         if opt.steps == args.steps:
             break
+progress.finish()
 sw.export(model, f"{args.out}/tuned")

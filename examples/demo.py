@@ -4,6 +4,7 @@ import sys
 from pydoc_data.topics import topics
 
 import torch
+from progress import Progress
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -21,7 +22,9 @@ rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0)
 train, held_out = DataLoader(rows[12:108], 6 // here.size, shuffle=True), DataLoader(rows[:12], 2)
 opt = torch.optim.AdamW(model.parameters(), lr=1e-4)
 
-model, opt, train, held_out = sw.prepare(model, opt, train, held_out, max_grad_norm=1.0)
+example = {"input_ids": rows[: train.batch_size], "labels": rows[: train.batch_size]}
+predicted = sw.explain(model, opt, example=example, max_grad_norm=1.0).memory.peak
+model, opt, train, held_out = sw.prepare(model, opt, train, held_out, example=example, max_grad_norm=1.0)
 
 
 @torch.no_grad()
@@ -33,14 +36,20 @@ def report():
 if run:
     sw.load(run, model, opt, train, missing_ok=True)
 report()
+progress = Progress(opt.steps, len(train), predicted, every=4)
 for batch in train if train.epoch == 0 else ():
-    model(batch, labels=batch).loss.backward()
+    progress.count(batch.numel())
+    loss = model(batch, labels=batch).loss
+    loss.backward()
     opt.step()
     opt.zero_grad()
+    progress.step(loss)
     if opt.steps % 4 == 0:
+        progress.pause()
         if run:
             sw.save(f"{run}/step-{opt.steps}", model, opt, train, keep=1)
         report()
+progress.finish()
 
 prompt = tokenizer('The "for" statement', return_tensors="pt")
 sample = model.generate(**prompt, max_new_tokens=20, no_repeat_ngram_size=3, pad_token_id=tokenizer.eos_token_id)

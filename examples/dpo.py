@@ -10,6 +10,7 @@ from pydoc_data.topics import topics
 
 import torch
 from peft import LoraConfig, get_peft_model
+from progress import Progress
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -55,8 +56,13 @@ train = DataLoader(subjects[7:], 2, shuffle=True, collate_fn=collate)
 held_out = DataLoader(subjects[:7], 2, collate_fn=collate)
 opt = torch.optim.AdamW([weight for weight in policy.parameters() if weight.requires_grad], lr=5e-4)
 
-objects = sw.prepare(policy, reference, opt, train, held_out, engine="deepspeed", zero_stage=3, max_grad_norm=1)
-policy, reference, opt, train, held_out = objects
+# An example is for one model, so the reference goes first. It adds only its weights to the policy's peak.
+zero = {"engine": "deepspeed", "zero_stage": 3}
+predicted = sw.explain(reference, **zero).memory.weights
+reference = sw.prepare(reference, **zero)
+options = {**zero, "max_grad_norm": 1, "example": collate(sorted(subjects, key=len)[-2:])}
+predicted += sw.explain(policy, opt, **options).memory.peak
+policy, opt, train, held_out = sw.prepare(policy, opt, train, held_out, **options)
 
 
 @torch.no_grad()
@@ -67,16 +73,20 @@ def evaluate():
 
 sw.load(args.out, policy, opt, train, missing_ok=True)
 evaluate()
+progress = Progress(opt.steps, args.steps, predicted)
 while opt.steps < args.steps:
     for batch in train:
+        progress.count(batch.attention_mask.sum())
         loss = losses(batch).mean()
         loss.backward()
         opt.step()
         opt.zero_grad()
-        say(f"step {opt.steps}/{args.steps}: loss {sw.mean(loss):.3f}")
+        progress.step(loss)
         if opt.steps % 10 == 0 or opt.steps == args.steps:
+            progress.pause()
             sw.save(f"{args.out}/step-{opt.steps}", policy, opt, train, keep=1, trainable_only=True)
             evaluate()
         if opt.steps == args.steps:
             break
+progress.finish()
 sw.export(policy, f"{args.out}/adapter")

@@ -10,6 +10,7 @@ from pydoc_data.topics import topics
 
 import torch
 from galore_torch import GaLoreAdamW
+from progress import Progress
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -40,7 +41,9 @@ groups = [
 ]
 opt = GaLoreAdamW(groups, lr=1e-3, no_deprecation_warning=True)
 
-model, opt, train, held_out = sw.prepare(model, opt, train, held_out, engine="fairscale")
+options = {"engine": "fairscale", "example": {"input_ids": rows[:2], "labels": rows[:2]}}
+predicted = sw.explain(model, opt, **options).memory.peak
+model, opt, train, held_out = sw.prepare(model, opt, train, held_out, **options)
 
 
 @torch.no_grad()
@@ -56,16 +59,20 @@ def evaluate():
 
 sw.load(args.out, model, opt, train, missing_ok=True)
 evaluate()
+progress = Progress(opt.steps, args.steps, predicted)
 while opt.steps < args.steps:
     for batch in train:
+        progress.count(batch.numel())
         loss = model(batch, labels=batch).loss
         loss.backward()
         opt.step()
         opt.zero_grad()
-        say(f"step {opt.steps}/{args.steps}: loss {sw.mean(loss):.3f}", flush=True)
+        progress.step(loss)
         if opt.steps % args.save_every == 0 or opt.steps == args.steps:
+            progress.pause()
             sw.save(f"{args.out}/step-{opt.steps}", model, opt, train, keep=1, trainable_only=True)
             evaluate()
         if opt.steps == args.steps:
             break
+progress.finish()
 sw.export(model, f"{args.out}/tuned")

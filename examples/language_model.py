@@ -11,6 +11,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import torch
+from progress import Progress
 from torch.utils.data import DataLoader
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
@@ -52,7 +53,9 @@ with torch.device("meta"):
 opt = torch.optim.AdamW(model.parameters(), lr=5e-5)
 
 options = {"engine": "fsdp", "precision": "bf16", "accumulate": 2, "max_grad_norm": 1, "activation_checkpointing": True}
-model, opt, train, held_out = sw.prepare(model, opt, train, held_out, weights=args.model, **options)
+options |= {"weights": args.model, "chunked_loss": True, "example": collate(sorted(texts, key=len)[-2:])}
+predicted = sw.explain(model, opt, **options).memory.peak
+model, opt, train, held_out = sw.prepare(model, opt, train, held_out, **options)
 
 
 @torch.no_grad()
@@ -69,17 +72,21 @@ def evaluate():
 
 sw.load(args.out, model, opt, train, missing_ok=True)
 evaluate()
+progress = Progress(opt.steps, args.steps, predicted)
 while opt.steps < args.steps:
     for batch in train:
+        progress.count(batch["attention_mask"].sum())
         loss = model(**batch).loss
         sw.backward(loss, weight=(batch["labels"][:, 1:] >= 0).sum())  # every token counts alike
         opt.step()
         opt.zero_grad()
         if opt.stepped:
-            say(f"step {opt.steps}/{args.steps}: loss {sw.mean(loss):.3f}")
+            progress.step(loss)
             if opt.steps % 25 == 0 or opt.steps == args.steps:
+                progress.pause()
                 sw.save(f"{args.out}/step-{opt.steps}", model, opt, train, keep=1)
                 evaluate()
             if opt.steps == args.steps:
                 break
+progress.finish()
 sw.export(model, f"{args.out}/tuned", dtype=torch.bfloat16)

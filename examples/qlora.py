@@ -10,6 +10,7 @@ from pydoc_data.topics import topics
 
 import torch
 from peft import LoraConfig, PeftModel, get_peft_model
+from progress import Progress
 from torch.utils.data import DataLoader
 from transformers import AutoModelForCausalLM, AutoTokenizer, BitsAndBytesConfig
 
@@ -55,6 +56,8 @@ model = get_peft_model(load_base(), LoraConfig(r=16, lora_alpha=32, target_modul
 opt = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], lr=args.lr)
 
 options = {"engine": "fsdp", "precision": "bf16", "max_grad_norm": 1, "activation_checkpointing": True}
+options |= {"chunked_loss": True, "example": collate(sorted(texts, key=len)[-2:])}
+predicted = sw.explain(model, opt, **options).memory.peak
 model, opt, train, held_out = sw.prepare(model, opt, train, held_out, **options)
 
 
@@ -72,18 +75,22 @@ def evaluate():
 
 sw.load(args.out, model, opt, train, missing_ok=True)
 evaluate()
+progress = Progress(opt.steps, args.steps, predicted)
 while opt.steps < args.steps:
     for batch in train:
+        progress.count(batch["attention_mask"].sum())
         loss = model(**batch).loss
         sw.backward(loss, weight=(batch["labels"][:, 1:] >= 0).sum())  # every token counts alike
         opt.step()
         opt.zero_grad()
-        say(f"step {opt.steps}/{args.steps}: loss {sw.mean(loss):.3f}")
+        progress.step(loss)
         if opt.steps % 25 == 0 or opt.steps == args.steps:
+            progress.pause()
             sw.save(f"{args.out}/step-{opt.steps}", model, opt, train, keep=1, trainable_only=True)
             evaluate()
         if opt.steps == args.steps:
             break
+progress.finish()
 sw.export(model, f"{args.out}/adapter")
 
 if here.is_main:

@@ -9,8 +9,10 @@ import argparse
 import os
 from pydoc_data.topics import topics
 
+import torch
 from datasets import Dataset
 from peft import LoraConfig
+from progress import Progress
 from transformers import PrinterCallback, TrainerCallback
 from transformers.trainer_utils import get_last_checkpoint
 from trl import SFTConfig, SFTTrainer
@@ -30,7 +32,22 @@ if args.batch % here.size:
     parser.error(f"--batch {args.batch} does not divide among {here.size} ranks")
 
 
+class CountingTrainer(SFTTrainer):
+    def training_step(self, model, inputs, *rest, **named):
+        self.progress.count(inputs["attention_mask"].sum())
+        self.last_loss = super().training_step(model, inputs, *rest, **named)
+        return self.last_loss
+
+
 class Report(TrainerCallback):
+    def on_train_begin(self, args, state, control, **_):
+        trainer.progress = Progress(state.global_step, state.max_steps, predicted)
+
+    def on_step_end(self, args, state, control, **_):
+        trainer.progress.step(trainer.last_loss)
+        if control.should_evaluate or control.should_save:
+            trainer.progress.pause()
+
     def on_evaluate(self, args, state, control, metrics, **_):
         if state.is_world_process_zero:
             print(f"step {state.global_step}: held-out loss {metrics['eval_loss']:.4f}")
@@ -56,7 +73,9 @@ config = SFTConfig(
     save_total_limit=1,
     disable_tqdm=True,
 )
-trainer = sw.trainer(SFTTrainer)(
+longest = torch.zeros(config.per_device_train_batch_size, args.length, dtype=torch.int64)
+example = {"input_ids": longest, "labels": longest, "use_cache": False, "fused_lm_head": True}  # as TRL calls the model
+trainer = sw.trainer(CountingTrainer, example=example)(
     args.model,
     config,
     train_dataset=Dataset.from_list(rows[7:]),
@@ -64,6 +83,9 @@ trainer = sw.trainer(SFTTrainer)(
     peft_config=LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"),
     callbacks=[Report],
 )
+options = {"precision": "bf16" if config.bf16 else "fp32", "activation_checkpointing": config.gradient_checkpointing}
+predicted = sw.explain(trainer.model, example=example, **options).memory.peak
 trainer.remove_callback(PrinterCallback)
 trainer.train(get_last_checkpoint(args.out) if os.path.isdir(args.out) else None)
+trainer.progress.finish()
 trainer.save_model(f"{args.out}/adapter")
