@@ -19,8 +19,9 @@ WARM_UP = 5  # steps, so that the next is not audited
 
 
 def ours(model, batch):
-    options = {"engine": "fsdp", "accumulate": MICRO_BATCHES, "reshard": "step"}
-    model, opt = sw.prepare(model, optimizer(model.parameters()), **options)
+    """Where the device tells its memory, the plan has to find the room by itself."""
+    room = {"reshard": "step"} if sw.world().memory is None else {"example": batch}
+    model, opt = sw.prepare(model, optimizer(model.parameters()), engine="fsdp", accumulate=MICRO_BATCHES, **room)
 
     def step(batches):
         for each in batches:

@@ -95,6 +95,18 @@ def test_every_kind_of_layer_starts_from_rank_0_and_trains_as_in_one_process(job
     assert_same_state(job, model, alone)
 
 
+@on_ranks(2, ["fsdp"], ["sim"])
+def test_a_base_that_stays_gathered_is_sent_once(job):
+    model, opt = job.start(quantized, reshard="step", accumulate=2, activation_checkpointing=True)
+    with without_compiling():
+        job.run(model, opt, [0, 1], 2)
+        with job.counting() as counts:
+            job.run(model, opt, [2], 2)
+    alone = train_alone(quantized, job.size, accumulate=2)
+    assert counts["collective_bytes"] == 1.5 * sum(param.nbytes for param in alone.parameters() if param.requires_grad)
+    assert_same_state(job, model, alone)
+
+
 @pytest.mark.slow
 @on_ranks(3, ["fsdp"], ["cpu"], shard_size=[1, 3])
 def test_three_ranks_split_what_they_do_not_divide_and_hand_over_to_ddp(job, shard_size):

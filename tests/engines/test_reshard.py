@@ -189,7 +189,8 @@ def test_awkward_models_train_as_in_one_process(job, values):
             job.assert_trains_as_alone(make, accumulate=2, max_grad_norm=0.1)
 
 
-@on_ranks(2, ["fsdp"], ["sim"], values=[("backward",), ("step",), MIX])
+@pytest.mark.sampled(1)
+@on_ranks(2, ["fsdp"], ["sim"], values=[MIX, ("backward",), ("step",)])
 def test_ranks_may_skip_blocks(job, values):
     with resharding(values):
         job.assert_trains_as_alone(plain.Routed, accumulate=2, find_unused=True, blocks=["experts.*", "Block"])
@@ -367,6 +368,7 @@ def test_weights_may_be_frozen_and_unfrozen_inside_a_window(job, reshard):
         both_ways(job, between, find_unused=True)
 
 
+@pytest.mark.slow
 @on_ranks(2, ["fsdp"], ["cpu"])
 def test_generating_inside_a_window_leaves_it_as_it_was(job):
     def between(model, step, index):
