@@ -56,8 +56,12 @@ def saved_head():
     return real.lora_of(untied(), modules_to_save=["lm_head"])
 
 
+def trained_tokens():
+    return real.lora_of(real.llama(), trainable_token_indices=list(range(5, 30)))
+
+
 def experts():
-    return real.mixtral(experts_implementation="eager", output_router_logits=True, router_aux_loss_coef=0.5)
+    return real.mixtral(output_router_logits=True, router_aux_loss_coef=0.5)
 
 
 @on_ranks(2, ALL, make=[real.llama, Plain])
@@ -69,6 +73,19 @@ def test_a_chunked_model_trains_as_in_one_process(job, make):
 @on_ranks(2, SHARDED_WEIGHTS, make=[untied, lora_head, saved_head, real.lora, real.bert, real.t5])
 def test_each_kind_of_head_trains_sharded(job, make):
     job.assert_trains_as_alone(make, chunked_loss=True)
+
+
+@pytest.mark.sampled(1)
+@on_ranks(2, ["ddp", *SHARDED_WEIGHTS])
+def test_a_tied_head_of_which_some_tokens_train_is_chunked_with_its_adapter_on_or_off(job):
+    model, opt = job.start(trained_tokens, chunked_loss=True)
+    job.run(model, opt)
+    oracle, batch = train_alone(trained_tokens, job.size), job.batch(model)
+    job.assert_weights(model, oracle)
+    for each in (model, oracle):
+        each.base_model.disable_adapter_layers()
+    with torch.no_grad():
+        assert model(**batch).loss.item() == pytest.approx(oracle(**batch).loss.item(), abs=1e-5)
 
 
 @pytest.mark.sampled(1)
@@ -182,6 +199,20 @@ def test_it_is_unsharded_copied_saved_and_loaded(job):
     sw.load(job.folder, model, opt)
     job.run(model, opt, [1, 2])
     job.assert_weights(model, train_alone(Plain, job.size))
+
+
+@pytest.mark.sampled(1)
+@on_ranks(2, ["ddp", *SHARDED_WEIGHTS], ["cpu"])
+def test_an_exported_model_has_the_trained_weights_and_whole_logits(job):
+    model, opt = job.start(real.llama, chunked_loss=True)
+    job.run(model, opt)
+    sw.export(model, job.folder)
+    oracle, batch = train_alone(real.llama, job.size), job.batch(model)
+    loaded = type(oracle).from_pretrained(job.folder)
+    torch.testing.assert_close(loaded.state_dict(), oracle.state_dict(), atol=1e-5, rtol=0)
+    torch.testing.assert_close(loaded(**batch).logits, oracle(**batch).logits, atol=1e-5, rtol=0)
+    with refusal("logits are absent"), torch.no_grad():
+        model(**batch).logits.argmax(-1)
 
 
 @on_ranks(2, ["fsdp"])

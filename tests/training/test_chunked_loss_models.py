@@ -10,6 +10,7 @@ from torch import nn
 
 import shardwright as sw
 from harness import on_ranks, refusal, sgd, train_alone
+from shardwright.transforms.chunked_loss.double import Doubler
 from zoo import real
 from zoo.trainers import Pair, causal, dataset, texts, tokenizer
 
@@ -151,6 +152,46 @@ def test_capped_and_scaled_logits(kind, settings):
     assert_same_loss_and_gradients(model, batch()[0], labels=batch()[1])
 
 
+def test_experts_that_are_multiplied_in_groups_are_proved():
+    model = real.mixtral(experts_implementation="grouped_mm", output_router_logits=True)
+    assert_same_loss_and_gradients(model, batch()[0], labels=batch()[1])
+
+
+class Wide(nn.Module):
+    def __init__(self, loss):
+        super().__init__()
+        self.embed, self.mix, self.head = nn.Embedding(8191, 1024), nn.LayerNorm(1024), nn.Linear(1024, 8191)
+        self.head.weight, self.loss = self.embed.weight, loss
+
+    def forward(self, tokens, labels):
+        return self.loss(self, self.head(self.mix(self.embed(tokens))), labels)
+
+
+def test_a_large_head_is_proved_without_being_built():
+    def detaches_one_class(model, logits, labels):
+        return (
+            flat(logits, labels)
+            + 50 * (logits if torch.is_tensor(logits) else logits.detach())[..., -1:].sum(-1).mean()
+        )
+
+    model = Wide(usual)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        chunked(model)
+    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < model.head.weight.nbytes / 8
+    with refusal("the gradient differed"):
+        chunked(Wide(detaches_one_class))
+
+
+def test_a_product_with_a_large_made_up_matrix_is_that_of_its_values():
+    layer = Doubler(torch.device("cpu")).copy(nn.Linear(1024, 8191, device="meta"))
+    hidden, upstream, results = torch.randn(2, 3, 1024, requires_grad=True), torch.randn(2, 3, 8191), []
+    for weight in (layer.weight, layer.weight.contiguous()):
+        output = F.linear(hidden, weight, layer.bias)
+        results.append((output, torch.autograd.grad(output, [hidden, layer.bias], upstream)))
+    torch.testing.assert_close(*results, atol=1e-4, rtol=0)
+    assert layer(hidden[:0]).shape == (0, 3, 8191)
+
+
 def test_the_proof_leaves_the_random_streams_and_the_config_alone():
     transformers = pytest.importorskip("transformers")
     model = transformers.BertForMaskedLM(transformers.BertConfig(**real.TEXT))
@@ -209,6 +250,16 @@ def test_a_model_that_takes_no_tokens_is_proved_on_its_first_batch():
             model(sound, given)
 
 
+@on_ranks(1, ["single"])
+def test_a_large_head_is_proved_on_the_device_of_its_first_batch(job):
+    def make():
+        return Listener(usual, lambda *_: nn.Linear(1024, 8191))
+
+    sound, labels = torch.randn(3, 7, 1024), batch()[1]
+    model, _ = job.start(make, chunked_loss=True)
+    assert model(sound, labels).item() == pytest.approx(job.build_alone(make)(sound, labels).item(), abs=1e-4)
+
+
 def test_the_copy_that_waits_for_a_batch_is_no_hidden_part_of_the_model():
     model = Listener(usual)
     names = [name for name, _ in model.named_modules()]
@@ -219,6 +270,26 @@ def test_dora_on_the_head_is_refused():
     peft = pytest.importorskip("peft")
     with refusal("cannot chunk the loss of PeftModel"):
         chunked(peft.get_peft_model(Scripted(usual), peft.LoraConfig(r=2, target_modules=["head"], use_dora=True)))
+
+
+def test_a_quantized_head_whose_bias_trains_is_refused_until_that_is_frozen():
+    bnb = pytest.importorskip("bitsandbytes")
+
+    def make(trains):
+        torch.manual_seed(0)
+        model = Scripted(usual)
+        model.embed = nn.Embedding(CLASSES, 64)
+        model.head = bnb.nn.Linear4bit(64, CLASSES, compute_dtype=torch.float32, quant_type="nf4").to("cpu")
+        model.head.bias.requires_grad_(trains)
+        return model
+
+    with refusal("model.head", "quantized and has a bias that trains", "Freeze the bias"):
+        chunked(make(trains=True))
+    model = chunked(make(trains=False))
+    model.head.bias.requires_grad_()
+    with refusal("model.head", "quantized and has a bias that trains", "Freeze the bias"):
+        model(*batch())
+    assert_same_loss_and_gradients(make(trains=False), *batch())
 
 
 def test_a_hook_that_uses_the_logits_is_refused_until_it_is_removed():

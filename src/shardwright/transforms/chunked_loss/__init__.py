@@ -15,7 +15,12 @@ from torch import nn
 
 from shardwright.planning.plan import ModelPlan, Plan
 from shardwright.transforms.chunked_loss.absent import Unchunkable
-from shardwright.transforms.chunked_loss.sites import CHUNKING, find_sites, require_outside_blocks
+from shardwright.transforms.chunked_loss.sites import (
+    CHUNKING,
+    find_sites,
+    require_frozen_if_quantized,
+    require_outside_blocks,
+)
 
 # The proofs that wait for a model's first batch, from `prove_chunking` until `chunk_loss`.
 _postponed: "weakref.WeakKeyDictionary[ModelPlan, Callable[..., Any]]" = weakref.WeakKeyDictionary()
@@ -36,6 +41,7 @@ def prove_chunking(plan: Plan) -> None:
             continue
         if plan.capabilities.shards_params or plan.options.activation_checkpointing:
             require_outside_blocks(model, sites)
+        require_frozen_if_quantized(sites)
         proof = Proof(model, sites)
         if not proof.on_tokens():
             _postponed[model] = proof.on_batch

@@ -23,6 +23,7 @@ from shardwright.transforms.chunked_loss.sites import (
     label_positions,
     labels_in,
     layers_of,
+    require_frozen_if_quantized,
 )
 from shardwright.transforms.override import Override
 
@@ -165,8 +166,7 @@ class _LayerForward(Override):
 
     def replay_whole_layer(self, recording: Recording, hidden: torch.Tensor) -> LazyLogits:
         """Only its own forward can multiply by a quantized weight, so each chunk runs that."""
-        if any(param.requires_grad for param in self.module.parameters()):
-            raise self.chunking.refusal("its head, {}, is quantized and has a bias that trains", "Freeze the bias")
+        require_frozen_if_quantized(self.chunking.sites)
         node = operation(self.__wrapped__, hidden.device, Leaf(hidden.view_as(hidden), has_rows=True))
         with torch.no_grad():
             empty = self.__wrapped__(hidden.new_zeros(2, hidden.shape[-1]))[:0]  # bitsandbytes needs some rows

@@ -1,9 +1,8 @@
-"""Makes a model's *double*: modules of the same classes and settings, with made-up fp32 weights that take no memory.
+"""Makes a model's *double*: modules of the same classes and settings, with made-up fp32 weights.
 
 The model may be on the meta device, quantized, or too large for the host, and nothing that the double does reaches it.
 """
 
-import math
 from collections import OrderedDict
 from collections.abc import Collection
 from copy import copy as shallow_copy
@@ -15,19 +14,22 @@ import torch
 from torch import nn
 
 from shardwright._compat.modules import child_table, parameter_table
+from shardwright.transforms.chunked_loss.made_up import LARGE, Maker
 from shardwright.transforms.chunked_loss.sites import CHUNKING, is_quantized
 
-_LARGEST_TRAINED = 1 << 22  # elements. A larger weight gets no gradient, which would be as large as the real one.
 _LONGEST_ENTERED = 1 << 12  # a longer list or dict holds data
 
 
 class Doubler:
-    """Copies modules. Of each list of `blocks` it keeps the first `depth`, or all if that is None."""
+    """Copies modules. Of each list of `blocks` it keeps the first `depth`, or all if that is None.
+
+    A copy on the meta device cannot run, and is there to be copied again. Its buffers keep their values, on the CPU.
+    """
 
     def __init__(self, device: torch.device, blocks: Collection[nn.Module] = (), depth: int | None = None) -> None:
         self.device, self.blocks, self.depth = device, set(blocks), depth
         self.copies: dict[int, Any] = {}
-        self.generator = torch.Generator().manual_seed(0)
+        self.maker = Maker(device)
 
     def copy(self, value: Any) -> Any:
         if id(value) not in self.copies:
@@ -81,17 +83,11 @@ class Doubler:
 
     def _tensor(self, tensor: torch.Tensor) -> torch.Tensor:
         if isinstance(tensor, nn.Parameter) and tensor.is_floating_point():
-            trains = tensor.requires_grad and tensor.numel() <= _LARGEST_TRAINED
-            return nn.Parameter(self._made_up(tensor.shape), trains)
+            trains = tensor.requires_grad and tensor.numel() <= LARGE
+            return nn.Parameter(self.maker.tensor(tensor.shape), trains)
         if not tensor.is_meta:
             dtype = torch.float32 if tensor.is_floating_point() else tensor.dtype
-            return tensor.detach().to(self.device, dtype, copy=True)
+            return tensor.detach().to("cpu" if self.device.type == "meta" else self.device, dtype, copy=True)
         if tensor.is_floating_point():
-            return self._made_up(tensor.shape)
+            return self.maker.tensor(tensor.shape)
         return torch.zeros(tensor.shape, dtype=tensor.dtype, device=self.device)
-
-    def _made_up(self, shape: torch.Size) -> torch.Tensor:
-        """Returns random values. A matrix's rows are overlapping windows on one short vector."""
-        values = torch.randn(sum(shape) + 1, generator=self.generator, device="cpu")
-        values = values / math.sqrt(max(shape[-1], 1)) if len(shape) > 1 else 1 + values / 8
-        return values.to(self.device).as_strided(shape, [1] * len(shape))

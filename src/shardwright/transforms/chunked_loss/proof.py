@@ -20,6 +20,7 @@ from shardwright.planning.plan import ModelPlan
 from shardwright.transforms.chunked_loss.absent import Unchunkable, unchunkable
 from shardwright.transforms.chunked_loss.calls import install
 from shardwright.transforms.chunked_loss.double import Doubler
+from shardwright.transforms.chunked_loss.made_up import Hankel
 from shardwright.transforms.chunked_loss.sites import Sites, label_positions, labels_in, layers_of
 
 _CPU = torch.device("cpu")
@@ -34,7 +35,7 @@ class Proof:
     """Keeps a double from before the model was sharded."""
 
     def __init__(self, model: ModelPlan, sites: Sites) -> None:
-        doubler = Doubler(_CPU)
+        doubler = Doubler(torch.device("meta"))
         self.sites = _sites_in(doubler, sites)
         needed = {fqn for head in sites.heads for fqn in ancestors(head)}
         self.blocks = [doubler.copy(model.survey.by_fqn[fqn]) for fqn in model.blocks if fqn not in needed]
@@ -85,8 +86,9 @@ class Proof:
         """Runs a new double, since a forward may change its modules and its inputs."""
         sites = _sites_in(Doubler(device, self.blocks, depth), self.sites)
         for layer in (layer for head in sites.heads.values() for layer in layers_of(head)):
-            for param in layer.parameters():  # or else each product would make this copy
-                param.data = param.data.contiguous()
+            for param in layer.parameters():
+                if not isinstance(param, Hankel):  # or else each product would make this copy
+                    param.data = param.data.contiguous()
         if chunked:
             install(sites)
         module = sites.entries[entry]

@@ -51,10 +51,28 @@ def require_outside_blocks(model: ModelPlan, sites: Sites) -> None:
                 raise unchunkable(sites.name, cause, "Name other modules with blocks=")
 
 
+def require_frozen_if_quantized(sites: Sites) -> None:
+    """Each chunk runs a quantized layer's own forward, and takes only the gradient of its input."""
+    for fqn, head in sites.heads.items():
+        for layer in filter(is_quantized, layers_of(head)):
+            if any(param.requires_grad for param in layer.parameters()):
+                cause = f"its head, {display_path(fqn)}, is quantized and has a bias that trains"
+                raise unchunkable(sites.name, cause, "Freeze the bias")
+
+
 def layers_of(head: nn.Module) -> list[nn.Module]:
     """Returns the head's linear layers that are as wide as the logits, such as its base and LoRA's second matrix."""
-    layers = [module for module in head.modules() if isinstance(module, nn.Linear)]
+    layers = _linear_layers(head)
     return [layer for layer in layers if layer.out_features == layers[0].out_features]
+
+
+def _linear_layers(module: nn.Module) -> list[nn.Module]:
+    """peft's layer for trainable tokens is one itself, since it multiplies by an edited copy of its base's weight."""
+    children = dict(module.named_children())
+    if isinstance(children.get("base_layer"), nn.Linear) and "trainable_tokens_delta" in children:
+        return [module]
+    inner = [layer for child in children.values() for layer in _linear_layers(child)]
+    return [module, *inner] if isinstance(module, nn.Linear) else inner
 
 
 def is_quantized(layer: nn.Module) -> bool:
