@@ -22,6 +22,7 @@ from shardwright.loading.place import Staged, stage
 from shardwright.log import logger, warn
 from shardwright.options import NORMALIZE_OPTIONS, Options, resolve, values
 from shardwright.planning.agree import agree
+from shardwright.planning.example import Example
 from shardwright.planning.plan import Plan
 from shardwright.planning.planner import make_plan
 from shardwright.planning.report import Explanation, summary
@@ -58,20 +59,13 @@ def prepare(*objects: Any, example: Any = None, **settings: Any) -> Any:
     Example:
         model, opt, loader = sw.prepare(model, opt, loader, engine="fsdp", precision="bf16")
     """
-    return prepare_with(objects, settings, {}, example)
+    return prepare_with(objects, settings, {}, None if example is None else Example(example))
 
 
 def prepare_with(
-    objects: Sequence[Any],
-    settings: Mapping[str, Any],
-    defaults: Mapping[str, Any],
-    example: Any = None,
-    accumulate: int | None = None,
+    objects: Sequence[Any], settings: Mapping[str, Any], defaults: Mapping[str, Any], example: Example | None = None
 ) -> Any:
-    """Runs the pipeline. `defaults` are options that every other source overrides.
-
-    `accumulate` tells the prediction of the peak about windows that the caller opens and closes itself.
-    """
+    """Runs the pipeline. `defaults` are options that every other source overrides."""
     options, world = start(settings, defaults)
     expect_engine()
     with world.control.propagating_errors("prepare()"):
@@ -88,7 +82,7 @@ def prepare_with(
     if example is not None:
         from shardwright.fitting import fitted
 
-        plan = fitted(plan, given.optimizers, example, accumulate)
+        plan = fitted(plan, given.optimizers, example)
     _check_engine(plan, given)
     warn_if_untested(world.is_main)
     _prepare_loaders(given, plan)
@@ -168,7 +162,7 @@ def explain(*objects: Any, world_size: int | None = None, example: Any = None, *
     if example is not None:
         from shardwright.fitting import forecast
 
-        plan = forecast(plan, given.optimizers, example)
+        plan = forecast(plan, given.optimizers, Example(example))
     return Explanation(plan)
 
 

@@ -190,3 +190,30 @@ def test_what_cannot_be_traced_or_chosen_is_refused_by_name():
         sw.explain(Stack(), example={"y": x})
     with refusal("a step on example= failed", "model.blocks.0.0 raised", "sized.py, line"):
         sw.explain(Stack(), example=x[:, :5])
+
+
+@on_ranks(1, ["single"], env=SMALL)
+def test_a_step_that_barely_fits_gets_a_warning_with_the_advice(job):
+    peak = plan_of(job)["memory"]["peak"]
+    with room_of(job, 1.05 * peak / MIB), pytest.warns(UserWarning, match="little room.*checkpointing='auto'"):
+        job.start(Stack, example=job.batch(Stack()))
+
+
+@on_ranks(2, ["fsdp"], env=SMALL)
+def test_a_trainer_with_its_own_loss_spends_no_room_and_is_advised_in_its_own_words(job):
+    transformers = pytest.importorskip("transformers")
+
+    class Own(transformers.Trainer):
+        def compute_loss(self, *args, **kwargs):
+            return super().compute_loss(*args, **kwargs)
+
+    def train(rows, **options):
+        model, args = sized.llama()[0], trainers.arguments(job.folder, 1, max_steps=1, gradient_accumulation_steps=2)
+        kind = sw.trainer(Own, sized.tokens(rows, 8), **job.options, **options)
+        kind(model, args, train_dataset=trainers.texts(16)).train()
+
+    with log() as lines:
+        train(4)
+    assert job.rank or ("no block stays gathered" in lines[-1] and "Own has its own compute_loss" in lines[-1])
+    with refusal("per_device_train_batch_size=", "(gradient_accumulation_steps="):
+        train(1024, activation_checkpointing=True, chunked_loss=True)

@@ -22,6 +22,7 @@ from shardwright.fitting import forecast
 from shardwright.fitting.examples import batch_size_of, resized
 from shardwright.log import size_text
 from shardwright.options import resolve, values
+from shardwright.planning.example import Example
 from shardwright.planning.plan import Plan
 from shardwright.planning.planner import make_plan
 from shardwright.planning.report import Explanation
@@ -107,7 +108,7 @@ def _with_forecast(plan: Plan, given: Arguments, examples: list[Any]) -> Plan:
     errors = []
     for example in examples:
         try:
-            result = forecast(plan, given.optimizers, example, on_paper=True)
+            result = forecast(plan, given.optimizers, Example(example), on_paper=True)
         except ShardwrightError as error:
             errors.append(error)
             continue

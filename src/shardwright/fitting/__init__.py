@@ -17,8 +17,10 @@ from shardwright.fitting.predictor import Predictor, Way
 from shardwright.garbage import without_collections
 from shardwright.nested import tensors_in
 from shardwright.planning.choice import Chooser
+from shardwright.planning.example import Example
 from shardwright.planning.plan import Forecast, Memory, Plan
 from shardwright.planning.planner import placed
+from shardwright.planning.report import lack_of_room
 
 
 class _Decision(NamedTuple):
@@ -32,23 +34,23 @@ class _Decision(NamedTuple):
 
 
 @without_collections()
-def fitted(plan: Plan, optimizers: Sequence[Optimizer], example: Any, accumulate: int | None) -> Plan:
-    """Returns the plan to run. Each rank traces its own example, and all follow the one that needs the most.
-
-    `accumulate` is the number of micro-batches in a step, if the caller counts them and not the option.
-    """
+def fitted(plan: Plan, optimizers: Sequence[Optimizer], example: Example) -> Plan:
+    """Returns the plan to run. Each rank traces its own example, and all follow the one that needs the most."""
     control = plan.mesh.control
     with control.propagating_errors("prepare()"):
         predictor = _predictor(plan, optimizers, example, _taken(plan), like_a_gpu=False)
-        decision = _decide(plan, predictor, accumulate)
+        decision = _decide(plan, predictor)
         too_much = predictor.room is not None and decision.memory.needed > predictor.room
         if too_much and (optimizers or not decision.memory.gradients):  # otherwise it may never be trained
-            raise refusal(predictor, decision.way)
-    return _following(predictor.chooser, max(control.gather("prepare()", decision), key=lambda each: each.need))
+            raise refusal(predictor, decision.way, decision.forecast.advice)
+    result = _following(predictor.chooser, max(control.gather("prepare()", decision), key=lambda each: each.need))
+    if result.forecast and result.forecast.advice:
+        result.models[0].warnings.append(lack_of_room(result, result.forecast))
+    return result
 
 
 @without_collections()
-def forecast(plan: Plan, optimizers: Sequence[Optimizer], example: Any, on_paper: bool = False) -> Plan:
+def forecast(plan: Plan, optimizers: Sequence[Optimizer], example: Example, on_paper: bool = False) -> Plan:
     """Returns the plan that `fitted` would, with the peak of every engine, and refuses nothing.
 
     A plan `on_paper` is for empty GPUs that are not here, and also has the largest batches.
@@ -58,7 +60,7 @@ def forecast(plan: Plan, optimizers: Sequence[Optimizer], example: Any, on_paper
     predictor = _predictor(plan, optimizers, example, 0 if on_paper else _taken(plan), like_a_gpu)
     decision = _decide(plan, predictor)
     result, plain = _following(predictor.chooser, decision), _plain_way(plan, predictor, decision.way.recomputed)
-    size, largest = batch_size_of(example), {}
+    size, largest = batch_size_of(example.batch), {}
     for capabilities in predictor.chooser.able():
         way = replace(plain, capabilities=capabilities)
         is_chosen = capabilities == result.capabilities
@@ -67,20 +69,21 @@ def forecast(plan: Plan, optimizers: Sequence[Optimizer], example: Any, on_paper
         )
         if on_paper and size and (found := largest_batch(predictor, way, size)) is not None:
             largest[capabilities.label] = found
-    fix = "" if result.fits else advice(predictor, decision.way)
-    result.forecast = replace(decision.forecast, like_a_gpu=like_a_gpu, largest_batches=largest, advice=fix)
+    result.forecast = replace(decision.forecast, like_a_gpu=like_a_gpu, largest_batches=largest)
     return result
 
 
-def _predictor(plan: Plan, optimizers: Sequence[Optimizer], example: Any, taken: int, like_a_gpu: bool) -> Predictor:
+def _predictor(
+    plan: Plan, optimizers: Sequence[Optimizer], example: Example, taken: int, like_a_gpu: bool
+) -> Predictor:
     if len(plan.models) != 1:
         raise ShardwrightError(
             f"example= is for one model, and this call has {len(plan.models)} that are not prepared yet.",
             "Prepare the others first, in a call of their own. The memory that they hold is then counted.",
         )
-    if not tensors_in(example, objects=True):
+    if not tensors_in(example.batch, objects=True):
         raise ShardwrightError(
-            f"example= is a {type(example).__name__} without tensors.",
+            f"example= is a {type(example.batch).__name__} without tensors.",
             "Give one micro-batch as the model takes it, such as next(iter(loader)).",
         )
     if plan.models[0].keeps_device_map and len({info.tensor.device for info in plan.models[0].tensors}) > 1:
@@ -107,19 +110,20 @@ def _plain_way(plan: Plan, predictor: Predictor, recomputed: tuple[str, ...]) ->
         reshard=dict.fromkeys(predictor.model.reshard, "forward" if options.reshard == "auto" else options.reshard),
         chunked_loss=options.chunked_loss,
         offload=options.offload,
-        accumulate=options.accumulate,
+        accumulate=predictor.example.accumulate or options.accumulate,
     )
 
 
-def _decide(plan: Plan, predictor: Predictor, accumulate: int | None = None) -> _Decision:
+def _decide(plan: Plan, predictor: Predictor) -> _Decision:
     plain = _plain_way(plan, predictor, predictor.model.recomputed)
-    plain = replace(plain, accumulate=accumulate or plain.accumulate)
     engines = predictor.chooser.candidates() if plan.options.engine == "auto" else [plan.capabilities]
     way, reason = choose(predictor, plain, engines)
     timeline = predictor.timeline(way)
     told = Forecast(
         outputs=timeline.outputs, taken=predictor.taken, estimates=(*timeline.estimates, *predictor.estimates)
     )
+    if predictor.shortfall(way) > 0:
+        told = replace(told, advice=advice(predictor, way))
     need = predictor.memory(plain).needed + predictor.taken
     return _Decision(need, way, reason or plan.reason, predictor.memory(way), told)
 

@@ -24,7 +24,7 @@ class _Change(NamedTuple):
     apply: Callable[[Way], Way]
 
 
-def refusal(predictor: Predictor, way: Way) -> ShardwrightError:
+def refusal(predictor: Predictor, way: Way, fix: str) -> ShardwrightError:
     memory, world = predictor.memory(way), predictor.chooser.world
     taken = (
         f", of which {size_text(predictor.taken)} are in use" if predictor.taken > (world.memory or 0) // 100 else ""
@@ -33,7 +33,7 @@ def refusal(predictor: Predictor, way: Way) -> ShardwrightError:
         f"a step on example= does not fit: {way.capabilities.label} on {world.size} × {world.device.type} would peak "
         f"at {size_text(memory.needed)} a rank, and the device has {size_text(world.memory or 0)}{taken}.",
         f"That is in {peak_parts(memory)}.",
-        advice(predictor, way),
+        fix,
     )
 
 
@@ -83,9 +83,9 @@ def _changes(predictor: Predictor, way: Way) -> Iterator[_Change]:
         yield _Change("engine", sharding.spelled, lambda w: replace(w, capabilities=sharding))
     if not options.activation_checkpointing and model.blocks:
         yield _Change("recompute", "activation_checkpointing='auto'", lambda w: replace(w, recomputed=model.blocks))
-    size = batch_size_of(predictor.example) or 1
+    size = batch_size_of(predictor.example.batch) or 1
     if size > 1:
-        words = f"micro-batches of 1 (accumulate={way.accumulate * size})"
+        words = predictor.example.smaller_batch.format(size=1, accumulate=way.accumulate * size)
         yield _Change("batch", words, lambda w: replace(w, batch_size=1, accumulate=w.accumulate * size))
     if sharding and (chooser.world.device.type != "cpu" or predictor.tracer.like_a_gpu):
         for offload in ("optimizer", "all")[(None, "optimizer", "all").index(way.offload) :]:
@@ -104,11 +104,11 @@ def _saves_memory(predictor: Predictor, way: Way, changed: Way) -> bool:
 
 def _smaller_batch(predictor: Predictor, way: Way, fitting: Way) -> str:
     """Spells the largest micro-batch that fits and gives the same global batch."""
-    size = batch_size_of(predictor.example) or 1
+    size = batch_size_of(predictor.example.batch) or 1
     parts = [count for count in range(2, size + 1) if size % count == 0]
 
     def fits_in(count: int) -> bool:
         return _fits(predictor, replace(fitting, batch_size=size // count, accumulate=way.accumulate * count))
 
     count = parts[bisect_left(parts[:-1], True, key=fits_in)]
-    return f"micro-batches of {size // count} (accumulate={way.accumulate * count})"
+    return predictor.example.smaller_batch.format(size=size // count, accumulate=way.accumulate * count)

@@ -58,7 +58,7 @@ def with_room_spent(predictor: Predictor, way: Way) -> Way:
     model, capabilities = predictor.model, way.capabilities
     if predictor.options.reshard != "auto" or not capabilities.gathers_by_block or predictor.room is None:
         return way
-    if predictor.shortfall(way) > 0:
+    if predictor.shortfall(way) > 0 or predictor.example.untraced:
         return way
     # Otherwise a weight changes after each backward pass, and keeping it longer saves nothing.
     if way.accumulate > 1 or any(not info.trains for info in predictor.groups[capabilities]):

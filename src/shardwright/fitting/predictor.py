@@ -14,6 +14,7 @@ from shardwright.fitting.examples import resized
 from shardwright.paths import ancestors, display_path
 from shardwright.planning.capabilities import Capabilities
 from shardwright.planning.choice import Chooser
+from shardwright.planning.example import Example
 from shardwright.planning.placement import groups_of
 from shardwright.planning.plan import Memory, Peak
 from shardwright.planning.tensor_info import TensorInfo
@@ -40,7 +41,7 @@ class Predictor:
     """`taken` is what the device holds already, for other models or other processes."""
 
     def __init__(
-        self, chooser: Chooser, optimizers: Sequence[Optimizer], example: Any, taken: int, like_a_gpu: bool
+        self, chooser: Chooser, optimizers: Sequence[Optimizer], example: Example, taken: int, like_a_gpu: bool
     ) -> None:
         self.chooser, self.example, self.taken = chooser, example, taken
         (self.model,), self.options, world = chooser.models, chooser.options, chooser.world
@@ -49,7 +50,7 @@ class Predictor:
         self.timelines: dict[tuple[Any, ...], Timeline] = {}
         self.memories: dict[str, Memory] = {}
         self.groups: dict[Capabilities, dict[TensorInfo, str]] = {}
-        self.estimates: list[str] = []
+        self.estimates: list[str] = [example.untraced] if example.untraced else []
         self.steps = self._trace_optimizers(optimizers, like_a_gpu)
 
     def _trace_optimizers(
@@ -77,7 +78,7 @@ class Predictor:
     def timeline(self, way: Way) -> Timeline:
         key = way.recomputed, way.chunked_loss, way.batch_size
         if key not in self.timelines:
-            example = self.example if way.batch_size is None else resized(self.example, way.batch_size)
+            example = self.example.batch if way.batch_size is None else resized(self.example.batch, way.batch_size)
             self.timelines[key] = self.tracer.trace(example, way.recomputed, way.chunked_loss)
         return self.timelines[key]
 

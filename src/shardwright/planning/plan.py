@@ -62,7 +62,7 @@ class Forecast:
     estimates: tuple[str, ...]  # sentences on what could not be traced
     like_a_gpu: bool = False  # it was traced on the CPU, for a GPU that is not here
     largest_batches: dict[str, int] = field(default_factory=dict)  # by the engine's label
-    advice: str = ""  # if it does not fit
+    advice: str = ""  # if it does not fit with room to spare
 
 
 @dataclass(eq=False, kw_only=True)

@@ -63,7 +63,7 @@ def _choices(plan: Plan) -> Iterator[tuple[str, str]]:
         counts = Counter(model.reshard[fqn] for fqn in model.blocks)
         kept = [f"{counts[until]} of {count} blocks {_KEPT[until]}" for until in _KEPT if counts[until]]
         kept += [f"the weights outside blocks {_KEPT['step']}"] if model.reshard[""] == "step" else []
-        yield "reshard", "; ".join(kept) or "there is no room to keep weights gathered"
+        yield "reshard", "; ".join(kept) or "no block stays gathered"
     for estimate in plan.forecast.estimates:
         yield "estimate", estimate
 
@@ -87,14 +87,27 @@ def _forecast_lines(plan: Plan, forecast: Forecast) -> Iterator[tuple[str, str]]
     yield "peak", f"{size_text(plan.memory.peak)}, in {peak_parts(plan.memory)}"
     if forecast.outputs > plan.memory.peak // 100:
         yield "outputs", f"up to {size_text(forecast.outputs)} more if the loop keeps more of them than the loss"
-    if plan.capacity is None:
-        return
-    device = f"the device's {size_text(plan.capacity)}"
-    device += f", of which {size_text(forecast.taken)} are in use" if forecast.taken > plan.capacity // 100 else ""
-    if plan.fits:
-        yield "fits", f"in {device}, with {size_text(plan.capacity - forecast.taken - plan.memory.peak)} left"
-    else:
-        yield "warning", f"this does not fit in {device}. {forecast.advice}"
+    if forecast.advice:
+        yield "warning", lack_of_room(plan, forecast)
+    elif plan.capacity is not None:
+        left = size_text(plan.capacity - forecast.taken - plan.memory.peak)
+        yield "fits", f"in {_device(plan, forecast)}, with {left} left"
+
+
+def _device(plan: Plan, forecast: Forecast) -> str:
+    capacity = plan.capacity or 0
+    taken = f", of which {size_text(forecast.taken)} are in use" if forecast.taken > capacity // 100 else ""
+    return f"the device's {size_text(capacity)}{taken}"
+
+
+def lack_of_room(plan: Plan, forecast: Forecast) -> str:
+    peak = f"a peak of {size_text(plan.memory.peak)}"
+    if not plan.fits:
+        return f"{peak} does not fit in {_device(plan, forecast)}. {forecast.advice}"
+    outputs = (
+        f", and a loop that keeps the outputs needs {size_text(forecast.outputs)} more" if forecast.outputs else ""
+    )
+    return f"{peak} leaves little room in {_device(plan, forecast)}{outputs}. {forecast.advice}"
 
 
 def report(plan: Plan) -> str:

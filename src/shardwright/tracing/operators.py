@@ -26,7 +26,7 @@ from shardwright.tracing.ghosts import Allocation, Ghost, Layout, Untraceable, g
 from shardwright.tracing.ledger import Ledger
 
 aten = torch.ops.aten
-Site = tuple[str, int]  # a file and a line
+Site = tuple[str, int, int]  # a file, a line and an instruction
 _META = torch.device("meta")
 
 
@@ -126,10 +126,10 @@ class Operators(DispatchMode):
     def _note(self, operator: Operator, inputs: list[Ghost], result: Any) -> None:
         if operator is CAST and inputs[0].allocation.is_narrowable and result.allocation.entry:
             result.allocation.entry.is_cast = True
-        elif operator is aten.add.Tensor and self.in_backward and not torch.is_grad_enabled():
-            # Autograd adds a second gradient in place to a first that is no view, but not if that is of a subclass.
-            if inputs[0].form == result.form and base_of(inputs[0]) is None:
-                self.ledger.replaceable = inputs[0].allocation.entry
+        # Autograd adds a second gradient in place to a first that is no view, but not if that is of a subclass.
+        sums_gradients = operator is aten.add.Tensor and self.in_backward and not torch.is_grad_enabled()
+        if sums_gradients and inputs[0].form == result.form and base_of(inputs[0]) is None:
+            self.ledger.replaceable = inputs[0].allocation.entry
 
     def _run_on_host(
         self, operator: Operator, args: Any, kwargs: dict[str, Any], inputs: list[Ghost], reads: bool
@@ -165,7 +165,7 @@ def site_among(frames: Iterable[tuple[FrameType, int]]) -> Site | None:
     """Returns the first that is the model's own code."""
     for frame, line in frames:
         if str(frame.f_globals.get("__name__")).partition(".")[0] not in ("torch", "shardwright", "contextlib"):
-            return frame.f_code.co_filename, line
+            return frame.f_code.co_filename, line, frame.f_lasti
     return None
 
 

@@ -26,7 +26,7 @@ def reads_values(operator: Operator, args: Any) -> bool:
 
 
 def compute(operator: Operator, args: Any, kwargs: dict[str, Any], contrary: bool = False) -> Any:
-    """Runs it on the host. An unknown condition is false, a number is 1 and a mask is all true, or else the contrary."""
+    """Runs it on the host. An unknown condition is false, a number 1 and a mask all true, or the contrary."""
 
     def value_of(tensor: torch.Tensor) -> torch.Tensor:
         value = tensor.known_value() if isinstance(tensor, Ghost) else tensor

@@ -28,6 +28,7 @@ from shardwright.integrations.transformers.models import make_plain
 from shardwright.options import Options
 from shardwright.options.reading import warn_once
 from shardwright.pipeline import prepare_with
+from shardwright.planning.example import Example
 from shardwright.transforms.wrappers import unwrap
 
 _REPLICATED = {"engine": DDP.engine, "zero_stage": None, "offload": None, "shard_size": None, "comm_hook": None}
@@ -71,7 +72,7 @@ class TrainerAccelerator(Accelerator):
         self.settings, self.defaults = {**settings, **LEFT_TO_TRAINER}, defaults
         self.may_shard_weights = may_shard_weights(options)
         self.policy: nn.Module | None = None  # the trainer's own model
-        self.example: tuple[Any, int] | None = None  # of that model's micro-batches, and their number in a step
+        self.example: Example | None = None  # of that model's micro-batches
         self.tail_step: TailStep | None = None
         self.is_saving = self.is_checkpointing = False
         self.deferred_load: Any = None  # loads a checkpoint's weights, for a model that was on the meta device
@@ -120,8 +121,7 @@ class TrainerAccelerator(Accelerator):
         is_new_policy = any(
             isinstance(thing, nn.Module) and thing is self.policy and not engine_of(thing) for thing in things
         )
-        example, accumulate = self.example if self.example and is_new_policy else (None, None)
-        *results, _ = prepare_with([*things, None], settings, self.defaults, example, accumulate)
+        *results, _ = prepare_with([*things, None], settings, self.defaults, self.example if is_new_policy else None)
         known = accelerate_state.models_of(self)
         for model in (each for each in results if isinstance(each, nn.Module) and each not in known):
             known.append(model)

@@ -16,6 +16,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.integrations.transformers import arguments, sections
 from shardwright.integrations.transformers.accelerator import TrainerAccelerator
 from shardwright.integrations.transformers.models import make_plain
+from shardwright.planning.example import Example
 from shardwright.transforms.wrappers import unwrap
 
 Method = Callable[..., Any]
@@ -66,7 +67,14 @@ def create_accelerator(trainer: Any, inner: Method) -> None:
     with patched(sys.modules[Trainer.__module__], Accelerator=build), patched(trainer.args, fsdp_plugin_args=None):
         inner()
     if trainer.shardwright_example is not None:
-        trainer.accelerator.example = trainer.shardwright_example, trainer.args.gradient_accumulation_steps
+        trainer.accelerator.example = _example_of(trainer)
+
+
+def _example_of(trainer: Any) -> Example:
+    own = sorted(trainer.shardwright_overrides & {"compute_loss", "training_step"})
+    untraced = f"{type(trainer).__name__} has its own {own[0]}, and only the model's forward is traced" if own else ""
+    spelled = "per_device_train_batch_size={size} (gradient_accumulation_steps={accumulate})"
+    return Example(trainer.shardwright_example, trainer.args.gradient_accumulation_steps, untraced, spelled)
 
 
 def require_our_accelerator(trainer: Any, inner: Method) -> None:
