@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from harness import ALL, DISTRIBUTED, adamw, on_ranks, sgd
-from zoo import sized
+from zoo import real, sized
 
 MIXED = {"precision": "bf16"}
 CASES = {
@@ -15,6 +15,7 @@ CASES = {
     "large embedding": (sized.large_embedding, {**MIXED, "chunked_loss": True, "accumulate": 2}),
     "lora": (sized.lora, {**MIXED, "accumulate": 2}),
     "experts": (sized.mixtral, {}),
+    "t5": (sized.t5, {}),
     "vit": (sized.vit, {"precision": "bf16-true", "max_grad_norm": 1.0}),
     "resnet": (sized.resnet, {}),
     "unet": (sized.unet, {**MIXED, "activation_checkpointing": True}),
@@ -47,6 +48,21 @@ def test_with_offload(job, offload):
 @on_ranks(4, DISTRIBUTED)
 def test_on_four_ranks(job):
     assert_predicted(job, sized.wide_llama, accumulate=2)
+
+
+@on_ranks(2, ["ddp"])
+def test_with_synchronized_batch_norm_and_compressed_gradients(job):
+    assert_predicted(job, sized.resnet, sync_batchnorm=True)
+    assert_predicted(job, sized.wide_llama, plain_sgd, comm_hook="bf16")
+
+
+@on_ranks(2, ["ddp", "fsdp", "fairscale2"])
+def test_with_an_optimizer_whose_state_depends_on_shapes(job):
+    assert_predicted(job, sized.wide_llama, real.galore)
+
+
+def plain_sgd(model):
+    return torch.optim.SGD(model.parameters())
 
 
 def fused(model):

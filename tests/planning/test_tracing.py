@@ -174,7 +174,8 @@ def test_sanity_checks_pass_and_a_generator_of_the_models_is_not_drawn_from():
     class Careful(Stack):
         def forward(self, x):
             loss = super().forward(x + torch.randn(64, generator=self.generator))
-            assert torch.isfinite(loss) and not loss.isnan().any() and loss.item() < 1
+            if not torch.isfinite(loss) or loss.isnan().any() or loss.item() >= 1:
+                raise FloatingPointError
             return loss
 
     model = Careful()
@@ -188,3 +189,17 @@ def test_grouped_experts_keep_about_as_much_as_those_in_a_loop():
     looped = sw.explain(model, example=batch, device="cpu").memory.activations
     model.set_experts_implementation("grouped_mm")
     assert sw.explain(model, example=batch, device="cpu").memory.activations == pytest.approx(looped, rel=0.2)
+
+
+def test_native_code_gets_the_integers_that_follow_from_the_example():
+    class Gridded(Stack):
+        def forward(self, x, grid):
+            rows = torch.tensor([grid[0] * grid[1], grid[1]]).sum()
+            return super().forward(x.tensor_split(rows[None].cpu())[0])
+
+    def activations(*grid):
+        return sw.explain(
+            Gridded(), example=(torch.zeros(512, 64), torch.tensor(grid)), device="cpu"
+        ).memory.activations
+
+    assert activations(15, 32) == pytest.approx(2 * activations(15, 16), rel=0.05)

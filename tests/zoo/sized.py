@@ -53,6 +53,12 @@ def mixtral(scale=1):
     return _build("MixtralForCausalLM", **_sizes(64 * scale, 2), vocab_size=500, **experts), tokens(4, 48 * scale)
 
 
+def t5(scale=1):
+    sizes = {"d_model": 64 * scale, "d_kv": 16 * scale, "d_ff": 128 * scale, "num_layers": 2, "num_heads": 4}
+    model = _build("T5ForConditionalGeneration", **sizes, vocab_size=500, decoder_start_token_id=0)
+    return model, {"input_ids": tokens(2, 96 * scale)["input_ids"], "labels": tokens(2, 24 * scale)["labels"]}
+
+
 def vit(scale=1):
     model = _build("ViTForImageClassification", **_sizes(64 * scale), image_size=32, patch_size=4)
     return model, {"pixel_values": torch.randn(4 * scale, 3, 32, 32), "labels": torch.arange(4 * scale) % 2}

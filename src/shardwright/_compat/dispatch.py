@@ -4,7 +4,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch.utils._mode_utils import no_dispatch
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from shardwright._compat.probes import require
 
@@ -15,6 +15,7 @@ READ_SCALAR = torch.ops.aten._local_scalar_dense.default  # what `.item()` and `
 CAST = torch.ops.aten._to_copy.default
 GROUPED_PRODUCT = torch.ops.aten._grouped_mm.default
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+real_tensors = _disable_current_modes  # a context in which no dispatch mode is on
 _DATA: Any = vars(torch._C.TensorBase)["data"]
 
 

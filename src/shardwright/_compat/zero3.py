@@ -134,6 +134,7 @@ class Gatherer:
         self._callers: list[nn.Module] = import_module(f"{_PACKAGE}.parameter_offload").FWD_MODULE_STACK
         self.group: dist.ProcessGroup = self._engine.seq_data_parallel_group
         self._engine.set_gradient_accumulation_boundary(False)  # there it would prepare for a step of its own
+        self._depth = 1  # of `_callers`, as the backward pass began
         self._hide_hooks_from_compiler()
         self._drop_references_to_model()
         self._free_buckets()
@@ -251,11 +252,13 @@ class Gatherer:
                 gradient_shards[param.ds_id] = torch.zeros_like(param.ds_tensor, dtype=dtype, requires_grad=False)
         zero._offload_boundary_param_ids = {param.ds_id for param in accumulating}
         zero.backward_prologue()
+        self._depth = len(self._callers)
 
     def end_backward(self) -> None:
         """Reduces what is left in the buckets."""
         self._zero.overlapping_partition_gradients_reduce_epilogue()
         self._free_buckets()
+        del self._callers[self._depth :]  # a recomputation stops early, and leaves its modules there
 
     def gradient_shard(self, param: Any) -> torch.Tensor:
         """Returns the mean gradient of the parameter's shard. It is fp32 if the parameters have several dtypes."""

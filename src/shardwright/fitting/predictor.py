@@ -7,7 +7,6 @@ from typing import Any
 
 from torch.optim import AdamW, Optimizer
 
-from shardwright.distributed.device import CPU
 from shardwright.engines.footprints import footprint_of
 from shardwright.engines.footprints.base import Footprint, Load, Setting
 from shardwright.fitting.examples import resized
@@ -19,7 +18,7 @@ from shardwright.planning.placement import groups_of
 from shardwright.planning.plan import Memory, Peak
 from shardwright.planning.tensor_info import TensorInfo
 from shardwright.planning.timeline import Event, Span, Temporaries, Timeline
-from shardwright.tracing.optimizer import temporaries_of
+from shardwright.tracing.optimizer import StepCost, cost_of
 from shardwright.tracing.step import Tracer
 
 
@@ -46,11 +45,12 @@ class Predictor:
         self.chooser, self.example, self.taken = chooser, example, taken
         (self.model,), self.options, world = chooser.models, chooser.options, chooser.world
         self.room = None if world.memory is None else world.memory - taken
-        self.tracer = Tracer(self.model, self.options, CPU if like_a_gpu else world.device, like_a_gpu)
+        self.tracer = Tracer(self.model, self.options, world, like_a_gpu)
         self.timelines: dict[tuple[Any, ...], Timeline] = {}
         self.memories: dict[str, Memory] = {}
         self.groups: dict[Capabilities, dict[TensorInfo, str]] = {}
-        self.estimates: list[str] = [example.untraced] if example.untraced else []
+        self.estimates = dict.fromkeys([example.untraced] if example.untraced else [])  # an ordered set
+        self.states: dict[TensorInfo, float] = {}  # bytes for each byte of weight, where they depend on its shape
         self.steps = self._trace_optimizers(optimizers, like_a_gpu)
 
     def _trace_optimizers(
@@ -61,18 +61,19 @@ class Predictor:
         if infos and not optimizers:
             optimizers = [AdamW([{"params": [info.tensor for info in infos.values()]}])]
         steps: dict[TensorInfo, tuple[int, Temporaries]] = {}
-        by_requirements: dict[int, Temporaries] = {}
         for optimizer in optimizers:
+            known: dict[int, StepCost | None] = {}  # groups that are elementwise and alike share one
             for group in optimizer.param_groups:
                 members = [infos[id(param)] for param in group["params"] if id(param) in infos]
                 if not members or (needs := members[0].requirements) is None:
                     continue
-                if id(needs) not in by_requirements:
-                    found = temporaries_of(optimizer, group, needs, self.tracer.device, like_a_gpu)
-                    if found is None:
-                        self.estimates.append(f"{needs.name} needs real tensors, so its temporaries are left out")
-                    by_requirements[id(needs)] = found or Temporaries(0, 0)
-                steps |= dict.fromkeys(members, (id(group), by_requirements[id(needs)]))
+                if id(needs) not in known or not needs.elementwise:
+                    known[id(needs)] = cost_of(optimizer, group, needs, self.tracer.device, like_a_gpu)
+                if (cost := known[id(needs)]) is None:
+                    self.estimates[f"{needs.name} needs real tensors, so its temporaries are left out"] = None
+                    continue
+                steps |= dict.fromkeys(members, (id(group), cost.temporaries))
+                self.states |= {info: cost.state[info.shape] for info in members if info.shape in cost.state}
         return steps
 
     def timeline(self, way: Way) -> Timeline:
@@ -132,11 +133,14 @@ class Predictor:
             accumulate=way.accumulate,
         )
         footprint = footprint_of(capabilities, setting)
-        if capabilities.shards_optimizer and not capabilities.optim_sharding.cuts_tensors:  # so shares are uneven
-            owned = footprint.stepped().items()
-            state = replace(
-                state, optimizer=int(sum(n * info.requirements.state for info, n in owned if info.requirements))
-            )
+        is_uneven = capabilities.shards_optimizer and not capabilities.optim_sharding.cuts_tensors
+        if (self.states or is_uneven) and not way.offload:
+            stepped = [
+                (info, info.requirements.state, n) for info, n in footprint.stepped().items() if info.requirements
+            ]
+            planned = sum(nbytes * ratio for _, ratio, nbytes in stepped)
+            traced = sum(nbytes * self.states.get(info, ratio) for info, ratio, nbytes in stepped)
+            state = replace(state, optimizer=int(traced if is_uneven else state.optimizer * traced / (planned or 1)))
         return state, footprint
 
     def _step(self, way: Way, state: Memory, footprint: Footprint) -> int:

@@ -8,10 +8,12 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from shardwright._compat.dispatch import is_memory_access, real_tensors
 from shardwright.nested import map_tensors, tensors_in
 from shardwright.planning.dtypes import HALVES
 from shardwright.planning.plan import ModelPlan
-from shardwright.tracing.ghosts import Untraceable
+from shardwright.tracing.ghosts import Ghost, Untraceable
+from shardwright.transforms.batch_norm import normalize_over_ranks
 from shardwright.transforms.override import Override
 
 # An accelerator's autocast runs these in fp32, and the CPU's leaves them alone.
@@ -36,6 +38,33 @@ class LikeAGpu(TorchFunctionMode):
         if getattr(function, "__name__", "") in _IN_FP32 and torch.is_autocast_enabled("cpu"):
             args, kwargs = map_tensors((args, kwargs), lambda t: t.float() if t.dtype in HALVES else t)
         return function(*args, **kwargs)
+
+
+class KnownValues(TorchFunctionMode):
+    """Gives real integers to a function whose native code reads them, such as `torch.tensor` of a list of scalars."""
+
+    def __torch_function__(self, function: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        try:
+            return function(*args, **(kwargs or {}))
+        except RuntimeError as error:
+            if not is_memory_access(error):
+                raise
+        with real_tensors():
+            args, kwargs = map_tensors((args, kwargs or {}), _value_if_integer)
+        return function(*args, **kwargs)
+
+
+def _value_if_integer(tensor: torch.Tensor) -> torch.Tensor:
+    value = tensor.known_value() if isinstance(tensor, Ghost) and not tensor.is_floating_point() else None
+    return tensor if value is None else value
+
+
+class SynchronizedAlone(Override):
+    """Our synchronized batch norm, without its collective. It keeps more than the kernels of torch's do."""
+
+    def __call__(self, x: torch.Tensor) -> torch.Tensor:
+        norm: Any = self.module
+        return normalize_over_ranks(norm, x, torch.clone) if norm.training else self.__wrapped__(x)
 
 
 def replace_quantized_layers(model: ModelPlan) -> None:

@@ -15,6 +15,8 @@ from torch import nn
 from shardwright._compat.compiler import compiler_is_imported
 from shardwright._compat.dispatch import is_memory_access, run_backward
 from shardwright.distributed import rng
+from shardwright.distributed.device import CPU
+from shardwright.distributed.world import World
 from shardwright.errors import ShardwrightError, listing
 from shardwright.nested import map_tensors, tensors_in
 from shardwright.options import Options
@@ -27,7 +29,8 @@ from shardwright.tracing.borrowing import Substitution, borrowed, ghosts_for
 from shardwright.tracing.ghosts import Ghost, Untraceable, ghost_of
 from shardwright.tracing.ledger import Ledger
 from shardwright.tracing.operators import Operators, Site, site_among
-from shardwright.tracing.stand_ins import LikeAGpu, Skipped, replace_quantized_layers
+from shardwright.tracing.stand_ins import KnownValues, LikeAGpu, Skipped, SynchronizedAlone, replace_quantized_layers
+from shardwright.transforms.batch_norm import has_sync_kernels, stock_batch_norms
 from shardwright.transforms.chunked_loss import chunk_loss
 from shardwright.transforms.dtypes import separate_dtypes
 from shardwright.transforms.recompute import checkpoint_blocks
@@ -37,10 +40,13 @@ from shardwright.transforms.wrappers import remove_device_dispatch
 class Tracer:
     """Traces one model, as often as asked. `like_a_gpu` has the CPU stand for a GPU that is not here."""
 
-    def __init__(self, model: ModelPlan, options: Options, device: torch.device, like_a_gpu: bool = False) -> None:
-        self.model, self.options, self.device, self.like_a_gpu = model, options, device, like_a_gpu
+    def __init__(self, model: ModelPlan, options: Options, world: World, like_a_gpu: bool) -> None:
+        self.model, self.options, self.like_a_gpu = model, options, like_a_gpu
+        self.device = CPU if like_a_gpu else world.device
+        self.synchronizes = options.sync_batchnorm and world.size > 1
         self.calls: dict[Any, Any] = {}
         self.skipped: dict[type, str] = {}  # why each class of module cannot be traced
+        self.gives_values = False  # which slows every call
         self.contrary: set[Site] = set()
         self.pairs: set[type] = set()  # those that return a tuple, as attention does
 
@@ -54,6 +60,9 @@ class Tracer:
             except ShardwrightError:
                 raise
             except Exception as raised:
+                if is_memory_access(raised) and not self.gives_values:
+                    self.gives_values = True
+                    continue
                 error = Untraceable("torch reads a tensor's memory there") if is_memory_access(raised) else raised
                 guess = run.operators.latest_guess
                 if guess and guess not in self.contrary and error is raised and not isinstance(error, Untraceable):
@@ -155,6 +164,8 @@ class _Run:
             self._transform()
             if self.tracer.like_a_gpu:
                 stack.enter_context(LikeAGpu())
+            if self.tracer.gives_values:
+                stack.enter_context(KnownValues())
             if any(info.hidden or info.aliased for info in model.tensors):
                 stack.enter_context(Substitution(by_id))
             stack.enter_context(self.operators)
@@ -171,12 +182,18 @@ class _Run:
             elif isinstance(module, nn.RNNBase):
                 vars(module)["flatten_parameters"] = lambda: None  # which compares their addresses
         separate_dtypes(model, self.device)
+        if self.tracer.synchronizes and not (self.tracer.like_a_gpu or has_sync_kernels(self.device)):
+            for norm in stock_batch_norms(model):
+                SynchronizedAlone(norm, "forward")
         if self.chunked_loss:
             chunk_loss(model)
         if model.recomputed:
             checkpoint_blocks(model)
-        if any(info.trains for info in model.tensors):
-            model.survey.root.train()
+        if any(info.trains for info in model.tensors) and not model.survey.root.training:
+            for (
+                module
+            ) in model.survey.modules.values():  # `train()` may do more, as swap a transformers model's kernels
+                module.training = True
 
     def _watch(self) -> None:
         watched = {owner for info in self.ghosts if info.kind == "parameter" for owner, _ in info.owners}

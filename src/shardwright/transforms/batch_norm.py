@@ -1,5 +1,6 @@
 """`sync_batchnorm=True`."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,10 +15,18 @@ from shardwright.planning.plan import ModelPlan
 
 def synchronize_batch_norm(model: ModelPlan, device: torch.device) -> None:
     """Changes the class of each batch norm that has torch's own forward."""
-    for module in model.survey.modules.values():
-        if isinstance(module, BatchNorm) and type(module).forward in (BatchNorm.forward, nn.SyncBatchNorm.forward):
-            vars(module).setdefault("process_group", None)
-            module.__class__ = nn.SyncBatchNorm if device.type in ("cuda", "xpu") else SyncBatchNorm
+    for module in stock_batch_norms(model):
+        vars(module).setdefault("process_group", None)
+        module.__class__ = nn.SyncBatchNorm if has_sync_kernels(device) else SyncBatchNorm
+
+
+def stock_batch_norms(model: ModelPlan) -> list[BatchNorm]:
+    norms = (module for module in model.survey.modules.values() if isinstance(module, BatchNorm))
+    return [norm for norm in norms if type(norm).forward in (BatchNorm.forward, nn.SyncBatchNorm.forward)]
+
+
+def has_sync_kernels(device: torch.device) -> bool:
+    return device.type in ("cuda", "xpu")
 
 
 class _SumOverRanks(torch.autograd.Function):
@@ -38,19 +47,23 @@ class SyncBatchNorm(AnyDimBatchNorm):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         if not self.training:
             return super().forward(input)
-        values = input.transpose(0, 1).flatten(1).double()
-        counts = values.new_full((len(values),), values.shape[1])
-        count, total, squares = _SumOverRanks.apply(torch.stack([counts, values.sum(1), values.square().sum(1)]))
-        mean = total / count
-        variance = squares / count - mean.square()
-        if self.running_mean is not None and self.running_var is not None and self.num_batches_tracked is not None:
-            with torch.no_grad():
-                self.num_batches_tracked += 1
-                rate = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
-                self.running_mean.lerp_(mean.to(self.running_mean), rate)
-                self.running_var.lerp_((variance * count / (count - 1)).to(self.running_var), rate)
-        shape = (1, -1) + (1,) * (input.dim() - 2)
-        output = (input - mean.float().view(shape)) * (variance + self.eps).rsqrt().float().view(shape)
-        if self.affine:
-            output = output * self.weight.view(shape) + self.bias.view(shape)
-        return output.to(input.dtype)
+        return normalize_over_ranks(self, input, _SumOverRanks.apply)
+
+
+def normalize_over_ranks(norm: BatchNorm, input: torch.Tensor, sum_over_ranks: Callable[..., Any]) -> torch.Tensor:
+    values = input.transpose(0, 1).flatten(1).double()
+    counts = values.new_full((len(values),), values.shape[1])
+    count, total, squares = sum_over_ranks(torch.stack([counts, values.sum(1), values.square().sum(1)]))
+    mean = total / count
+    variance = squares / count - mean.square()
+    if norm.running_mean is not None and norm.running_var is not None and norm.num_batches_tracked is not None:
+        with torch.no_grad():
+            norm.num_batches_tracked += 1
+            rate = 1 / int(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
+            norm.running_mean.lerp_(mean.to(norm.running_mean), rate)
+            norm.running_var.lerp_((variance * count / (count - 1)).to(norm.running_var), rate)
+    shape = (1, -1) + (1,) * (input.dim() - 2)
+    output = (input - mean.float().view(shape)) * (variance + norm.eps).rsqrt().float().view(shape)
+    if norm.affine:
+        output = output * norm.weight.view(shape) + norm.bias.view(shape)
+    return output.to(input.dtype)

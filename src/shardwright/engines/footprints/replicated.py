@@ -5,8 +5,7 @@ from shardwright.engines.zero_sizes import zero_sizes
 from shardwright.planning.tensor_info import TensorInfo
 from shardwright.planning.timeline import Timeline
 
-# In units of the gradients: a 16-bit copy, and PowerSGD's record of its errors with a copy to compute that from.
-_COMPRESSION = {None: 0.0, "fp16": 0.5, "bf16": 0.5, "powersgd": 2.0}
+_BUCKET = 25 << 20  # bytes, as DDP cuts them
 
 
 class Ddp(Footprint):
@@ -14,11 +13,13 @@ class Ddp(Footprint):
 
     def begin_window(self, timeline: Timeline) -> None:
         self.gradients = self.full_gradients
-        self.buffers = int(self.full_gradients * _COMPRESSION[self.setting.options.comm_hook])
+        if self.setting.options.comm_hook == "powersgd":  # which keeps the errors of all its approximations
+            self.buffers = self.full_gradients
 
     def on_gradient(self, info: TensorInfo) -> int:
         self.gradients += info.nbytes * (self.is_first - self.is_last)
-        return 0
+        compresses = self.is_last and self.setting.options.comm_hook
+        return min(max(_BUCKET, info.nbytes), self.full_gradients) // 2 if compresses else 0
 
 
 def _fullest_share(trained: list[TensorInfo], ranks: int) -> list[TensorInfo]:
