@@ -20,6 +20,7 @@ ROOT = Path(__file__).parents[1]
 MODULES = (
     "trainers",
     "room",
+    "peaks",
 )
 GROUPS = ("import", "explain", "scaling", "overhead", "step", "prepare", "host", "checkpoint", "counts", *MODULES)
 

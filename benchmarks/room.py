@@ -19,9 +19,10 @@ WARM_UP = 5  # steps, so that the next is not audited
 
 
 def ours(model, batch):
-    """Where the device tells its memory, the plan has to find the room by itself."""
-    room = {"reshard": "step"} if sw.world().memory is None else {"example": batch}
-    model, opt = sw.prepare(model, optimizer(model.parameters()), engine="fsdp", accumulate=MICRO_BATCHES, **room)
+    """The plan has to find the room by itself."""
+    model, opt = sw.prepare(
+        model, optimizer(model.parameters()), engine="fsdp", accumulate=MICRO_BATCHES, example=batch
+    )
 
     def step(batches):
         for each in batches:
