@@ -1,5 +1,6 @@
 """Hybrid sharding, offload, activation checkpointing, compilation, synchronized batch norm and compression."""
 
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -90,3 +91,14 @@ def test_compressed_gradients_stay_close_and_equal_on_all_ranks(job, hook):
     expected = train_alone(plain.Wide, 2, lambda model: sgd(model, 0.001), steps=12)
     job.assert_weights(model, expected, 1e-3)
     assert not torch.allclose(job.weights(model)["stem.weight"], expected.stem.weight, atol=1e-8, rtol=0)
+
+
+@pytest.mark.sampled(1)
+@on_ranks(2, ["fsdp", "ddp", "zero3"], ["cpu"], timeout=200, make=[real.llama, plain.Net])
+def test_recomputed_blocks_are_compiled_too(job, make):
+    torch._dynamo.reset()
+    torch._dynamo.utils.counters.clear()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+        job.assert_trains_as_alone(make, compile=True, activation_checkpointing=True)
+    assert job.engine == "zero3" or torch._dynamo.utils.counters["stats"]["unique_graphs"]

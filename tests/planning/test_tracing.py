@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import itertools
 import random
 
 import numpy
@@ -203,3 +204,21 @@ def test_native_code_gets_the_integers_that_follow_from_the_example():
         ).memory.activations
 
     assert activations(15, 32) == pytest.approx(2 * activations(15, 16), rel=0.05)
+
+
+def test_generators_counters_and_arrays_of_the_models_own_do_not_advance():
+    class Drawing(Stack):
+        def __init__(self):
+            super().__init__()
+            self.sources = random.Random(0), numpy.random.default_rng(0), itertools.count(), numpy.zeros(1)
+
+        def draw(self):
+            python, generator, counter, array = self.sources
+            array += 1
+            return python.random(), generator.random(), next(counter), array.item()
+
+        def forward(self, x):
+            return super().forward(x * sum(self.draw()))
+
+    estimates(model := Drawing(), X)
+    assert model.draw() == Drawing().draw()

@@ -4,11 +4,14 @@ Each module gets a copy of its attributes, with ghosts for its tensors, and afte
 """
 
 import copy
-from collections import OrderedDict, defaultdict, deque
+import itertools
+import random
+from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
+import numpy
 import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
@@ -19,7 +22,9 @@ from shardwright.planning.dtypes import is_always_autocast
 from shardwright.planning.plan import ModelPlan
 from shardwright.planning.tensor_info import TensorInfo
 from shardwright.planning.walk import is_foreign
-from shardwright.tracing.ghosts import Allocation, Ghost, Layout, ghost_of
+from shardwright.tracing.ghosts import LARGEST_VALUE, Allocation, Ghost, Layout, ghost_of
+
+_STATEFUL = (random.Random, numpy.random.Generator, numpy.random.RandomState, numpy.ndarray, itertools.count)
 
 
 def ghosts_for(model: ModelPlan, device: torch.device) -> dict[TensorInfo, Ghost]:
@@ -68,11 +73,15 @@ class _Lender:
             return kind()
         if id(value) in self.copies:
             return self.copies[id(value)]
+        if isinstance(value, _STATEFUL) and getattr(value, "nbytes", 0) <= LARGEST_VALUE:
+            with suppress(TypeError, NotImplementedError):  # a system's source of randomness has no state to copy
+                self.copies[id(value)] = copy.deepcopy(value)
+            return self.copies.get(id(value), value)
         if is_foreign(kind) or isinstance(value, (torch.Tensor, nn.Module)):
             return value
         if kind is tuple:
             return tuple(map(self.copy, value))
-        if kind in (dict, OrderedDict, defaultdict, list, deque, set):
+        if kind in (dict, OrderedDict, defaultdict, Counter, list, deque, set):
             self.contents.append((value, copy.copy(value)))
             twin = self.copies[id(value)] = copy.copy(value)
             if kind is not set:

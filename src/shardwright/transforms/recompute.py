@@ -45,9 +45,11 @@ def _checkpoints_itself(module: nn.Module) -> bool:
 
 class _Checkpointed(Override):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        # No bound method, which the compiler would look up again by name after a graph break, and find us.
+        forward = self.earlier or partial(type(self.module).forward, self.module)
         if not torch.is_grad_enabled():
-            return self.__wrapped__(*args, **kwargs)
-        return _recomputed(self.module, self.__wrapped__, *args, **kwargs)
+            return forward(*args, **kwargs)
+        return _recomputed(self.module, forward, *args, **kwargs)
 
 
 def _unless_spared(
@@ -66,14 +68,14 @@ def _module_of(function: Callable[..., Any], owner: nn.Module) -> nn.Module:
 def _recomputed(owner: nn.Module, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     from torch.utils.checkpoint import checkpoint
 
+    if torch.compiler.is_compiling():  # which traces the block once, and replays no side effect
+        return checkpoint(lambda *given: function(*given, **kwargs), *args, use_reentrant=False)
     # torch keeps the random state of the devices that positional arguments are on, so keywords are shown to it too.
     count, arguments = len(args), (*args, *tensors_in(kwargs))
 
     def run(*given: Any) -> Any:
         return function(*given[:count], **kwargs)
 
-    if torch.compiler.is_compiling():  # which traces the block once, and replays no side effect
-        return checkpoint(run, *arguments, use_reentrant=False)
     rewind = _Rewind(_module_of(function, owner))
     output = checkpoint(run, *arguments, use_reentrant=False, context_fn=lambda: (nullcontext(), rewind))
     rewind.drop_caches()

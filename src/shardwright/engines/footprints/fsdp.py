@@ -1,7 +1,7 @@
 """The footprint of FSDP.
 
 An all-gather fills a buffer, from which the weights are copied out. The forward pass keeps that buffer until the next
-one is full, and the backward pass gathers one block ahead. A reduce-scatter's input stays until the next begins.
+one is copied out, and the backward pass gathers one block ahead. A reduce-scatter's input stays until the next begins.
 """
 
 from dataclasses import dataclass
@@ -90,7 +90,7 @@ class Fsdp(Footprint):
         earlier, size = self._drop_receiving(), group.weights - group.kept
         group.is_gathered, self.receiving = True, size if self.shards > 1 else 0
         self.buffers += size + self.receiving
-        return max(earlier - size, 0)
+        return earlier
 
     def _drop_receiving(self) -> int:
         dropped, self.receiving = self.receiving, 0
