@@ -102,3 +102,10 @@ def test_recomputed_blocks_are_compiled_too(job, make):
         patch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
         job.assert_trains_as_alone(make, compile=True, activation_checkpointing=True)
     assert job.engine == "zero3" or torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+@on_ranks(2, ["zero3"], ["cpu"])
+def test_a_model_with_a_list_of_parameters_can_be_printed(job):
+    model = job.build(plain.Net)
+    model.extra = torch.nn.ParameterList([torch.ones(3, 2)])
+    assert "size 3x2" in repr(job.prepare(model))

@@ -117,6 +117,8 @@ def _needs_values(name: str, function: Any, args: Any, kwargs: Any) -> bool:
                 "Compute it with backward(), or use engine='ddp'.",
             )
         return name in _VIEWS and args[1] is not args[0]
+    if name == "type":  # which casts, or without a dtype only names the type
+        return len(args) > 1 or bool(kwargs)
     if name in _CONVERSIONS:
         with subclasses_disabled():
             return type(args[0]) is Released and function(*args, **kwargs) is not args[0]
