@@ -52,6 +52,8 @@ def test_every_rank_may_call_it_on_a_part_and_finds_the_files_complete(job):
     for name, settings in calls.items():
         if job.rank == 0 and name == "flag":
             time.sleep(0.2)
+        if job.rank == 1 and name == "none elsewhere":  # so that rank 0 is in its next call by then
+            time.sleep(0.3)
         model.body.save_pretrained(job.folder / name, **settings)
         assert_same_files(job.folder / name, alone)
     (job.folder / "file").touch()

@@ -176,6 +176,8 @@ def _serve(pipe, variables, device, shared, log):
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2)
     multiprocessing.set_start_method("fork", force=True)  # for loader workers
+    import torch.nn.functional as F
+
     from harness.job import Job
     from harness.warm import add_devices
 
@@ -183,6 +185,7 @@ def _serve(pipe, variables, device, shared, log):
     if shared:
         shared.share(int(os.environ["RANK"]))
     gc.freeze()
+    linear = F.linear
     while True:
         body, engine, folder, arguments = pipe.recv()
         os.ftruncate(output, 0)
@@ -197,6 +200,7 @@ def _serve(pipe, variables, device, shared, log):
             answer = "failed", traceback.format_exc()
             if shared and str(error).startswith("gloo cannot run"):
                 answer = "left out", str(error).partition("\n")[0]
+        F.linear = linear  # a stock ZeRO-3 engine replaces it for the whole process
         sys.stdout.flush(), sys.stderr.flush()
         gc.collect()
         gc.freeze()  # later collections need not scan what this test has imported and cached

@@ -22,7 +22,17 @@ def make_whole(model: Model) -> Model:
                 whole = param.data.to("cpu", copy=True)
             vars(param).clear()
             param.data = whole
+            _restore_linear()
     return model
+
+
+def _restore_linear() -> None:
+    """`zero.Init` leaves a custom autograd function in the place of `F.linear`, for the whole process."""
+    from deepspeed.runtime.zero import Init
+    from deepspeed.runtime.zero.linear import zero3_linear_wrap
+
+    if nn.functional.linear is zero3_linear_wrap:
+        nn.functional.linear = Init.linear_bk
 
 
 def check() -> None:

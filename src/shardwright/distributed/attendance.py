@@ -53,7 +53,10 @@ def all_attend(control: ControlChannel, place: str, unless: Callable[[], bool] =
         _wait(control, lambda: store.add(key, 0) == control.size or unless(), others, has_company)
     if _withdraw(control, key):
         return False
-    control.barrier(place)
+    # The main rank may have done that call alone and come to its next, before this rank has noticed.
+    is_behind = unless()
+    if control.barrier(place, is_behind)[1]:
+        return not is_behind and all_attend(control, place, unless)
     return True
 
 
