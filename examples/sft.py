@@ -84,7 +84,10 @@ trainer = sw.trainer(CountingTrainer, example=example)(
     callbacks=[Report],
 )
 options = {"precision": "bf16" if config.bf16 else "fp32", "activation_checkpointing": config.gradient_checkpointing}
-predicted = sw.explain(trainer.model, example=example, **options).memory.peak
+plan = sw.explain(trainer.model, example=example, **options)
+if plan.to_dict()["engine"] == "fsdp":  # a trainer with its own loss keeps no weights gathered
+    plan = sw.explain(trainer.model, example=example, reshard="forward", **options)
+predicted = plan.memory.peak
 trainer.remove_callback(PrinterCallback)
 trainer.train(get_last_checkpoint(args.out) if os.path.isdir(args.out) else None)
 trainer.progress.finish()

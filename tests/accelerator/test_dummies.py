@@ -8,7 +8,8 @@ import warnings
 
 import pytest
 import torch
-from accelerate.utils import DeepSpeedPlugin, DummyOptim, DummyScheduler
+from accelerate.utils import DeepSpeedPlugin
+from accelerate.utils.deepspeed import DummyOptim, DummyScheduler
 
 import shardwright as sw
 from harness import on_ranks, refusal, sgd, train_alone
