@@ -61,6 +61,11 @@ def test_with_an_optimizer_whose_state_depends_on_shapes(job):
     assert_predicted(job, sized.wide_llama, real.galore)
 
 
+@on_ranks(2, ALL)
+def test_with_gradients_that_accumulate_and_no_optimizer_state_to_hide_them(job):
+    assert_predicted(job, sized.wide_llama, plain_sgd, accumulate=3)
+
+
 def plain_sgd(model):
     return torch.optim.SGD(model.parameters())
 
