@@ -12,7 +12,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.fitting.examples import batch_size_of
 from shardwright.fitting.predictor import Predictor, Way
 from shardwright.log import size_text
-from shardwright.planning.report import peak_parts
+from shardwright.planning.report import capacity_text, peak_parts
 from shardwright.transforms.chunked_loss import has_head
 
 _RANKS = (*range(1, 9), *range(16, 4097, 8))
@@ -26,12 +26,10 @@ class _Change(NamedTuple):
 
 def refusal(predictor: Predictor, way: Way, fix: str) -> ShardwrightError:
     memory, world = predictor.memory(way), predictor.chooser.world
-    taken = (
-        f", of which {size_text(predictor.taken)} are in use" if predictor.taken > (world.memory or 0) // 100 else ""
-    )
+    capacity = capacity_text(world.memory or 0, predictor.taken)
     return ShardwrightError(
         f"a step on example= does not fit: {way.capabilities.label} on {world.size} × {world.device.type} would peak "
-        f"at {size_text(memory.needed)} a rank, and the device has {size_text(world.memory or 0)}{taken}.",
+        f"at {size_text(memory.needed)} a rank, and the device has {capacity}.",
         f"That is in {peak_parts(memory)}.",
         fix,
     )

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from shardwright.errors import ShardwrightError
-from shardwright.fitting.predictor import Predictor, Way
+from shardwright.fitting.predictor import MARGIN, Predictor, Way
 from shardwright.log import size_text
 from shardwright.planning.capabilities import Capabilities
 
@@ -86,10 +86,10 @@ def largest_batch(predictor: Predictor, way: Way, size: int) -> int | None:
     if predictor.room is None or not small.runs_like(large):
         return None
     memory = predictor.memory(way)
-    room = predictor.room - (memory.weights + memory.optimizer) * 1.1
+    room = predictor.room - (memory.weights + memory.optimizer) * MARGIN
     growths = []
     for before, after in zip(predictor.loads(way), predictor.loads(larger), strict=True):
-        need, larger_need = before.total * 1.1 + small.outputs, after.total * 1.1 + large.outputs
+        need, larger_need = before.total * MARGIN + small.outputs, after.total * MARGIN + large.outputs
         if larger_need > need:
             growths.append((room - need) / (larger_need - need))
         elif need > room:
@@ -97,4 +97,4 @@ def largest_batch(predictor: Predictor, way: Way, size: int) -> int | None:
     if not growths:
         return None
     found = int(size + 7 * size * min(growths))
-    return found if found > 0 and predictor.step_needs(way) * 1.1 <= predictor.room else 0
+    return found if found > 0 and predictor.step_needs(way) * MARGIN <= predictor.room else 0

@@ -21,6 +21,8 @@ from shardwright.planning.timeline import Event, Span, Temporaries, Timeline
 from shardwright.tracing.optimizer import StepCost, cost_of
 from shardwright.tracing.step import Tracer
 
+MARGIN = 1.1  # times the peak, for fragmentation and the prediction's error
+
 
 @dataclass(frozen=True, kw_only=True)
 class Way:
@@ -112,10 +114,10 @@ class Predictor:
     def shortfall(self, way: Way) -> int:
         """Returns the bytes that are missing for a step to fit with room to spare, which may be negative.
 
-        To spare are a tenth, for fragmentation and the prediction's error, and the outputs, which a loop may keep.
+        To spare are the margin, and the outputs, which a loop may keep.
         """
         peak = self.memory(way).needed
-        return -1 if self.room is None else peak + peak // 10 + self.timeline(way).outputs - self.room
+        return -1 if self.room is None else int(peak * MARGIN) + self.timeline(way).outputs - self.room
 
     def _footprint(self, way: Way) -> tuple[Memory, Footprint]:
         capabilities = way.capabilities

@@ -94,10 +94,12 @@ def _forecast_lines(plan: Plan, forecast: Forecast) -> Iterator[tuple[str, str]]
         yield "fits", f"in {_device(plan, forecast)}, with {left} left"
 
 
+def capacity_text(capacity: int, taken: int) -> str:
+    return size_text(capacity) + (f", of which {size_text(taken)} are in use" if taken > capacity // 100 else "")
+
+
 def _device(plan: Plan, forecast: Forecast) -> str:
-    capacity = plan.capacity or 0
-    taken = f", of which {size_text(forecast.taken)} are in use" if forecast.taken > capacity // 100 else ""
-    return f"the device's {size_text(capacity)}{taken}"
+    return f"the device's {capacity_text(plan.capacity or 0, forecast.taken)}"
 
 
 def lack_of_room(plan: Plan, forecast: Forecast) -> str:
