@@ -35,6 +35,7 @@ OPTIONS = {
     **dict.fromkeys("zero_stage max_grad_norm weights blocks shard_size offload comm_hook timeout config".split()),
     **dict.fromkeys(["activation_checkpointing", "chunked_loss", "compile", "sync_batchnorm", "find_unused"], False),
     **{"dtypes": {}, "hidden": {}, "fresh": (), "accumulate": 1, "shard_data": True, "audit": True},
+    **dict.fromkeys(["context_parallel", "tensor_parallel"], 1),
 }
 AS_FLAGS = [f"--{name.replace('_', '-')}" for name in OPTIONS] + ["--activation-checkpointing=auto"]
 FLAGS = {

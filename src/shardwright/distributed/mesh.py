@@ -3,23 +3,27 @@
 | dimension | its ranks |
 |---|---|
 | `job` | are all of them: they agree, fail and save together |
-| `data` | each read other samples |
-| `loss` | average their losses, and so their gradients |
-| `shard` | split one copy of a parameter, or of its optimizer state |
-| `replicate` | hold the same shard |
+| `batch` | get the same batch: `context` × `tensor` neighbours |
+| `context` | split that batch's sequence |
+| `tensor` | split the layers that it runs through |
+| `data` | each read other samples: one from every `batch` |
+| `loss` | average their gradients: `data` × `context` |
+| `shard` | are those of `loss` that split one copy of a parameter, or of its optimizer state |
+| `replicate` | hold the same shard of a parameter that `tensor` does not split |
 
-`replicate` and `shard` are the dimensions of the `DeviceMesh`. `data` and `loss` each span both of them.
+A rank's number is `(data * context size + context) * tensor size + tensor`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from datetime import timedelta
 from functools import partial
 
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from shardwright.distributed.groups import set_timeout
-from shardwright.distributed.world import World
+from shardwright.distributed.groups import backend_for, default_group_serves, set_timeout
+from shardwright.distributed.world import DEFAULT_TIMEOUT, World
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,51 +49,94 @@ def alone(job_rank: int = 0) -> MeshDim:
 
 
 class Mesh:
-    """Arranges the ranks in groups of `shard_size` neighbours. It starts nothing until a group is asked for."""
+    """Arranges the ranks. It starts nothing until a group is asked for."""
 
-    def __init__(self, world: World, shard_size: int = 1) -> None:
+    def __init__(self, world: World, shard_size: int = 1, context: int = 1, tensor: int = 1) -> None:
         self.world, self.device, self.control, self.is_main = world, world.device, world.control, world.is_main
-        copy, shard = divmod(world.rank, shard_size)
-        first = world.rank - shard
+        self._shape = (world.size // (shard_size * tensor), shard_size, tensor)
         self.alone = alone(world.rank)
-        self.job = self.data = self.loss = MeshDim(
-            rank=world.rank, size=world.size, job_ranks=range(world.size), make_group=lambda: world.group
-        )
-        self.shard = MeshDim(
-            rank=shard,
-            size=shard_size,
-            job_ranks=range(first, first + shard_size),
-            make_group=partial(_group_of, world, shard_size, "shard"),
-        )
-        self.replicate = MeshDim(
-            rank=copy,
-            size=world.size // shard_size,
-            job_ranks=range(shard, world.size, shard_size),
-            make_group=partial(_group_of, world, shard_size, "replicate"),
-        )
+        self.job = self._strided(world.size, 1)
+        self.batch = self._strided(context * tensor, 1)
+        self.context = self._strided(context, tensor)
+        self.tensor = self._strided(tensor, 1, "tensor")
+        self.data = self._strided(world.size // (context * tensor), context * tensor)
+        self.loss = self._strided(world.size // tensor, tensor)
+        self.shard = self._strided(shard_size, tensor, "shard")
+        if tensor == 1:
+            self.replicate = self._strided(world.size // shard_size, shard_size, "replicate")
+        else:
+            self.replicate = self._with_equal(lambda rank: rank // tensor % shard_size)
 
     def __deepcopy__(self, memo: object) -> "Mesh":
         return self  # a copy of a loader belongs to the same job
 
     @property
     def device_mesh(self) -> DeviceMesh:
-        """torch's form of it. With one copy of the model it has the `shard` dimension alone."""
-        return _device_mesh(self.world, self.shard.size)
+        """FSDP's form of it: `replicate` and `shard`, or with one copy of the model `shard` alone."""
+        full = _device_mesh(self.world, self._shape)
+        if self.tensor.size == 1:
+            return full
+        return full["shard"] if full.ndim == 2 else full["replicate", "shard"]
+
+    @property
+    def tensor_mesh(self) -> DeviceMesh:
+        """The form that torch's tensor-parallel styles take."""
+        return _device_mesh(self.world, self._shape)["tensor"]
+
+    def _strided(self, size: int, stride: int, name: str | None = None) -> MeshDim:
+        """Returns the `size` ranks around this one that are `stride` apart. `name` is theirs in the `DeviceMesh`."""
+        world = self.world
+        index = world.rank // stride % size
+        first = world.rank - index * stride
+        if name and size > 1:
+            make = partial(_named_group, world, self._shape, name, size)
+        else:
+            make = partial(_group, world, partial(_place_in_stride, size, stride), (size, stride), size)
+        return MeshDim(rank=index, size=size, job_ranks=range(first, first + size * stride, stride), make_group=make)
+
+    def _with_equal(self, key: Callable[[int], Hashable]) -> MeshDim:
+        """Returns the ranks whose key is this one's."""
+        world = self.world
+        keys = tuple(map(key, range(world.size)))
+        ranks = tuple(rank for rank, theirs in enumerate(keys) if theirs == keys[world.rank])
+        make = partial(_group, world, keys.__getitem__, keys, len(ranks))
+        return MeshDim(rank=ranks.index(world.rank), size=len(ranks), job_ranks=ranks, make_group=make)
 
 
-def _group_of(world: World, shard_size: int, name: str) -> dist.ProcessGroup:
-    size = shard_size if name == "shard" else world.size // shard_size
-    return world.group if size == world.size else _device_mesh(world, shard_size).get_group(name)
+def _place_in_stride(size: int, stride: int, rank: int) -> tuple[int, int]:
+    return rank // (size * stride), rank % stride
 
 
-def _device_mesh(world: World, shard_size: int) -> DeviceMesh:
+def _group(world: World, key: Callable[[int], Hashable], label: Hashable, size: int) -> dist.ProcessGroup:
+    """Starts a group for each set of ranks with an equal key, once for each `label`, and returns this rank's."""
+    if size == world.size:
+        return world.group
+    if (world.group, label) not in world.subgroups:
+        members: dict[Hashable, list[int]] = {}
+        for rank in range(world.size):
+            members.setdefault(key(rank), []).append(rank)
+        kind, timeout = world.device.type, world.control.timeout or DEFAULT_TIMEOUT
+        backend = None if default_group_serves(kind) else backend_for(kind)
+        own, _ = dist.new_subgroups_by_enumeration(list(members.values()), timedelta(seconds=timeout), backend)
+        set_timeout(own, timeout)
+        world.subgroups[world.group, label] = own
+    return world.subgroups[world.group, label]
+
+
+def _named_group(world: World, shape: tuple[int, int, int], name: str, size: int) -> dist.ProcessGroup:
+    return world.group if size == world.size else _device_mesh(world, shape).get_group(name)
+
+
+def _device_mesh(world: World, shape: tuple[int, int, int]) -> DeviceMesh:
     """Models of one shape share a `DeviceMesh`, since each new one would start process groups of its own."""
-    key, kind = (world.group, shard_size), world.device.type
+    key, kind = (world.group, shape), world.device.type
     if key not in world.device_meshes:
-        if shard_size == world.size:
+        sizes = dict(zip(("replicate", "shard", "tensor"), shape, strict=True))
+        sizes = {name: size for name, size in sizes.items() if size > 1 or name == "shard"}
+        if len(sizes) == 1:
             made = DeviceMesh.from_group(world.group, kind, mesh_dim_names=("shard",))
         else:
-            made = init_device_mesh(kind, (world.size // shard_size, shard_size), mesh_dim_names=("replicate", "shard"))
+            made = init_device_mesh(kind, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
         if world.size > 1:
             for group in made.get_all_groups():
                 set_timeout(group, world.control.timeout)

@@ -29,6 +29,13 @@ class Box(NamedTuple):
         return math.prod(self.sizes)
 
 
+class Split(NamedTuple):
+    """How tensor parallelism cuts a tensor. Each rank takes an equal part of every section, and joins its parts."""
+
+    dim: int
+    sections: tuple[int, ...]  # their lengths along `dim`: one, or several for a fused projection
+
+
 @dataclass(frozen=True, kw_only=True)
 class ShardSpec(ABC):
     """How one tensor lies on the ranks. An `index` is a rank of `shards`; by default, this one."""

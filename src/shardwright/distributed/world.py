@@ -3,7 +3,7 @@
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
@@ -41,7 +41,8 @@ class World:
     local_size: int = field(default=1, repr=False)  # ranks on this node
     memory: int | None = field(default=None, repr=False)  # bytes on the smallest rank's device
     control: ControlChannel = field(default_factory=ControlChannel, repr=False)
-    device_meshes: dict[tuple[dist.ProcessGroup, int], DeviceMesh] = field(default_factory=dict, repr=False)
+    device_meshes: dict[Hashable, DeviceMesh] = field(default_factory=dict, repr=False)
+    subgroups: dict[Hashable, dist.ProcessGroup] = field(default_factory=dict, repr=False)
     _group: Any = field(default=None, repr=False)
 
     @property

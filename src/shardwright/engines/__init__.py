@@ -13,6 +13,7 @@ from shardwright.planning.capabilities import Capabilities
 
 _FIND_UNUSED, _COMM_HOOK, _SHARD_SIZE, _RESHARD = "find_unused", "comm_hook", "shard_size", "reshard"
 _OFFLOAD_OPTIMIZER, _OFFLOAD_ALL = "offload='optimizer'", "offload='all'"
+_SHARED_BATCHES = ("context_parallel", "tensor_parallel")
 
 SINGLE = Capabilities(
     engine="single", one_process=True, sparse_gradients=True, supported_options=frozenset({_FIND_UNUSED})
@@ -24,7 +25,9 @@ _FSDP = Capabilities(
     optim_sharding=DimShard,
     shards_gradients=True,
     gathers_by_block=True,
-    supported_options=frozenset({_FIND_UNUSED, _OFFLOAD_OPTIMIZER, _OFFLOAD_ALL, _SHARD_SIZE, _RESHARD}),
+    supported_options=frozenset(
+        {_FIND_UNUSED, _OFFLOAD_OPTIMIZER, _OFFLOAD_ALL, _SHARD_SIZE, _RESHARD, *_SHARED_BATCHES}
+    ),
 )
 _FAIRSCALE_1 = Capabilities(
     engine="fairscale",

@@ -38,6 +38,8 @@ class Options:
         fresh: The paths of modules or tensors that are initialized, and not read from `weights`.
         blocks: The classes, class names or paths of the modules that are gathered, checkpointed or compiled as one.
         shard_size: The number of ranks that split one copy of the model, for hybrid sharding. By default, all.
+        context_parallel: The number of ranks that share one batch, and split its sequence.
+        tensor_parallel: The number of ranks that share one batch, and split the layers that it runs through.
         offload: What is kept in host memory: "optimizer" or "all".
         reshard: After what FSDP frees gathered weights: "forward", "backward" or "step". "auto" goes by `example`.
         activation_checkpointing: Whether each block's activations are recomputed in the backward pass. With "auto",
@@ -68,6 +70,8 @@ class Options:
     fresh: tuple[str, ...] = _option((), values.model_paths)
     blocks: tuple[str | type, ...] | None = _option(None, values.blocks)
     shard_size: int | None = _option(None, values.count)
+    context_parallel: int = _option(1, values.count)
+    tensor_parallel: int = _option(1, values.count)
     offload: str | None = _option(None, values.one_of("optimizer", "all"))
     reshard: str = _option("auto", values.one_of("auto", "forward", "backward", "step"))
     activation_checkpointing: bool | str = _option(False, values.flag_or_auto)
@@ -115,6 +119,10 @@ _ELSEWHERE = {
     "gradient_checkpointing": "activation_checkpointing",
     "gradient_clipping": "max_grad_norm",
     "ignore_mismatched_sizes": "fresh",
+    "cp_size": "context_parallel",
+    "sp_size": "context_parallel",
+    "sequence_parallel": "context_parallel",
+    "tp_size": "tensor_parallel",
     "strategy": "engine",
     "backend": "engine",
 }

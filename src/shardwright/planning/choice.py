@@ -26,17 +26,12 @@ class Chooser:
         self, models: list[ModelPlan], options: Options, world: World, engines: Sequence[Capabilities]
     ) -> None:
         self.models, self.options, self.world, self.engines = models, options, world, engines
+        _require_whole_groups(options, world.size)
         self.tensors = list({id(t.tensor): t for model in models for t in model.tensors}.values())
         self.classes, self.owned = count_classes(self.tensors), OwnedMemory(self.tensors)
         self.obstacles = {capabilities: self._obstacle(capabilities) for capabilities in engines}
 
     def plan(self) -> Plan:
-        shard_size, world = self.options.shard_size, self.world
-        if shard_size and world.size % shard_size:
-            divisors = [n for n in range(1, world.size + 1) if world.size % n == 0]
-            raise ShardwrightError(
-                f"shard_size={shard_size} does not divide {world.size} ranks.", f"Choose from {listing(divisors)}."
-            )
         capabilities, reason = (
             self._automatic() if self.options.engine == "auto" else (self._named(), "it was asked for")
         )
@@ -59,7 +54,9 @@ class Chooser:
         world = self.world if ranks is None else replace(self.world, rank=0, size=ranks)
         if not capabilities.shards_optimizer:
             return Mesh(world)
-        return Mesh(world, ranks or self.options.shard_size or world.size)
+        context, tensor = self.options.context_parallel, self.options.tensor_parallel
+        shard_size = None if ranks else self.options.shard_size
+        return Mesh(world, shard_size or world.size // tensor, context, tensor)
 
     def memory(self, capabilities: Capabilities, ranks: int | None = None, offload: str | None = None) -> Memory:
         mesh, offload = self.mesh(capabilities, ranks), offload or self.options.offload
@@ -149,6 +146,7 @@ class Chooser:
         asked = {name: getattr(options, name) for name in ("comm_hook", "shard_size", "find_unused")}
         asked[f"offload={options.offload!r}"] = options.offload
         asked["reshard"] = options.reshard != "auto"
+        asked |= {name: getattr(options, name) > 1 for name in ("context_parallel", "tensor_parallel")}
         for name, value in asked.items():
             if value and name not in capabilities.supported_options:
                 return f"it does not support {name}"
@@ -167,7 +165,8 @@ class Chooser:
         capacity, fixes = plan.capacity, []
         for capabilities in self.engines:
             if capabilities.shards_params and not self._obstacle(capabilities):
-                counts = (n for n in (*range(1, 65), *range(72, 16385, 8)) if n >= plan.ranks)
+                counts = (*range(1, 65), *range(72, 16385, 8))
+                counts = tuple(n for n in counts if n >= plan.ranks and n % plan.mesh.batch.size == 0)
                 if ranks := next((n for n in counts if self.memory(capabilities, n).needed <= capacity), None):
                     fixes.append(f"{capabilities.spelled} on {ranks} rank{'s' if ranks > 1 else ''}")
                 for offload in ("optimizer", "all"):
@@ -184,6 +183,22 @@ class Chooser:
             f"The optimizer's step takes {size_text(memory.step)} for whole tensors." if memory.step else "",
             f"It would fit with {', or with '.join(fixes)}." if fixes else "Train fewer weights, or use bf16-true.",
         )
+
+
+def _require_whole_groups(options: Options, ranks: int) -> None:
+    context, tensor, shard_size = options.context_parallel, options.tensor_parallel, options.shard_size
+    if ranks % (context * tensor):
+        sizes = {"context_parallel": context, "tensor_parallel": tensor}
+        asked = " × ".join(f"{name}={size}" for name, size in sizes.items() if size > 1)
+        raise ShardwrightError(
+            f"{asked} does not divide {ranks} rank{'s' if ranks > 1 else ''}.",
+            f"Start a multiple of {context * tensor} ranks, as with `shardwright launch --nproc {context * tensor}`.",
+        )
+    sharing = ranks // tensor
+    if shard_size and sharing % shard_size:
+        divisors = [n for n in range(1, sharing + 1) if sharing % n == 0]
+        among = f"the {sharing} ranks that hold the same part of a layer" if tensor > 1 else f"{ranks} ranks"
+        raise ShardwrightError(f"shard_size={shard_size} does not divide {among}.", f"Choose from {listing(divisors)}.")
 
 
 def _tensor_obstacle(info: TensorInfo, capabilities: Capabilities, offload: str | None) -> str | None:

@@ -75,6 +75,7 @@ class ModelPlan:
     recomputed: tuple[str, ...] = ()  # the blocks whose activations are computed again in the backward pass
     # After what each group's gathered weights are freed, by the block's FQN. The root's is empty.
     reshard: dict[str, str] = field(default_factory=dict)
+    styles: dict[str, str] = field(default_factory=dict)  # how tensor parallelism runs a layer, by the layer's FQN
     keeps_device_map: bool = False
     overlaps: list[Overlap] = field(default_factory=list)  # those that stay in place
     warnings: list[str] = field(default_factory=list)

@@ -23,6 +23,7 @@ from shardwright.planning.placement import plan_placement
 from shardwright.planning.plan import ModelPlan, Plan
 from shardwright.planning.shards import choose_specs
 from shardwright.planning.shared_memory import find_overlaps
+from shardwright.planning.splits import plan_splits
 from shardwright.planning.survey import Survey
 from shardwright.planning.tensor_info import TensorInfo
 
@@ -122,6 +123,8 @@ def _plan_model(
     plan = ModelPlan(survey=survey, compute=compute, blocks=blocks, adopted=adopted, frozen=frozen)
     plan.recomputed = blocks if options.activation_checkpointing is True else ()
     plan.reshard = dict.fromkeys(("", *blocks), "forward" if options.reshard == "auto" else options.reshard)
+    if options.tensor_parallel > 1:
+        plan_splits(plan, options.tensor_parallel)
     overlaps = find_overlaps(tensors)
     plan.overlaps = [each for each in overlaps if each.stays_in_place]
     if parted := [each for each in overlaps if not each.stays_in_place]:

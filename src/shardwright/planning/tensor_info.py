@@ -7,7 +7,7 @@ from typing import Generic, Literal, TypeVar
 import torch
 from torch import nn
 
-from shardwright.distributed.sharding import Replicated, ShardSpec
+from shardwright.distributed.sharding import Replicated, ShardSpec, Split
 from shardwright.paths import fqn_of
 from shardwright.planning.formats import TensorFormat, format_of
 from shardwright.planning.four_bit import Packing
@@ -33,6 +33,7 @@ class TensorInfo(Generic[EngineT]):
     trains: bool = False
     requirements: OptimizerRequirements | None = None  # of the optimizer that steps it
     block: str = ""  # the FQN of the block that gathers it; the root's is empty
+    split: Split | None = None  # under tensor parallelism
     packing: Packing | None = None  # of a sharded 4-bit weight; `spec`, and once placed `shape`, are of its bytes
 
     # What an engine adds to a parameter.
