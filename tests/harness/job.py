@@ -9,6 +9,7 @@ import torch
 
 import shardwright as sw
 from harness.oracle import assert_close, batches_for, build, loss_of, run_alone, sgd, train_alone
+from shardwright.distributed.layout import job_layout
 
 ENGINES = {
     "single": {"engine": "single"},
@@ -40,6 +41,15 @@ class Job:
         if ENGINES[engine]["engine"] in ("deepspeed", "fairscale"):
             pytest.importorskip(ENGINES[engine]["engine"])
 
+    @property
+    def data_rank(self):
+        """As `sw.world()` has it, without starting a process group."""
+        return self.rank // job_layout(self.size).group_size
+
+    @property
+    def data_size(self):
+        return self.size // job_layout(self.size).group_size
+
     def prepare(self, *objects, **options):
         return sw.prepare(*objects, **{**self.options, **options})
 
@@ -52,14 +62,14 @@ class Job:
 
     def run_alone(self, model, opt, steps=range(3), **settings):
         """The oracle's side of `run`."""
-        return run_alone(model, opt, self.size, steps, **settings)
+        return run_alone(model, opt, self.data_size, steps, **settings)
 
     def start(self, make, optimizer=sgd, **options):
         model = self.build(make)
         return self.prepare(model, optimizer(model), **options)
 
     def batch(self, model, step=0, index=0):
-        return batches_for(model, step, self.size, index + 1)[index][self.rank]
+        return batches_for(model, step, self.data_size, index + 1)[index][self.data_rank]
 
     def run(self, model, opt, steps=range(3), accumulate=1, loss=None, backward=torch.Tensor.backward):
         for step in steps:
@@ -72,7 +82,9 @@ class Job:
     def weights(self, model):
         """The whole weights, on every rank. Replicas that have drifted apart fail here."""
         if not self.shards_weights:
-            copies = sw.gather([[param.detach().float().cpu().tolist() for param in model.parameters()]])
+            copies = sw.world().control.gather(
+                "weights", [p.detach().float().cpu().tolist() for p in model.parameters()]
+            )
             assert all(copy == copies[0] for copy in copies), "the ranks hold different weights"
         return sw.world().control.broadcast(sw.state_dict(model))
 
@@ -95,18 +107,18 @@ class Job:
         model, opt = self.start(make, optimizer, **options)
         step = {name: options[name] for name in ("accumulate", "max_grad_norm") if name in options}
         self.run(model, opt, accumulate=options.get("accumulate", 1), loss=loss)
-        self.assert_weights(model, train_alone(make, self.size, optimizer, loss=loss, **step), tolerance)
+        self.assert_weights(model, train_alone(make, self.data_size, optimizer, loss=loss, **step), tolerance)
         return model, opt
 
-    def assert_resumes_as_alone(self, make, optimizer, oracle_optimizer=None):
+    def assert_resumes_as_alone(self, make, optimizer, oracle_optimizer=None, **options):
         """One step, a save, and two more in a new model and optimizer."""
-        model, opt = self.start(make, optimizer)
+        model, opt = self.start(make, optimizer, **options)
         self.run(model, opt, [0])
         sw.save(self.folder, model, opt)
-        model, opt = self.start(make, optimizer)
+        model, opt = self.start(make, optimizer, **options)
         sw.load(self.folder, model, opt)
         self.run(model, opt, [1, 2])
-        self.assert_weights(model, train_alone(make, self.size, oracle_optimizer or optimizer))
+        self.assert_weights(model, train_alone(make, self.data_size, oracle_optimizer or optimizer))
 
     @contextmanager
     def counting(self):

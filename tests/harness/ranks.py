@@ -180,6 +180,7 @@ def _serve(pipe, variables, device, shared, log):
 
     from harness.job import Job
     from harness.warm import add_devices
+    from shardwright.distributed.layout import set_layout
 
     add_devices(device)
     if shared:
@@ -200,6 +201,7 @@ def _serve(pipe, variables, device, shared, log):
             answer = "failed", traceback.format_exc()
             if shared and str(error).startswith("gloo cannot run"):
                 answer = "left out", str(error).partition("\n")[0]
+        set_layout(None)
         F.linear = linear  # a stock ZeRO-3 engine replaces it for the whole process
         sys.stdout.flush(), sys.stderr.flush()
         gc.collect()

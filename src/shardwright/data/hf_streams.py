@@ -6,6 +6,7 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from shardwright._compat import datasets
+from shardwright.distributed.batch_groups import WHEN_KNOWN, layout_of
 from shardwright.distributed.control import digest
 from shardwright.distributed.mesh import Mesh
 from shardwright.errors import ShardwrightError
@@ -37,14 +38,26 @@ def shuffle_digest(dataset: object) -> int | None:
 def is_split_among_ranks(dataset: object, mesh: Mesh) -> bool:
     """Whether `split_dataset_by_node` has given each rank a shard of its own. Every rank calls it."""
     mine = list(map(datasets.node_split, _streams(dataset)))
-    if not mine or mesh.data.size == 1:
+    if not mine or mesh.job.size == 1:
+        return False
+    by_rank = mesh.control.gather("prepare()", mine)
+    for rank, theirs in enumerate(by_rank):
+        first = rank - rank % mesh.batch.size
+        if theirs != by_rank[first]:
+            raise ShardwrightError(
+                f"split_dataset_by_node() has given ranks {first} and {rank} different data, "
+                f"but they share a batch under {layout_of(mesh)}.",
+                f"Split with rank=world().data_rank and world_size=world().data_size, {WHEN_KNOWN}, "
+                "or leave the split to prepare().",
+            )
+    if mesh.data.size == 1:
         return False
     # For each stream, the number of different shards that the ranks hold.
-    counts = {len(set(splits)) for splits in zip(*mesh.control.gather("prepare()", mine), strict=False)}
+    counts = {len(set(splits)) for splits in zip(*by_rank, strict=False)}
     if counts not in ({1}, {mesh.data.size}):
         raise ShardwrightError(
             "split_dataset_by_node() has split the loader's data, but some of it is still the same on several ranks.",
-            f"Split every stream with rank=world().rank and world_size={mesh.data.size}, "
+            f"Split every stream with rank=world().data_rank and world_size={mesh.data.size}, "
             "or leave the split to prepare().",
         )
     return counts == {mesh.data.size}

@@ -13,9 +13,11 @@ from shardwright.data.iterator import LoaderIterator
 from shardwright.data.padding import is_sized, without_padding
 from shardwright.data.state import LoaderState
 from shardwright.data.steps import models_stepped_by
+from shardwright.distributed.batch_groups import layout_of
 from shardwright.distributed.mesh import Mesh
 from shardwright.engines.base import Engine
 from shardwright.engines.boundary import engine_of
+from shardwright.errors import ShardwrightError
 from shardwright.step.iterations import note_prepared
 from shardwright.subclassing import prepared_class
 
@@ -89,6 +91,12 @@ def prepare_loader(
     loaders before it in the same call.
     """
     if isinstance(loader, PreparedLoader):
+        if (before := loader._loader_state.mesh).batch.size != mesh.batch.size:
+            raise ShardwrightError(
+                f"this loader was prepared with {layout_of(before)}, and cannot be prepared again with "
+                f"{layout_of(mesh)}, where other ranks share a batch.",
+                "Pass the original DataLoader, of which prepare() made this one as a copy.",
+            )
         return loader
     prepared: Any = copy.copy(loader)
     kind: Any = type(loader)

@@ -17,6 +17,7 @@ from shardwright.data import hf_streams
 from shardwright.data.iteration import Iteration
 from shardwright.data.randomness import ReseedingDataset, SeededIndices, shufflers_of
 from shardwright.data.sharder import BatchSharder, LocalBatch, marking_last
+from shardwright.distributed.batch_groups import WHEN_KNOWN, layout_of
 from shardwright.distributed.control import digest
 from shardwright.distributed.mesh import Mesh
 from shardwright.errors import ShardwrightError
@@ -133,8 +134,11 @@ class MapSource(Source):
         batcher: Any = loader.batch_sampler
         regular = loader.batch_size is not None or type(batcher) is BatchSampler
         self.order: Any = batcher.sampler if regular else loader.sampler if batcher is None else batcher
+        # One that counts all of the job's ranks, as by default, is split among the batch groups instead.
         self.is_distributed_sampler = (
-            regular and type(self.order) is DistributedSampler and self.order.num_replicas == mesh.data.size
+            regular
+            and type(self.order) is DistributedSampler
+            and self.order.num_replicas in (mesh.data.size, mesh.job.size)
         )
         self.shared_order |= self.is_distributed_sampler
         self.counts_samples = regular
@@ -172,7 +176,13 @@ class MapSource(Source):
 
     def global_order(self) -> Any:
         """Returns the sampler. A `DistributedSampler` is copied so that it yields all ranks' indices."""
-        return dataloader.for_all_ranks(self.order) if self.is_distributed_sampler else self.order
+        if not self.is_distributed_sampler:
+            return self.order
+        sampler, ranks = self.order, self.mesh.data.size
+        if sampler.num_replicas != ranks:
+            sampler = DistributedSampler(sampler.dataset, ranks, 0, sampler.shuffle, sampler.seed, sampler.drop_last)
+            sampler.set_epoch(self.order.epoch)
+        return dataloader.for_all_ranks(sampler)
 
     def length(self) -> int:
         return self.sharder.steps(len(self.global_order())) if self.longest is None else self.longest
@@ -324,4 +334,28 @@ class StreamSource(Source):
 
 
 def source_for(loader: DataLoader[Any], mesh: Mesh, shard: bool) -> Source:
-    return (StreamSource if isinstance(loader.dataset, IterableDataset) else MapSource)(loader, mesh, shard)
+    source = (StreamSource if isinstance(loader.dataset, IterableDataset) else MapSource)(loader, mesh, shard)
+    if not source.shared_order and mesh.batch.size > 1:
+        _require_one_share_in_a_group(loader, mesh)
+    return source
+
+
+def _require_one_share_in_a_group(loader: DataLoader[Any], mesh: Mesh) -> None:
+    """Refuses a loader that shards its own data, and visibly does so by `rank`. Every rank calls it."""
+    mine = {}
+    if not isinstance(loader.dataset, IterableDataset) and hasattr(loader.dataset, "__len__"):
+        mine["dataset's length"] = len(loader.dataset)
+    for shuffler in shufflers_of(loader):
+        if vars(shuffler).get("num_replicas", 1) > 1 and isinstance(rank := vars(shuffler).get("rank"), int):
+            mine[f"{type(shuffler).__name__}'s rank"] = rank
+    by_rank = mesh.control.gather("prepare()", mine)
+    for rank, theirs in enumerate(by_rank):
+        first = rank - rank % mesh.batch.size
+        for name, value in by_rank[first].items():
+            if theirs.get(name) != value:
+                raise ShardwrightError(
+                    f"ranks {first} and {rank} share a batch under {layout_of(mesh)}, but the loader's {name} is "
+                    f"{value} on one and {theirs.get(name)} on the other.",
+                    f"Split the data by world().data_rank and data_size, {WHEN_KNOWN}, "
+                    "or leave the split to prepare().",
+                )

@@ -12,6 +12,7 @@ from shardwright.data.padding import is_sized
 from shardwright.data.randomness import capture_samplers, restore_samplers
 from shardwright.data.sources import source_for
 from shardwright.distributed import rng
+from shardwright.distributed.batch_groups import from_first_in_group
 from shardwright.distributed.control import digest
 from shardwright.distributed.mesh import Mesh
 from shardwright.errors import ShardwrightError
@@ -36,6 +37,9 @@ class LoaderState:
         random, samplers = rng.capture(), capture_samplers(loader)
         if self.source.shared_order:
             random, samplers = mesh.control.broadcast((random, samplers))
+            restore_samplers(loader, samplers)
+        elif mesh.batch.size > 1:
+            random, samplers = from_first_in_group((random, samplers), mesh, "prepare()")
             restore_samplers(loader, samplers)
         self.prepared_at = timestamp()
         self.rng_digest: int = digest(random["torch"].tolist())

@@ -10,12 +10,14 @@ import numpy
 import torch
 
 from shardwright.distributed.control import digest
-from shardwright.distributed.world import world_rank
+from shardwright.distributed.world import world_data_rank
 from shardwright.errors import ShardwrightError
 
 
 def seed(n: int) -> None:
     """Seeds Python, NumPy, torch and the devices, so that each rank has its own reproducible random streams.
+
+    Ranks that share a batch, under `context_parallel` or `tensor_parallel`, share their streams too.
 
     Args:
         n: A whole number from 0 to 2**63 - 1, the same on all ranks. Rank 0 draws as after `torch.manual_seed(n)`.
@@ -25,7 +27,7 @@ def seed(n: int) -> None:
     """
     if isinstance(n, bool) or not isinstance(n, numbers.Integral) or not 0 <= int(n) < 2**63:
         raise ShardwrightError(f"seed({n!r}) is not valid.", "Use a whole number from 0 to 2**63 - 1.")
-    rank = world_rank()
+    rank = world_data_rank()
     seed_everything(digest((int(n), rank)) if rank else int(n))
 
 

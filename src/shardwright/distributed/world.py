@@ -17,6 +17,7 @@ from shardwright.distributed import groups
 from shardwright.distributed.control import ControlChannel
 from shardwright.distributed.device import CPU, capacity, choose_device, identity
 from shardwright.distributed.launcher import STOP_SIGNALS, Launch, read_launch
+from shardwright.distributed.layout import job_layout
 from shardwright.errors import ShardwrightError
 from shardwright.log import warn
 
@@ -49,6 +50,23 @@ class World:
     def is_main(self) -> bool:
         """Whether this is rank 0."""
         return self.rank == 0
+
+    @property
+    def data_rank(self) -> int:
+        """Which share of the data this rank reads, from 0. Ranks that share a batch have the same.
+
+        It is `rank`, unless the job has `context_parallel` or `tensor_parallel`. Until `prepare` is given those, it
+        goes by the launcher's flags, the `SHARDWRIGHT_*` variables and the config file.
+
+        Example:
+            sampler = DistributedSampler(dataset, sw.world().data_size, sw.world().data_rank)
+        """
+        return self.rank // job_layout(self.size).group_size
+
+    @property
+    def data_size(self) -> int:
+        """The number of different batches in a step: `size` ÷ (`context_parallel` × `tensor_parallel`)."""
+        return self.size // job_layout(self.size).group_size
 
     def barrier(self) -> None:
         """Waits until every rank has made this call. After `timeout` it raises, and names the ranks that have not.
@@ -158,8 +176,8 @@ def world(device: str | torch.device | None = None, timeout: float | None = None
         timeout: The seconds that ranks wait for each other from now on. It starts at 1800.
 
     Returns:
-        An object with `rank`, `size`, `local_rank`, `device`, `is_main`, `barrier()`, `main_first()` and
-        `should_stop()`.
+        An object with `rank`, `size`, `local_rank`, `data_rank`, `data_size`, `device`, `is_main`, `barrier()`,
+        `main_first()` and `should_stop()`.
 
     Example:
         if sw.world().is_main:
@@ -244,6 +262,11 @@ def world_alone(wanted: str, size: int | None = None) -> World:
 def world_rank() -> int:
     """Returns this process's rank, without starting anything."""
     return dist.get_rank() if dist.is_initialized() else read_launch().rank
+
+
+def world_data_rank() -> int:
+    """Returns this process's data rank, without starting anything."""
+    return world_rank() // job_layout(world_size()).group_size
 
 
 def world_size() -> int:

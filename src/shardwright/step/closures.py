@@ -36,7 +36,7 @@ class Closure:
     def __call__(self) -> Any:
         self.evaluate()
         self.finish_gradients()
-        if self.window.mesh.loss.size > 1 and isinstance(self.own_loss, (torch.Tensor, float)):
+        if self.window.mesh.job.size > 1 and isinstance(self.own_loss, (torch.Tensor, float)):
             self.mean_loss = mean(self.own_loss)  # or the ranks' line searches would part ways
         return self.mean_loss
 

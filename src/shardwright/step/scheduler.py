@@ -41,7 +41,7 @@ class PreparedScheduler:
         stepper = _stepper(self)
         if stepper and _waits(self, stepper.window):
             return None
-        if stepper and stepper.window.mesh.loss.size > 1 and isinstance(self, ReduceLROnPlateau):
+        if stepper and stepper.window.mesh.job.size > 1 and isinstance(self, ReduceLROnPlateau):
             if args:
                 args = (mean(float(args[0])), *args[1:])
             elif "metrics" in kwargs:

@@ -198,10 +198,10 @@ class Window:
         if weighted or "weighted" in self.loss_kinds:
             if self.total_weight is None:
                 total = torch.tensor(float(self.loss_weight), dtype=torch.float64, device="cpu")
-                if self.mesh.loss.size > 1:
+                if self.mesh.job.size > 1:
                     dist.all_reduce(total, group=self.mesh.control.group)
                 self.total_weight = float(total)
-            divisor = self.total_weight / self.mesh.loss.size or 1.0
+            divisor = self.total_weight / self.mesh.job.size or 1.0  # a rank's mean, which is also a batch group's
         for engine, usage in self.members.items():
             state = state_of(engine)
             state.rescale(usage.params, 1 / divisor)
