@@ -10,7 +10,7 @@ from torch import nn
 
 import shardwright as sw
 from harness import on_ranks, refusal, sgd, train_alone
-from shardwright.transforms.chunked_loss.double import Doubler
+from shardwright.planning.doubles.copies import Doubler
 from zoo import real
 from zoo.trainers import Pair, causal, dataset, texts, tokenizer
 

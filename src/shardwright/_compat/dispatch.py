@@ -74,6 +74,13 @@ def writes_to(operator: Operator, args: Any, kwargs: dict[str, Any]) -> list[Any
     ]
 
 
+def with_argument(operator: Operator, args: Any, kwargs: dict[str, Any], name: str, value: Any) -> tuple[Any, Any]:
+    """Returns the arguments with another value for the one of that name, if it is given."""
+    names = (each.name for each in operator._schema.arguments)
+    args = tuple(value if each == name else given for each, given in zip(names, args, strict=False))
+    return args, {each: value if each == name else given for each, given in kwargs.items()}
+
+
 def run_backward(loss: torch.Tensor) -> None:
     """As `loss.backward()`, which would run with every `TorchFunctionMode` turned off, also while it recomputes."""
     torch.autograd.graph._engine_run_backward(
@@ -98,6 +105,8 @@ def check() -> None:
     meta = torch.empty(2, device="meta")
     require(storage_identity(meta) == storage_identity(meta[1:]), "a view on the meta device shares its storage")
     require(writes_to(torch.ops.aten.add_.Tensor, ("a", "b"), {}) == ["a"], "a schema says what is written")
+    changed = with_argument(torch.ops.aten.add.Tensor, ("a", "b"), {}, "other", "c")
+    require(changed == (("a", "c"), {}), "a schema names the arguments")
     weight = torch.ones((), device="cpu", requires_grad=True)
     with torch.enable_grad():
         run_backward(weight * 3)

@@ -16,11 +16,11 @@ from torch import nn
 from shardwright.distributed import rng
 from shardwright.nested import map_tensors, tensors_in
 from shardwright.paths import ancestors
+from shardwright.planning.doubles.copies import Doubler
+from shardwright.planning.doubles.made_up import Hankel
 from shardwright.planning.plan import ModelPlan
 from shardwright.transforms.chunked_loss.absent import Unchunkable, unchunkable
 from shardwright.transforms.chunked_loss.calls import install
-from shardwright.transforms.chunked_loss.double import Doubler
-from shardwright.transforms.chunked_loss.made_up import Hankel
 from shardwright.transforms.chunked_loss.sites import Sites, label_positions, labels_in, layers_of
 
 _CPU = torch.device("cpu")

@@ -1,7 +1,4 @@
-"""Makes a model's *double*: modules of the same classes and settings, with made-up fp32 weights.
-
-The model may be on the meta device, quantized, or too large for the host, and nothing that the double does reaches it.
-"""
+"""Copies modules, with made-up fp32 weights in place of their own."""
 
 from collections import OrderedDict
 from collections.abc import Collection
@@ -14,10 +11,16 @@ import torch
 from torch import nn
 
 from shardwright._compat.modules import child_table, parameter_table
-from shardwright.transforms.chunked_loss.made_up import LARGE, Maker
-from shardwright.transforms.chunked_loss.sites import CHUNKING, is_quantized
+from shardwright.planning.doubles.made_up import LARGE, Maker
+from shardwright.planning.four_bit import is_four_bit
 
 _LONGEST_ENTERED = 1 << 12  # a longer list or dict holds data
+_OURS = "_shardwright"  # begins the name of each attribute that a transform adds
+
+
+def is_quantized(layer: nn.Module) -> bool:
+    weights = layer.parameters(recurse=False)
+    return isinstance(layer, nn.Linear) and any(is_four_bit(each) or not each.is_floating_point() for each in weights)
 
 
 class Doubler:
@@ -66,15 +69,26 @@ class Doubler:
         copy = self.copies[id(module)] = object.__new__(kind)
         nn.Module.__init__(copy)
         for name, value in vars(module).items():
-            # Hooks and patched methods may refer to the model itself, or to what the script keeps.
-            is_patch = callable(value) and callable(getattr(kind, name, None))
             if value is child_table(module):
                 child_table(copy).update({key: self.copy(child) for key, child in self._children(module)})
-            elif name == "config":  # in which a classifier notes what kind of labels it has seen
-                vars(copy)[name] = shallow_copy(value)
-            elif not (is_patch or name == CHUNKING or (name in vars(copy) and "hook" in name)):
-                vars(copy)[name] = set(value) if type(value) is set else self.copy(value)
+            elif callable(value) and callable(getattr(kind, name, None)):
+                self._patch(module, copy, name)
+            elif name in vars(copy) and "hook" in name:
+                self._hooks(module, copy, name)
+            elif not name.startswith(_OURS):
+                vars(copy)[name] = self._attribute(name, value)
         return copy
+
+    def _patch(self, module: nn.Module, copy: nn.Module, name: str) -> None:
+        """Leaves a patched method out, since it may refer to the model itself or to what the script keeps."""
+
+    def _hooks(self, module: nn.Module, copy: nn.Module, name: str) -> None:
+        """Leaves a table of hooks empty, for the same reason."""
+
+    def _attribute(self, name: str, value: Any) -> Any:
+        if name == "config":  # in which a classifier notes what kind of labels it has seen
+            return shallow_copy(value)
+        return set(value) if type(value) is set else self.copy(value)
 
     def _children(self, module: nn.Module) -> list[tuple[str, nn.Module | None]]:
         children = list(child_table(module).items())

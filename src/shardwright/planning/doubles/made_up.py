@@ -16,8 +16,8 @@ _PERIOD = 65521  # a prime, so that the rows of a matrix that repeats this many 
 class Maker:
     """Draws values from a random stream of its own."""
 
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.generator = device, torch.Generator().manual_seed(0)
+    def __init__(self, device: torch.device, seed: int = 0) -> None:
+        self.device, self.generator = device, torch.Generator().manual_seed(seed)
         self.stacks: dict[torch.Size, torch.Tensor] = {}
 
     def tensor(self, shape: torch.Size) -> torch.Tensor:
@@ -64,9 +64,14 @@ def _linear(input: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None
     fits = input.dtype == weight.dtype and input.shape[-1:] == weight.shape[1:] and input.numel() > 0
     if not (fits and isinstance(weight, Hankel) and weight.stride() == (1, 1)):
         return F.linear(input, weight, bias)
+    product = correlate(input, weight)
+    return product if bias is None else product + bias
+
+
+def correlate(input: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """Returns `input @ weight.T` for a weight whose strides are (1, 1)."""
     length = sum(weight.shape) - 1
     padded = 1024 * math.ceil(length / 1024)  # since a length with large prime factors is slow
     vector = weight.as_strided((length,), (1,)).cpu()  # not every accelerator has complex numbers
     spectrum = torch.fft.rfft(vector, padded) * torch.fft.rfft(input.cpu(), padded).conj()
-    product = torch.fft.irfft(spectrum, padded)[..., : len(weight)].contiguous().to(input.device)
-    return product if bias is None else product + bias
+    return torch.fft.irfft(spectrum, padded)[..., : len(weight)].contiguous().to(input.device)

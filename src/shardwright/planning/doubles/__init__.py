@@ -1,0 +1,11 @@
+"""A model's *double*: modules of the same classes and settings, with made-up fp32 weights in almost no memory.
+
+The model may be on the meta device, quantized, or too large for the host, and nothing that the double does reaches it.
+A *probe* is a small input for it.
+"""
+
+from shardwright.planning.doubles.arithmetic import running
+from shardwright.planning.doubles.model import Double
+from shardwright.planning.doubles.samples import SampleCall, sample_calls
+
+__all__ = ["Double", "SampleCall", "running", "sample_calls"]
