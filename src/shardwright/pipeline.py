@@ -7,8 +7,9 @@ from typing import Any
 from shardwright.arguments import Arguments
 from shardwright.checkpoint.adapter_edits import guard_adapter_edits
 from shardwright.checkpoint.pretrained import guard_saving
-from shardwright.data import prepare_loader, tie_loaders
+from shardwright.data import mesh_for_data, prepare_loader, tie_loaders
 from shardwright.distributed import rng
+from shardwright.distributed.batch_groups import adopt_layout
 from shardwright.distributed.control import digest
 from shardwright.distributed.mesh import Mesh
 from shardwright.distributed.world import World, world_alone, world_on, world_rank
@@ -85,7 +86,8 @@ def prepare_with(
         plan = fitted(plan, given.optimizers, example)
     _check_engine(plan, given)
     warn_if_untested(world.is_main)
-    _prepare_loaders(given, plan)
+    data_mesh = mesh_for_data(plan, objects)
+    _prepare_loaders(given, plan, data_mesh)
     staged = [stage(model, plan) for model in plan.models]
     changes = summary(plan) if world.is_main else ""
 
@@ -94,7 +96,8 @@ def prepare_with(
     _transform(plan, staged, given)
     _wrap(plan, staged)
     _rebind(given, plan, settings)
-    _announce(plan, changes, plan.mesh)
+    adopt_layout(data_mesh)
+    _announce(plan, changes, data_mesh)
     return given.returned()
 
 
@@ -216,12 +219,12 @@ def _check_engine(plan: Plan, given: Arguments) -> None:
         check_optimizer(optimizer)
 
 
-def _prepare_loaders(given: Arguments, plan: Plan) -> None:
+def _prepare_loaders(given: Arguments, plan: Plan, mesh: Mesh) -> None:
     """A prepared loader is a copy of the user's, so it can be made, and refused, before the commit."""
     prepared: list[Any] = []
     for loader in given.loaders:
         trains = bool(given.optimizers) and loader is given.loaders[0]
-        prepared.append(prepare_loader(loader, plan.mesh, plan.options.shard_data, trains, earlier=prepared))
+        prepared.append(prepare_loader(loader, mesh, plan.options.shard_data, trains, earlier=prepared))
         given.results[id(loader)] = prepared[-1]
 
 
@@ -262,7 +265,7 @@ def _announce(plan: Plan, changes: str, mesh: Mesh) -> None:
     low, high = mesh.control.barrier("prepare()", digest(streams.get(mesh.device.type, streams["torch"]).tolist()))
     if not mesh.is_main:
         return
-    if low == high and mesh.control.size > 1:
+    if low == high and mesh.data.size > 1:
         changes += "\n  note        all ranks would draw the same dropout and noise; sw.seed(n) gives each its own"
     logger.info("shardwright: %s", changes)
     for model in plan.models:
