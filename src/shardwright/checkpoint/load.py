@@ -14,6 +14,7 @@ from shardwright.checkpoint.codec import package_of
 from shardwright.checkpoint.objects import STATEFUL_KINDS, by_kind, require_same_call
 from shardwright.checkpoint.reader import Checkpoint, open_checkpoint, well_formed
 from shardwright.distributed import rng
+from shardwright.distributed.batch_groups import job_mesh, share_streams
 from shardwright.distributed.control import digest
 from shardwright.distributed.world import World, current_world
 from shardwright.errors import ShardwrightError
@@ -23,7 +24,7 @@ from shardwright.log import logger, warn
 def load(path: str | os.PathLike[str], *objects: Any, missing_ok: bool = False) -> Any:
     """Restores the objects from a checkpoint, or from the newest one in a folder. Every rank calls it.
 
-    The engine and the number of ranks may differ from those that saved it.
+    The engine, the mesh and the number of ranks may differ from those that saved it.
 
     Args:
         path: A checkpoint's folder, or a folder of checkpoints.
@@ -60,8 +61,9 @@ def load_kinds(path: str | os.PathLike[str], kinds: dict[str, list[Any]], missin
         checkpoint = open_checkpoint(found)
         changes = _plan_changes(checkpoint, kinds, world)
         supplement = _supplement_to(checkpoint, world)
-        states = _object_states(supplement or checkpoint, kinds, world)
-        random = _rank_state(supplement or checkpoint, "random", world)
+        own = _counterpart(checkpoint.content, world)
+        states = _object_states(supplement or checkpoint, kinds, own, world)
+        random = _rank_state(supplement or checkpoint, "random", own)
         extras = checkpoint.value(checkpoint.content["extras"])
     # Only its own `load_state_dict` can tell whether an object takes its state, so these go first and can be undone.
     with ExitStack() as undo:
@@ -74,22 +76,32 @@ def load_kinds(path: str | os.PathLike[str], kinds: dict[str, list[Any]], missin
     with world.control.propagating_errors("load()"):
         for change in changes:
             change()
-    on_same_ranks = checkpoint.content.get("apart", checkpoint.content)["ranks"] == world.size
-    took_no_part = on_same_ranks and "apart" in checkpoint.content and not (world.is_main or supplement)
+    took_no_part = own is not None and "apart" in checkpoint.content and not (world.is_main or supplement)
     if not took_no_part:  # such a rank keeps the random state that it has, as under accelerate
-        rng.seed_everything(digest((random["torch"].tolist(), world.rank, world.size)))
-        if on_same_ranks:
+        rng.seed_everything(digest((random["torch"].tolist(), world.data_rank, world.data_size)))
+        if own is not None:
             rng.restore(random, world.device)
+    share_streams(job_mesh(world), "load()")
     if world.is_main:
         series.note_resumed(kinds["model"], found, checkpoint.content)
         logger.info("shardwright: loaded %s", found)
     return extras
 
 
+def _counterpart(content: dict[str, Any], world: World) -> int | None:
+    """Returns the rank that saved in this one's place, or None if the data was split into another number of shares."""
+    ranks, group_size = content.get("apart", content)["ranks"], content.get("batch_group_size", 1)
+    if ranks // group_size != world.data_size:
+        return None
+    if ranks == world.size:
+        return world.rank
+    return None if "apart" in content else world.data_rank * group_size
+
+
 def _supplement_to(checkpoint: Checkpoint, world: World) -> Checkpoint | None:
     """Returns what this rank has added to a checkpoint that the main rank saved without waiting for it."""
     apart = checkpoint.content.get("apart")
-    if not apart or apart["ranks"] != world.size:
+    if not apart or _counterpart(checkpoint.content, world) is None:
         return None
     path = supplement_path(checkpoint.path, world.rank, apart["stamp"])
     return open_checkpoint(path) if (path / folder.MANIFEST).is_file() else None
@@ -123,25 +135,22 @@ def _plan_changes(checkpoint: Checkpoint, kinds: dict[str, list[Any]], world: Wo
     return changes
 
 
-def _object_states(checkpoint: Checkpoint, kinds: dict[str, list[Any]], world: World) -> list[tuple[Any, Any]]:
+def _object_states(
+    checkpoint: Checkpoint, kinds: dict[str, list[Any]], own: int | None, world: World
+) -> list[tuple[Any, Any]]:
     states, content = [], checkpoint.content
     for kind in STATEFUL_KINDS:
         for index, thing in enumerate(kinds[kind]):
             if thing is None:
                 continue
             name = f"{kind} {index}"
-            states.append((thing, _rank_state(checkpoint, name, world, package_of(thing))))
-            if (
-                kind != "loader"
-                and content["ranks"] != world.size
-                and name in content["differ_by_rank"]
-                and world.is_main
-            ):
+            states.append((thing, _rank_state(checkpoint, name, own, package_of(thing))))
+            if kind != "loader" and own is None and name in content["differ_by_rank"] and world.is_main:
                 warn(f"the {type(thing).__name__} had another state on each rank. All ranks now get rank 0's.")
     return states
 
 
-def _rank_state(checkpoint: Checkpoint, name: str, world: World, package: str = "") -> Any:
-    content = checkpoint.content
-    rank = world.rank if content["ranks"] == world.size and name in content["differ_by_rank"] else 0
+def _rank_state(checkpoint: Checkpoint, name: str, own: int | None, package: str = "") -> Any:
+    """Returns what rank `own` has saved under the name, or rank 0's if there is none or all had the same."""
+    rank = own if own is not None and name in checkpoint.content["differ_by_rank"] else 0
     return checkpoint.rank_state(rank, name, package)

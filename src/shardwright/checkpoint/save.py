@@ -22,6 +22,7 @@ from shardwright.checkpoint.objects import by_kind, require_same_call
 from shardwright.checkpoint.state import before_storing, engines_in
 from shardwright.distributed.control import ControlChannel
 from shardwright.distributed.device import CPU
+from shardwright.distributed.layout import job_layout
 from shardwright.distributed.world import current_world
 from shardwright.errors import ShardwrightError
 from shardwright.options import values
@@ -155,6 +156,8 @@ def collect(collector: Collector, kinds: dict[str, list[Any]], extras: Any) -> d
                 for i, optimizer in enumerate(kinds["optimizer"])
             ],
         }
+        if (group_size := job_layout(current_world().size).group_size) > 1:
+            content["batch_group_size"] = group_size
         digests = collector.rank_states(objects)
     extremes = world.control.all_max([signed for value in digests.values() for signed in (value, -value)])
     content["differ_by_rank"] = [name for i, name in enumerate(digests) if extremes[2 * i] != -extremes[2 * i + 1]]

@@ -28,6 +28,7 @@ class PreparedLoader:
     _loader_state: LoaderState
 
     def __iter__(self) -> Iterator[Any]:
+        self._loader_state.warn_of_another_layout()
         self._loader_state.source.follow_edits(self)
         return LoaderIterator(self._loader_state, cast(DataLoader[Any], self))
 
@@ -74,6 +75,9 @@ class PreparedLoader:
             loader.load_state_dict(state)
         """
         self._loader_state.load_state_dict(state)
+
+    def _data_mesh(self) -> Mesh:
+        return self._loader_state.mesh
 
     def _batch_number(self) -> int:
         return self._loader_state.current_iterations()[0].yielded

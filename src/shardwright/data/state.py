@@ -12,10 +12,12 @@ from shardwright.data.padding import is_sized
 from shardwright.data.randomness import capture_samplers, restore_samplers
 from shardwright.data.sources import source_for
 from shardwright.distributed import rng
-from shardwright.distributed.batch_groups import from_first_in_group
+from shardwright.distributed.batch_groups import from_first_in_group, layout_of
 from shardwright.distributed.control import digest
+from shardwright.distributed.layout import job_layout
 from shardwright.distributed.mesh import Mesh
 from shardwright.errors import ShardwrightError
+from shardwright.log import warn
 from shardwright.nested import to_device
 from shardwright.step.iterations import timestamp
 
@@ -50,6 +52,18 @@ class LoaderState:
             streams.state = random
         self.epochs = EpochTracker(loader, streams, trains)
         self.last_to_yield: Iteration | None = None
+        self.has_warned = False
+
+    def warn_of_another_layout(self) -> None:
+        """Warns once if a later `prepare` has changed the layout. The loader may rightly serve an earlier model."""
+        mesh, now = self.mesh, job_layout(self.mesh.job.size)
+        if now.group_size != mesh.batch.size and mesh.is_main and not self.has_warned:
+            self.has_warned = True
+            warn(
+                f"this loader was prepared with {layout_of(mesh)}, and makes {mesh.data.size} different batches a "
+                f"step. The job now has {now}, and takes {mesh.job.size // now.group_size}. Prepare the original "
+                "DataLoader with the model that it feeds, or after it."
+            )
 
     def seed_number(self, number: int) -> int:
         """Returns the seed of the n-th loader that starts from one random state."""

@@ -4,7 +4,6 @@ A *leaf* is a part of a gathered value that is joined as one, and its *path* say
 """
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
@@ -12,6 +11,7 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 
+from shardwright.distributed.batch_groups import WHEN_KNOWN, data_mesh, job_mesh, layout_of
 from shardwright.distributed.gather_grad import GatheredRows, connect
 from shardwright.distributed.mesh import Mesh
 from shardwright.distributed.world import World, current_world
@@ -23,6 +23,9 @@ from shardwright.nested import is_dtensor, raw_bytes, rebuild_mapping, rebuild_s
 class PaddedLoader(Protocol):
     """What `gather` asks of a prepared loader. The underscores keep the names apart from those of the user's class."""
 
+    def _data_mesh(self) -> Mesh:
+        """Returns the mesh that its batches are split by."""
+
     def _batch_number(self) -> int:
         """Returns the number, from 1, of the batch that the script is working on."""
 
@@ -31,11 +34,7 @@ class PaddedLoader(Protocol):
 
 
 _warned: World | None = None  # the job that has been told of a cut graph
-
-
-@functools.lru_cache(maxsize=1)
-def _mesh_of(world: World) -> Mesh:
-    return Mesh(world)
+_warned_of_dropping: World | None = None  # and of values that differ inside a batch group
 
 
 def mean(value: Any, weight: float | torch.Tensor | None = None) -> Any:
@@ -53,7 +52,7 @@ def mean(value: Any, weight: float | torch.Tensor | None = None) -> Any:
     """
     if isinstance(value, Mapping):
         return {key: mean(item, weight) for key, item in value.items()}
-    mesh = _mesh_of(current_world())
+    world = current_world()
     is_tensor = isinstance(value, torch.Tensor)
     if is_tensor:
         tensor = (value.full_tensor() if is_dtensor(value) else value).detach()
@@ -63,16 +62,18 @@ def mean(value: Any, weight: float | torch.Tensor | None = None) -> Any:
     share = torch.as_tensor(1.0 if weight is None else weight).detach().to(tensor).reshape(())
     # A rank with no samples has a NaN mean and no weight.
     message = torch.cat([torch.where(share == 0, 0, tensor * share).flatten(), share[None]])
-    if mesh.loss.size > 1:
+    if world.size > 1:  # every batch group has as many ranks, so this is the mean over the groups too
         if message.is_cpu:
-            mesh.control.barrier("mean()")
-        dist.all_reduce(message, group=mesh.control.group if message.is_cpu else mesh.loss.group)
+            world.control.barrier("mean()")
+        dist.all_reduce(message, group=world.control.group if message.is_cpu else world.group)
     result = (message[:-1] / message[-1]).view(tensor.shape)
     return result if is_tensor else result.tolist()
 
 
 def gather(value: Any, loader: PaddedLoader | None = None, grad: bool | None = None) -> Any:
     """Joins every rank's value, in rank order. Every rank calls it.
+
+    Ranks that share a batch, under `context_parallel` or `tensor_parallel`, count once, with their first rank's value.
 
     Args:
         value: Tensors are joined along their first dimension and lists end to end, inside any nesting. Any other
@@ -89,7 +90,7 @@ def gather(value: Any, loader: PaddedLoader | None = None, grad: bool | None = N
         predictions = sw.gather(logits.argmax(-1), loader=loader)
         logits = images @ sw.gather(texts, grad=True).T
     """
-    mesh = _mesh_of(current_world())
+    mesh = job_mesh(current_world())
     leaves: dict[str, Any] = {}
     with mesh.control.propagating_errors("gather()"):
         if grad is not None and not isinstance(grad, bool):
@@ -100,6 +101,7 @@ def gather(value: Any, loader: PaddedLoader | None = None, grad: bool | None = N
         batch_number = 0
         if loader is not None:
             leaves, batch_number = loader._without_padding(leaves), loader._batch_number()
+            mesh = data_mesh(mesh.world, layout_of(loader._data_mesh()))
     absent = loader is not None and not leaves
     mine = None if absent else {path: _describe(leaf) for path, leaf in leaves.items()}
     tracks = bool(grad) and torch.is_grad_enabled()
@@ -115,18 +117,20 @@ def gather(value: Any, loader: PaddedLoader | None = None, grad: bool | None = N
                 f"gather(loader=) was called for batch {reports[0][0]} on rank 0 and batch {number} on rank {rank}.",
                 "Call it for every batch on every rank. Where the collator left a batch empty, pass None.",
             )
-    present = {rank: theirs for rank, (_, _, theirs) in enumerate(reports) if theirs is not None}
+    by_data_rank = _one_for_each_group([theirs for _, _, theirs in reports], mesh)
+    present = {rank: theirs for rank, theirs in enumerate(by_data_rank) if theirs is not None}
     if not present:
         return value
     if len(present) < mesh.data.size:  # the ranks that passed None need the structure that the others will return
-        blank = mesh.control.broadcast(None if absent else _map_leaves(value, "value", True, _blank), min(present))
+        source = min(present) * mesh.batch.size
+        blank = mesh.control.broadcast(None if absent else _map_leaves(value, "value", True, _blank), source)
         if absent:
             value, leaves = blank, dict.fromkeys(present[min(present)])
     notes = [present.get(rank, {path: [] for path in present[min(present)]}) for rank in range(mesh.data.size)]
     for rank, theirs in enumerate(notes):
         if theirs.keys() != notes[0].keys():
             raise ShardwrightError(
-                f"gather() was given {list(notes[0])} on rank 0 and {list(theirs)} on rank {rank}.",
+                f"gather() was given {list(notes[0])} on rank 0 and {list(theirs)} on rank {rank * mesh.batch.size}.",
                 "Pass the same structure on every rank.",
             )
     by_path = {path: [theirs[path] for theirs in notes] for path in notes[0]}
@@ -137,6 +141,44 @@ def gather(value: Any, loader: PaddedLoader | None = None, grad: bool | None = N
     elif grad is None:
         _warn_if_cut([path for path in in_graph if any(note.numel > 1 for note in _tensors(by_path[path]))], mesh)
     return _map_leaves(value, "value", loader is not None, lambda path, _: joined[path])
+
+
+def _one_for_each_group(by_rank: list[dict[str, Any] | None], mesh: Mesh) -> list[dict[str, Any] | None]:
+    """Returns the notes of each batch group's first rank. The others' must be of tensors with the same shapes."""
+    if mesh.batch.size == 1:
+        return by_rank
+    shapes = [
+        None if notes is None else {path: (n.rows, *n.row) for path, n in notes.items() if isinstance(n, _TensorRows)}
+        for notes in by_rank
+    ]
+    for rank, theirs in enumerate(shapes):
+        first = rank - rank % mesh.batch.size
+        if theirs != shapes[first]:
+            raise ShardwrightError(
+                f"ranks {first} and {rank} share a batch under {layout_of(mesh)}, but gather() was given "
+                f"{shapes[first]} on one and {theirs} on the other.",
+                f"Split the data not by rank, but by world().data_rank and data_size, {WHEN_KNOWN}.",
+            )
+    for rank, notes in enumerate(by_rank):
+        first = rank - rank % mesh.batch.size
+        if _plain_values(notes) != _plain_values(by_rank[first]):
+            _warn_of_dropped_values(first, rank, mesh)
+    return by_rank[:: mesh.batch.size]
+
+
+def _plain_values(notes: dict[str, Any] | None) -> str:
+    """Returns a form in which the leaves that are no tensors can be compared, also if they are arrays or NaN."""
+    return repr([note for note in (notes or {}).values() if type(note).__repr__ is not object.__repr__])
+
+
+def _warn_of_dropped_values(first: int, rank: int, mesh: Mesh) -> None:
+    global _warned_of_dropping
+    if mesh.is_main and _warned_of_dropping is not mesh.world:
+        _warned_of_dropping = mesh.world
+        warn(
+            f"ranks {first} and {rank} share a batch under {layout_of(mesh)}, so gather() keeps only the first one's "
+            "value, but the other's differs. If the data is split by rank, use world().data_rank and data_size."
+        )
 
 
 def _with_gradients(
@@ -225,17 +267,37 @@ def _join(path: str, mine: Any, notes: list[Any], mesh: Mesh) -> Any:
     for rank, row in enumerate(rows):
         if row != rows[0]:
             raise ShardwrightError(
-                f"gather(): the rows of {path} are {rows[0]} on rank 0 and {row} on rank {rank}.",
+                f"gather(): the rows of {path} are {rows[0]} on rank 0 and {row} on rank {rank * mesh.batch.size}.",
                 "Only the first dimension may differ. Pad the others, or gather `tensor.tolist()`.",
             )
     tensor = torch.atleast_1d(mine.detach())
     longest = max(note.rows for note in notes)
-    if mesh.data.size == 1:
+    if mesh.job.size == 1:
         return tensor
     padded = tensor.new_zeros(longest, *tensor.shape[1:])
     padded[: len(tensor)] = tensor
-    by_rank = tensor.new_empty(mesh.data.size, *padded.shape)
+    by_data_rank = _gather_on_host(padded, mesh) if tensor.is_cpu else _gather_on_device(padded, mesh)
+    return torch.cat([sent[: note.rows] for sent, note in zip(by_data_rank, notes, strict=True)])
+
+
+def _gather_on_host(padded: torch.Tensor, mesh: Mesh) -> torch.Tensor:
+    """Stacks each batch group's tensor. The control channel has no subgroups, so all ranks send theirs."""
+    by_rank = _all_gather(padded, mesh.job.size, mesh.control.group)
+    for rank in range(mesh.job.size):
+        first = rank - rank % mesh.batch.size
+        if rank != first and not torch.equal(raw_bytes(by_rank[rank]), raw_bytes(by_rank[first])):
+            _warn_of_dropped_values(first, rank, mesh)
+    return by_rank[:: mesh.batch.size]
+
+
+def _gather_on_device(padded: torch.Tensor, mesh: Mesh) -> torch.Tensor:
+    if mesh.batch.size > 1 and padded.numel():  # so that all ranks return the same
+        dist.broadcast(raw_bytes(padded), mesh.batch.job_ranks[0], mesh.batch.group)
+    return padded[None] if mesh.data.size == 1 else _all_gather(padded, mesh.data.size, mesh.data.group)
+
+
+def _all_gather(tensor: torch.Tensor, ranks: int, group: dist.ProcessGroup) -> torch.Tensor:
+    by_rank = tensor.new_empty(ranks, *tensor.shape)
     if by_rank.numel():
-        group = mesh.control.group if tensor.is_cpu else mesh.data.group
-        dist.all_gather(list(raw_bytes(by_rank).chunk(mesh.data.size)), raw_bytes(padded), group)
-    return torch.cat([sent[: note.rows] for sent, note in zip(by_rank, notes, strict=True)])
+        dist.all_gather(list(raw_bytes(by_rank).chunk(ranks)), raw_bytes(tensor), group)
+    return by_rank

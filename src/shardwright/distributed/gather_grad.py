@@ -1,7 +1,8 @@
 """The backward half of `gather(grad=True)`.
 
 Every rank's loss may depend on every rank's rows, so a row's gradient is the sum of what the ranks computed for it.
-The engine then divides by the number of ranks, which gives the gradient of the ranks' mean loss.
+The engine then divides by the number of ranks, which gives the gradient of the ranks' mean loss. Ranks that
+share a batch have one loss, so the sum is over the data ranks, and each of them gets it whole.
 
 That sum is a collective, and autograd would skip it on a rank whose loss does not use the gathered value. So a gather
 is *pending* until a backward pass has gone through it. While any is, `backward()` first asks which of them the other
@@ -106,8 +107,12 @@ class _SumOverRanks(torch.autograd.Function):
         ctx.mesh = mesh
         wide = torch.promote_types(tensor.dtype, torch.float32)
         total = tensor.to(wide, memory_format=torch.contiguous_format, copy=True)
-        if total.numel():
-            dist.all_reduce(total, group=mesh.control.group if total.is_cpu else mesh.data.group)
+        if total.numel() and total.is_cpu:
+            if mesh.batch.rank:  # the control channel has no subgroups, and a batch group's loss counts once
+                total.zero_()
+            dist.all_reduce(total, group=mesh.control.group)
+        elif total.numel():
+            dist.all_reduce(total, group=mesh.data.group)
         return total.to(tensor.dtype)
 
     @staticmethod
