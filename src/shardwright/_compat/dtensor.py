@@ -6,7 +6,8 @@
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
 from shardwright._compat.probes import require, require_attributes
@@ -18,6 +19,12 @@ def dtensor_like(like: torch.Tensor, shard: torch.Tensor) -> DTensor:
     if shard.dtype != spec.tensor_meta.dtype:
         spec = spec.shallow_copy_with_tensor_meta(spec.tensor_meta._replace(dtype=shard.dtype))
     return DTensor(shard, spec, requires_grad=False)
+
+
+def on_mesh(tensor: DTensor, mesh: DeviceMesh) -> DTensor:
+    """Returns the same DTensor on a mesh that has its own mesh's dimensions first. It is replicated over the rest."""
+    placements = (*tensor.placements, *(Replicate() for _ in range(mesh.ndim - tensor.device_mesh.ndim)))
+    return DTensor(shard_of(tensor), DTensorSpec(mesh, placements, tensor._spec.tensor_meta), requires_grad=False)
 
 
 def shard_of(tensor: torch.Tensor) -> torch.Tensor:

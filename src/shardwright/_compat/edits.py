@@ -4,6 +4,7 @@ A tensor's version counts in-place operators, but not those on its `.data`. So a
 `.data` shares its version. A copy-on-write mark would not do: some kernels take it off when they only read.
 """
 
+import functools
 import sys
 from typing import Any
 
@@ -74,6 +75,12 @@ class _WatchedParameter(nn.Parameter):
 _WATCHED: dict[type, type] = {torch.Tensor: _WatchedTensor, nn.Parameter: _WatchedParameter}
 
 
+@functools.cache
+def _watched_class(kind: type) -> type:
+    members = {"__slots__": (), "data": property(_get_data, _set_data), "set_": _set}
+    return type(kind)(kind.__name__, (kind,), members)
+
+
 class EditWatch:
     """Watches one tensor, which must not be an inference tensor, until `end`."""
 
@@ -105,12 +112,16 @@ class StorageWatch:
     Its `.data` counts a version of its own, so that an edit through it spares a graph, as in plain PyTorch.
     """
 
-    def __init__(self, param: nn.Parameter) -> None:
+    def __init__(self, param: nn.Parameter, subclass: bool = False) -> None:
+        """With `subclass`, the `.data` of a parameter of any class is watched."""
         self.tensor, self.alias = param, real_data(param)
         self.version = param._version + self.alias._version
         if type(param) is nn.Parameter:
             vars(param)[_ALIAS] = self.alias
             param.__class__ = _WatchedParameter
+        elif subclass:
+            vars(param)[_ALIAS] = self.alias
+            param.__class__ = _watched_class(type(param))
 
     def take_edit(self) -> bool:
         """Returns whether the parameter was edited since the last time that this was asked."""

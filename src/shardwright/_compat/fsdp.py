@@ -1,8 +1,9 @@
 """FSDP2's internal state, behind three small classes.
 
 The terms are FSDP's. A *parameter group* is the parameters of one `fully_shard` call, which are gathered and reduced
-together. The *sharded parameter* is the DTensor that an optimizer steps. The *unsharded parameter* is the plain tensor
-that stands in the module while the group is gathered; FSDP makes it at the first all-gather, and keeps the object.
+together. The *sharded parameter* is the DTensor that an optimizer steps. The *unsharded parameter* is the tensor that
+stands in the module while the group is gathered; FSDP makes it at the first all-gather, and keeps the object. It is a
+plain one, or a DTensor in a layer that tensor parallelism has split.
 
 The public calls fall short: `set_reduce_scatter_unused_params` and `reset_iter_state` are newer than torch 2.11,
 `MixedPrecisionPolicy` has one dtype for a whole group, and `reshard()` does nothing to the root during its forward.
@@ -215,6 +216,6 @@ def check() -> None:
     _require_use(vars(FSDPParam)["all_gather_inputs"].fget, "param_dtype")
     _require_use(FSDPParam.to_unsharded, "_unsharded_param", "_setattr_on_modules")
     _require_use(FSDPParam.to_sharded, "sharded_param", "_setattr_on_modules", "free_unsharded_param")
-    _require_use(FSDPParam.reset_sharded_param, "getattr")
+    _require_use(FSDPParam.reset_sharded_param, "getattr", "_sharding_spec")
     base = torch.empty(2, device="meta")
     require(is_view(base[:1]) and not is_view(base), "a tensor tells whether it is a view")

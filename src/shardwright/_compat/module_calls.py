@@ -23,6 +23,14 @@ def in_module_call() -> bool:
     return frame is not None
 
 
+def innermost_call() -> nn.Module | None:
+    """Returns the module whose call this thread entered last, of those that it has not left."""
+    frame: FrameType | None = sys._getframe()
+    while frame and frame.f_code is not _CALL_CODE:
+        frame = frame.f_back
+    return frame.f_locals["self"] if frame else None
+
+
 def run_forward_pre_hooks(module: nn.Module, args: Any, kwargs: Any) -> None:
     """Runs the module's own hooks as before its forward, but drops the inputs that they return."""
     for key, hook in list(module._forward_pre_hooks.items()):
@@ -58,6 +66,8 @@ def check() -> None:
     module = nn.Identity()
     vars(module)["forward"] = in_module_call
     require(module(), "a module's call can be found on the stack")
+    vars(module)["forward"] = innermost_call
+    require(module() is module, "the module of a call can be found on the stack")
     vars(module)[CALL] = lambda: "called"
     require(module() == "called", f"calling a module goes through its {CALL}")
     vars(module)[APPLY] = lambda change, **_: change(torch.empty(0, device="meta")).dtype

@@ -67,6 +67,10 @@ class Checkpoint(ABC):
     def _locate(self, name: str, chunk: Chunk) -> tuple[int, int, int]:
         """Returns the chunk's offset in its file, its CRC-32, and the value that this starts from."""
 
+    def _as_stored(self, name: str, box: Box) -> list[tuple[Box, Box]]:
+        """Returns the pieces of a box of the full tensor, each with the box where it is stored."""
+        return [(box, box)]
+
     def shape(self, name: str) -> tuple[int, ...]:
         return tuple(self.tensors[name]["shape"])
 
@@ -92,7 +96,7 @@ class Checkpoint(ABC):
     def verify(self, name: str, spec: ShardSpec) -> None:
         """Checks the chunks that hold this rank's local shard."""
         itemsize, covered = self.dtype(name).itemsize, 0
-        for box in _boxes_of(spec):
+        for _, box in (piece for whole in _boxes_of(spec) for piece in self._as_stored(name, whole)):
             for chunk, _, _, common in self._overlaps(name, box):
                 covered += common.numel
                 if (name, chunk) not in self._offsets:
@@ -105,16 +109,17 @@ class Checkpoint(ABC):
 
     def read_into(self, shard: torch.Tensor, name: str, spec: ShardSpec) -> None:
         """Fills this rank's local shard from chunks that have been verified."""
-        boxes, dtype = _boxes_of(spec), self.dtype(name)
-        if not boxes:
-            return
-        pieces = shard.view(-1).split([box.numel for box in boxes]) if len(boxes) > 1 else (shard,)
-        for box, piece in zip(boxes, pieces, strict=True):
-            for chunk, stored, start, common in self._overlaps(name, box):
-                target = piece.view(box.sizes)[slices_within(box, common)]
-                offset = self._offsets[name, chunk] + start * dtype.itemsize
-                with self._file(chunk.rank).open("rb") as file:
-                    _read_box(target, file, offset, dtype, stored.sizes, slices_within(stored, common))
+        for box, view in zip(_boxes_of(spec), spec.views(shard), strict=True):
+            for piece, stored in self._as_stored(name, box):
+                self._read_piece(view.view(box.sizes)[slices_within(box, piece)], name, stored)
+
+    def _read_piece(self, piece: torch.Tensor, name: str, box: Box) -> None:
+        dtype = self.dtype(name)
+        for chunk, stored, start, common in self._overlaps(name, box):
+            target = piece[slices_within(box, common)]
+            offset = self._offsets[name, chunk] + start * dtype.itemsize
+            with self._file(chunk.rank).open("rb") as file:
+                _read_box(target, file, offset, dtype, stored.sizes, slices_within(stored, common))
 
     def _overlaps(self, name: str, wanted: Box) -> Iterator[_Overlap]:
         shape, flat = full_box(self.shape(name)).sizes, self._is_flat(name)
@@ -182,6 +187,9 @@ class _Format2(Checkpoint):
 
     def _chunks_in(self, name: str, region: Box) -> list[Chunk]:
         return self._tiling(name).chunks_in(region)
+
+    def _as_stored(self, name: str, box: Box) -> list[tuple[Box, Box]]:
+        return self._tiling(name).as_stored(box)
 
     def _locate(self, name: str, chunk: Chunk) -> tuple[int, int, int]:
         file, record = self._file(chunk.rank), self.content["files"][chunk.rank]

@@ -3,8 +3,10 @@
 - A *chunk* is the box of a tensor that one rank's file holds.
 - An *axis* is a row of ranks at equal distances, such as those that shard one copy of a model.
 - A *cut* slices a box along one dimension, and deals the slices out along an axis.
-- A tensor's *tiling* is its cuts, each applied to the slices of the one before. The first follows the shard spec,
-  and the second divides the writing of a shard among its replicas.
+- A tensor's *tiling* is its cuts, each applied to the slices of the one before. The last divides the writing of a
+  shard among its replicas, and the others follow the shard spec.
+- Tensor parallelism gives a rank a part of each section of a fused projection. So that this is one box, such a tensor
+  is stored *regrouped*: the first rank's parts of all sections, then the second's, and so on.
 
 A tiling has the same size on any number of ranks, and the chunks of a region follow from it by arithmetic.
 """
@@ -19,7 +21,7 @@ import torch
 
 from shardwright.checkpoint.codec import dtype_named
 from shardwright.distributed.mesh import MeshDim
-from shardwright.distributed.sharding import Box, DimShard, FlatShard, Owned, Replicated, ShardSpec
+from shardwright.distributed.sharding import Box, DimShard, FlatShard, Owned, Replicated, ShardSpec, Split, SplitShard, with_entry
 from shardwright.log import dtype_text
 
 _PIECE = 1 << 22  # bytes; replicas divide a shard no finer, so that more replicas do not make more chunks
@@ -75,6 +77,7 @@ class Tiling:
     shape: tuple[int, ...]
     flat: bool = False  # the cuts and the chunks are those of the flattened tensor
     cuts: tuple[Cut, ...]
+    sections: tuple[int, ...] = ()  # of a tensor that is regrouped, for the dimension and the ranks of its first cut
 
     @property
     def bounds(self) -> Box:
@@ -98,8 +101,27 @@ class Tiling:
         return chunks
 
     def shard_of(self, rank: int) -> Box:
-        """Returns the box that the rank holds, by the first cut."""
-        return self.cuts[0].slice_of(self.bounds, self.cuts[0].number_at(rank))
+        """Returns the box that the rank holds."""
+        box = self.bounds
+        for cut in self.cuts[:-1] or self.cuts:
+            box = cut.slice_of(box, cut.number_at(rank))
+        return box
+
+    def as_stored(self, box: Box) -> list[tuple[Box, Box]]:
+        """Returns the pieces of a box of the full tensor, each with the box where it is stored."""
+        if not self.sections:
+            return [(box, box)]
+        dim, ranks, pieces, stored = self.cuts[0].dim, self.cuts[0].axis.size, [], 0
+        split = Split(dim, self.sections)
+        for rank in range(ranks):
+            for start, length in split.runs(ranks, rank, 0, self.shape[dim] // ranks):
+                first, stop = max(start, box.offsets[dim]), min(start + length, box.offsets[dim] + box.sizes[dim])
+                if first < stop:
+                    sizes = with_entry(box.sizes, dim, stop - first)
+                    here, there = (with_entry(box.offsets, dim, at) for at in (first, stored + first - start))
+                    pieces.append((Box(here, sizes), Box(there, sizes)))
+                stored += length
+        return pieces
 
     def chunk_of(self, rank: int) -> Box | None:
         """Returns the box that the rank writes, if it writes any."""
@@ -126,8 +148,15 @@ def tiling_of(spec: ShardSpec, dtype: torch.dtype, replicas_agree: bool) -> Tili
     """Returns the tiling in which the first replica writes each shard. `balance` then shares that out."""
     shape, shards = tuple(spec.shape), _axis_of(spec.shards)
     rows = max(full_box(shape).sizes[0], 1)
-    if isinstance(spec, DimShard):
-        cut = Cut(axis=shards, dim=spec.dim, length=max(math.ceil(shape[spec.dim] / shards.size), 1))
+    by_part: tuple[Cut, ...] = ()
+    sections: tuple[int, ...] = ()
+    if isinstance(spec, SplitShard):
+        dim = spec.split.dim
+        by_part = (Cut(axis=Axis(size=spec.parts, stride=1), dim=dim, length=spec.part.shape[dim]),)
+        cut = _cut_of(spec.part)
+        sections = spec.split.sections if len(spec.split.sections) > 1 else ()
+    elif isinstance(spec, DimShard):
+        cut = _cut_of(spec)
     elif isinstance(spec, FlatShard):
         length = max(spec.partition, 1)
         cut = Cut(axis=shards, dim=0, length=length, skip=spec.offset % length, first=spec.offset // length)
@@ -139,7 +168,12 @@ def tiling_of(spec: ShardSpec, dtype: torch.dtype, replicas_agree: bool) -> Tili
     flat = isinstance(spec, FlatShard)
     replicas = _axis_of(spec.replicas) if replicas_agree else _ONE_RANK
     undivided = Cut(axis=replicas, dim=0, length=max(math.prod(shape), 1) if flat else rows)
-    return Tiling(dtype=dtype, shape=shape, flat=flat, cuts=(cut, undivided))
+    return Tiling(dtype=dtype, shape=shape, flat=flat, cuts=(*by_part, cut, undivided), sections=sections)
+
+
+def _cut_of(spec: DimShard) -> Cut:
+    length = max(math.ceil(spec.shape[spec.dim] / spec.shards.size), 1)
+    return Cut(axis=_axis_of(spec.shards), dim=spec.dim, length=length)
 
 
 def in_one_file(dtype: torch.dtype, shape: Sequence[int], rank: int, ranks: int) -> Tiling:
@@ -149,20 +183,25 @@ def in_one_file(dtype: torch.dtype, shape: Sequence[int], rank: int, ranks: int)
 
 
 def _axis_of(ranks: MeshDim) -> Axis:
+    """Replicas that lie along two dimensions of the mesh are no row, and there the first row of them writes."""
     if ranks.size == 1:
         return _ONE_RANK
-    return Axis(size=ranks.size, stride=ranks.job_ranks[1] - ranks.job_ranks[0])
+    members = ranks.job_ranks
+    stride = members[1] - members[0]
+    size = next((n for n in range(2, ranks.size) if members[n] - members[n - 1] != stride), ranks.size)
+    return Axis(size=size, stride=stride)
 
 
 def balance(tilings: dict[str, Tiling]) -> dict[str, Tiling]:
     """Shares out the writing: large shards are cut into pieces, and replicas take the pieces in turn, largest first."""
     pieces: list[tuple[int, str, int, Cut]] = []
     for name, tiling in tilings.items():
-        if len(tiling.cuts) == 1 or tiling.cuts[1].axis.size == 1 or 0 in tiling.shape:
+        if len(tiling.cuts) == 1 or tiling.cuts[-1].axis.size == 1 or 0 in tiling.shape:
             continue
-        by_spec, by_replica = tiling.cuts
+        *by_spec, by_replica = tiling.cuts
         sizes = list(tiling.bounds.sizes)
-        sizes[by_spec.dim] = min(sizes[by_spec.dim], by_spec.length)
+        for cut in by_spec:
+            sizes[cut.dim] = min(sizes[cut.dim], cut.length)
         nbytes = math.prod(sizes) * tiling.dtype.itemsize
         wanted = min(by_replica.axis.size, max(nbytes // _PIECE, 1))
         dim = next((dim for dim, size in enumerate(sizes) if size >= wanted), sizes.index(max(sizes)))
@@ -173,7 +212,7 @@ def balance(tilings: dict[str, Tiling]) -> dict[str, Tiling]:
     dealt: Counter[Axis] = Counter()
     for _, name, count, cut in sorted(pieces, key=lambda piece: -piece[0]):
         turn = replace(cut, first=dealt[cut.axis] % cut.axis.size)
-        balanced[name] = replace(tilings[name], cuts=(tilings[name].cuts[0], turn))
+        balanced[name] = replace(tilings[name], cuts=(*tilings[name].cuts[:-1], turn))
         dealt[cut.axis] += count
     return balanced
 
@@ -184,6 +223,7 @@ def to_json(tilings: dict[str, Tiling]) -> dict[str, Any]:
     tensors = {}
     for name, tiling in tilings.items():
         cuts = [[axes.setdefault(cut.axis, len(axes)), cut.dim, cut.length, cut.skip, cut.first] for cut in tiling.cuts]
+        cuts[0] += tiling.sections  # here, where a reader that knows no sections fails on them
         tensors[name] = {"dtype": dtype_text(tiling.dtype), "shape": tiling.shape, "flat": tiling.flat, "cuts": cuts}
     return {"axes": list(axes), "tensors": tensors}
 
@@ -191,6 +231,7 @@ def to_json(tilings: dict[str, Tiling]) -> dict[str, Any]:
 def from_json(entry: dict[str, Any], axes: list[list[int]]) -> Tiling:
     cuts = tuple(
         Cut(axis=Axis(*axes[axis]), dim=dim, length=length, skip=skip, first=first)
-        for axis, dim, length, skip, first in entry["cuts"]
+        for axis, dim, length, skip, first, *_ in entry["cuts"]
     )
-    return Tiling(dtype=dtype_named(entry["dtype"]), shape=tuple(entry["shape"]), flat=entry["flat"], cuts=cuts)
+    dtype, sections = dtype_named(entry["dtype"]), tuple(entry["cuts"][0][5:])
+    return Tiling(dtype=dtype, shape=tuple(entry["shape"]), flat=entry["flat"], cuts=cuts, sections=sections)

@@ -10,6 +10,8 @@
 | `loss` | average their gradients: `data` × `context` |
 | `shard` | are those of `loss` that split one copy of a parameter, or of its optimizer state |
 | `replicate` | hold the same shard of a parameter that `tensor` does not split |
+| `model` | hold one copy of the model between them: `shard` × `tensor` neighbours |
+| `copies` | hold the same shard of a parameter that `tensor` splits: one from every `model` |
 
 A rank's number is `(data * context size + context) * tensor size + tensor`.
 """
@@ -64,8 +66,11 @@ class Mesh:
         self.shard = self._strided(shard_size, tensor, "shard")
         if tensor == 1:
             self.replicate = self._strided(world.size // shard_size, shard_size, "replicate")
+            self.model, self.copies = self.shard, self.replicate
         else:
             self.replicate = self._with_equal(lambda rank: rank // tensor % shard_size)
+            self.model = self._strided(shard_size * tensor, 1) if shard_size > 1 else self.tensor
+            self.copies = self._strided(self._shape[0], shard_size * tensor, "replicate")
 
     def __deepcopy__(self, memo: object) -> "Mesh":
         return self  # a copy of a loader belongs to the same job
@@ -77,6 +82,11 @@ class Mesh:
         if self.tensor.size == 1:
             return full
         return full["shard"] if full.ndim == 2 else full["replicate", "shard"]
+
+    @property
+    def full_mesh(self) -> DeviceMesh:
+        """`device_mesh`, with `tensor` as a last dimension if there is one. The script's DTensors all lie on it."""
+        return _device_mesh(self.world, self._shape)
 
     @property
     def tensor_mesh(self) -> DeviceMesh:

@@ -2,14 +2,16 @@
 
 - The *full tensor* is the one that plain PyTorch would have.
 - A *box* is a block of it, given by an offset and a size in each dimension.
-- A rank's *local shard* is the elements of its boxes, one box after the other, each in row-major order.
+- A rank's *local shard* is the elements of its boxes, one box after the other, each in row-major order. Only a
+  `SplitShard` lays its boxes side by side.
 
 Loading, checkpoints, clipping, the EMA and the memory plan know an engine by its specs alone.
 """
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import ClassVar, NamedTuple
 
 import torch
@@ -28,12 +30,31 @@ class Box(NamedTuple):
     def numel(self) -> int:
         return math.prod(self.sizes)
 
+    @property
+    def slices(self) -> tuple[slice, ...]:
+        """Takes the box out of the full tensor."""
+        return tuple(slice(offset, offset + size) for offset, size in zip(self.offsets, self.sizes, strict=True))
+
 
 class Split(NamedTuple):
     """How tensor parallelism cuts a tensor. Each rank takes an equal part of every section, and joins its parts."""
 
     dim: int
     sections: tuple[int, ...]  # their lengths along `dim`: one, or several for a fused projection
+
+    def part_shape(self, shape: Sequence[int], ranks: int) -> torch.Size:
+        return torch.Size(size // ranks if dim == self.dim else size for dim, size in enumerate(shape))
+
+    def runs(self, ranks: int, rank: int, start: int, stop: int) -> list[tuple[int, int]]:
+        """Returns where a range of the rank's part lies along `dim` of the full tensor, as starts and lengths."""
+        runs, in_full, in_part = [], 0, 0
+        for section in self.sections:
+            length = section // ranks
+            first, last = max(start - in_part, 0), min(stop - in_part, length)
+            if first < last:
+                runs.append((in_full + rank * length + first, last - first))
+            in_full, in_part = in_full + section, in_part + length
+        return runs
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +84,18 @@ class ShardSpec(ABC):
 
     @abstractmethod
     def select(self, full: torch.Tensor, index: int | None = None) -> torch.Tensor:
-        """Returns the rank's local shard of a full tensor. It is a view if `full` is contiguous."""
+        """Returns the rank's local shard of a full tensor. It is a view if `full` is contiguous and it is one piece."""
+
+    def put(self, full: torch.Tensor, shard: torch.Tensor, index: int | None = None) -> None:
+        """Writes the rank's local shard, in any shape, to its place in a contiguous full tensor."""
+        place = self.select(full, index)
+        place.copy_(shard.reshape(place.shape))
+
+    def views(self, shard: torch.Tensor) -> list[torch.Tensor]:
+        """Returns a view of this rank's local shard for each of its boxes, in the box's shape."""
+        boxes = self.boxes()
+        pieces = shard.view(-1).split([box.numel for box in boxes]) if len(boxes) > 1 else [shard]
+        return [piece.view(box.sizes) for box, piece in zip(boxes, pieces, strict=False)]
 
     def numel(self, index: int | None = None) -> int:
         return sum(box.numel for box in self.boxes(index))
@@ -142,6 +174,67 @@ class DimShard(ShardSpec):
 
     def numel(self, index: int | None = None) -> int:
         return self.shape.numel() // max(self.shape[self.dim], 1) * self._extent(index)[1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitShard(ShardSpec):
+    """Tensor parallelism gives each of its ranks a *part* of the tensor, and FSDP shards that.
+
+    The rank at `index` holds shard `index // parts` of part `index % parts`. That is a box for each section that it
+    meets, joined along the split's dimension.
+    """
+
+    split: Split
+    parts: int
+    part: DimShard  # how each part is sharded
+
+    @classmethod
+    def of(cls, shape: torch.Size, split: Split, part: ShardSpec, mesh: Mesh) -> "SplitShard":
+        assert isinstance(part, DimShard)
+        parts = mesh.tensor.size
+        return cls(shape=shape, shards=mesh.model, replicas=mesh.copies, split=split, parts=parts, part=part)
+
+    def by_part(self, mesh: Mesh) -> "SplitShard":
+        """Returns the spec of the tensor while FSDP has gathered it, so that each rank holds its whole part."""
+        part = DimShard(shape=self.part.shape, shards=mesh.alone, replicas=mesh.loss, dim=0)
+        return replace(self, shards=mesh.tensor, replicas=mesh.loss, part=part)
+
+    def boxes(self, index: int | None = None) -> list[Box]:
+        shard, part = divmod(self._index(index), self.parts)
+        dim, boxes = self.split.dim, []
+        for offsets, sizes in self.part.boxes(shard):
+            for start, length in self.split.runs(self.parts, part, offsets[dim], offsets[dim] + sizes[dim]):
+                boxes.append(Box(with_entry(offsets, dim, start), with_entry(sizes, dim, length)))
+        return boxes
+
+    def select(self, full: torch.Tensor, index: int | None = None) -> torch.Tensor:
+        pieces = [full[box.slices] for box in self.boxes(index)]
+        if not pieces:
+            return full[Box((0,) * full.ndim, self.part.shape).slices].narrow(self.part.dim, 0, 0)
+        return pieces[0] if len(pieces) == 1 else torch.cat(pieces, self.split.dim)
+
+    def put(self, full: torch.Tensor, shard: torch.Tensor, index: int | None = None) -> None:
+        for box, view in zip(self.boxes(index), self.views(shard.contiguous(), index), strict=True):
+            full[box.slices].copy_(view)
+
+    def views(self, shard: torch.Tensor, index: int | None = None) -> list[torch.Tensor]:
+        boxes, dim = self.boxes(index), self.split.dim
+        lengths = [box.sizes[dim] for box in boxes]
+        return list(shard.view(with_entry(boxes[0].sizes, dim, sum(lengths))).split(lengths, dim)) if boxes else []
+
+    def numel(self, index: int | None = None) -> int:
+        return self.part.numel(self._index(index) // self.parts)
+
+
+def with_entry(values: Sequence[int], dim: int, value: int) -> tuple[int, ...]:
+    return (*values[:dim], value, *values[dim + 1 :])
+
+
+def fsdp_shard(spec: ShardSpec) -> DimShard | None:
+    """Returns how FSDP cuts what it is given of the tensor, or None if it is given nothing."""
+    if isinstance(spec, SplitShard):
+        return spec.part
+    return spec if isinstance(spec, DimShard) else None
 
 
 @dataclass(frozen=True, kw_only=True)

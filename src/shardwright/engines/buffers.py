@@ -34,7 +34,7 @@ class _Constant:
 
 
 class Buffers:
-    """Keeps one model's buffers alike on the ranks that share a loss."""
+    """Keeps one model's buffers alike on the ranks of a job."""
 
     def __init__(self, contents: Contents, mesh: Mesh) -> None:
         self.contents, self.mesh = contents, mesh
@@ -43,7 +43,7 @@ class Buffers:
         self.noticed: set[Key] = set()  # changed on this rank, and not agreed on yet
         self.steps = 0
         self.number = mesh.control.barriers  # tells the models of a job apart, alike on all ranks
-        if mesh.loss.size > 1:
+        if mesh.job.size > 1:
             for key, value in self.current().items():
                 self.watch(key, value, fingerprint(value))
 
@@ -60,7 +60,7 @@ class Buffers:
 
     def follow_main(self, audited: bool) -> None:
         """Gives every rank rank 0's changing buffers. All call it after each real step, with the same `audited`."""
-        if self.mesh.loss.size == 1:
+        if self.mesh.job.size == 1:
             return
         self.steps += 1
         thorough, current = audited or self.steps == 1, self.current()
@@ -114,7 +114,7 @@ class Buffers:
         message = torch.cat([raw_bytes(value).to(self.mesh.device) for value in values])
         if not len(message):
             return
-        dist.broadcast(message, 0, self.mesh.loss.group)
+        dist.broadcast(message, 0, self.mesh.job.group)
         for value, part in zip(values, message.split([value.nbytes for value in values]), strict=True):
             with torch.inference_mode(value.is_inference()):
                 value.data.copy_(part.view(value.dtype).view(value.shape))

@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch import nn
 
 from shardwright.distributed.mesh import Mesh
+from shardwright.distributed.sharding import SplitShard
 from shardwright.engines.base import ParamInfo, param_info_of
 from shardwright.engines.contents import survey_prepared
 from shardwright.nested import is_dtensor, local_tensor, raw_bytes
@@ -15,13 +16,16 @@ from shardwright.planning.tensor_info import TensorInfo
 
 
 def average(tensors: list[torch.Tensor], mesh: Mesh) -> None:
-    """Replaces each with its mean over the ranks that share a loss, in one collective for each dtype."""
-    if mesh.loss.size == 1:
+    """Replaces each with its mean over the ranks that share a loss, in one collective for each dtype.
+
+    Tensor-parallel ranks have the same values but for rounding. They take part, so that all end with the same bits.
+    """
+    if mesh.job.size == 1:
         return
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
         alike = [tensor for tensor in tensors if tensor.dtype == dtype]
-        flat = torch.cat([tensor.reshape(-1) for tensor in alike]).div_(mesh.loss.size)
-        dist.all_reduce(flat, group=mesh.loss.group)
+        flat = torch.cat([tensor.reshape(-1) for tensor in alike]).div_(mesh.job.size)
+        dist.all_reduce(flat, group=mesh.job.group)
         for tensor, shard in zip(alike, flat.split([tensor.numel() for tensor in alike]), strict=True):
             tensor.copy_(shard.view(tensor.shape))
 
@@ -38,14 +42,14 @@ def gather_to_main(info: ParamInfo) -> torch.Tensor | None:
         return None
     full = torch.empty(info.shape, dtype=shard.dtype, device="cpu")
     for index, job_rank in enumerate(spec.shards.job_ranks):
-        place = spec.select(full, index)
         if index == 0:
-            place.copy_(shard.view(place.shape))
-        elif place.numel():
-            received = place if place.is_contiguous() else place.new_empty(place.shape)
+            spec.put(full, shard, index)
+        elif spec.numel(index):
+            in_place = not isinstance(spec, SplitShard) and spec.select(full, index).is_contiguous()
+            received = spec.select(full, index) if in_place else full.new_empty(spec.numel(index))
             dist.recv(raw_bytes(received), job_rank, mesh.control.group)
-            if received is not place:
-                place.copy_(received)
+            if not in_place:
+                spec.put(full, received, index)
     return full
 
 
@@ -53,8 +57,7 @@ def gather_to_all(info: ParamInfo) -> torch.Tensor:
     """Returns a copy of the full parameter on every rank's device. All ranks call it."""
     shard = info.engine.local_shard(info)
     full = torch.zeros(info.shape, dtype=shard.dtype, device=info.engine.mesh.device)
-    place = info.spec.select(full)
-    place.copy_(shard.view(place.shape))
+    info.spec.put(full, shard)
     if info.spec.shards.size > 1:  # each byte is zero on all ranks but one, whatever the spec, so the sum is exact
         dist.all_reduce(raw_bytes(full), group=info.spec.shards.group)
     return full

@@ -13,6 +13,7 @@ from shardwright._compat.pretrained import is_dispatched
 from shardwright._compat.tensors import swap_contents
 from shardwright.distributed.control import digest
 from shardwright.distributed.mesh import Mesh
+from shardwright.distributed.sharding import SplitShard
 from shardwright.errors import ShardwrightError
 from shardwright.loading import four_bit
 from shardwright.loading.adapters import AdapterStarts
@@ -174,10 +175,17 @@ class _Stager:
         if info.spec.is_sharded:
             if not value.is_contiguous():
                 value, temporary, position = value.contiguous(), True, None
-            shard = info.spec.select(value)
-            if position is not None:
-                position = position.after(int(shard.storage_offset() - value.storage_offset()) * value.itemsize)
-            self._copy_shard(target[: shard.numel()], shard, position)
+            spec = info.spec
+            if isinstance(spec, SplitShard) and len(boxes := spec.boxes()) > 1 and spec.split.dim == 0:
+                pieces = [value[box.slices] for box in boxes]
+            else:
+                pieces = [spec.select(value)]
+            lengths = [piece.numel() for piece in pieces]
+            for to, piece in zip(target[: sum(lengths)].split(lengths), pieces, strict=True):
+                if piece.untyped_storage() is not value.untyped_storage():  # several boxes, joined side by side
+                    position, temporary = None, True
+                offset = int(piece.storage_offset() - value.storage_offset()) * value.itemsize
+                self._copy_shard(to, piece, position and position.after(offset))
         else:
             self.transfer.copy(target, value, position)
         if temporary:  # a waiting shard would keep the whole value in host memory
@@ -217,7 +225,8 @@ class _Stager:
             for index, padded in enumerate(shards):
                 shard = spec.select(full, index)
                 padded[: shard.numel()].view(shard.shape).copy_(shard)
-            parts = [raw_bytes(padded) for _ in range(spec.replicas.size) for padded in shards]
+            alike = mesh.tensor.size if info.split is None else 1  # neighbours that hold the same shard
+            parts = [raw_bytes(shards[rank // alike % len(shards)]) for rank in range(mesh.job.size)]
         dist.scatter(raw_bytes(received), parts, 0, mesh.control.group)
         if received is not target and not mesh.is_main:
             target.copy_(received)

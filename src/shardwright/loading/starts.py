@@ -19,10 +19,10 @@ class Starts:
     def __init__(self, tensors: list[TensorInfo], mesh: Mesh) -> None:
         self.tensors, self.control = tensors, mesh.control
         by_shard = set(filter(_is_compared_by_shard, tensors))
-        self.count, self.index = (mesh.shard.size, mesh.shard.rank) if by_shard else (1, 0)
+        self.count, self.index = (mesh.model.size, mesh.model.rank) if by_shard else (1, 0)
         indices = [self.index]
         if mesh.is_main and by_shard:
-            indices = list(range(0 if mesh.replicate.size > 1 else 1, self.count))
+            indices = list(range(0 if mesh.copies.size > 1 else 1, self.count))
         # For each of those shards, a checksum of every tensor. It is 0 for a meta tensor.
         self.prints: dict[int, list[int]] = {index: [] for index in indices}
         for info in tensors:
@@ -35,7 +35,9 @@ class Starts:
         if not by_shard:
             return [fingerprint_with_scales(info.tensor)] * len(indices)
         full = info.tensor.detach().contiguous()
-        return [fingerprint(info.spec.select(full, index)) for index in indices]
+        alike = self.count // info.spec.shards.size  # neighbours hold the same of what tensor parallelism leaves whole
+        prints = {index: fingerprint(info.spec.select(full, index)) for index in {index // alike for index in indices}}
+        return [prints[index // alike] for index in indices]
 
     def compare(self) -> tuple[list[TensorInfo], list[TensorInfo]]:
         """Returns the tensors of which rank 0 has no value, and those that it must send. All ranks call it."""

@@ -51,7 +51,8 @@ def gathered_bytes(plan: Plan) -> int:
         for info in model.tensors:
             if info.spec.is_sharded:
                 narrowed = model.compute.autocast and info.dtype == torch.float32  # at best
-                sizes[info.block] += info.packing.nbytes if info.packing else info.nbytes // (2 if narrowed else 1)
+                nbytes = info.packing.nbytes if info.packing else info.nbytes // (2 if narrowed else 1)
+                sizes[info.block] += nbytes // plan.mesh.tensor.size if info.split else nbytes
         root = sizes.pop("", 0)
         largest = max(largest, copies * root, root + copies * max(sizes.values(), default=0))
     return largest

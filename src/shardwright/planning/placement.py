@@ -10,7 +10,9 @@ from shardwright._compat.pretrained import (
 )
 from shardwright.distributed.device import CPU
 from shardwright.distributed.sharding import Replicated, ShardSpec
-from shardwright.paths import ancestors
+from shardwright.errors import ShardwrightError
+from shardwright.log import dtype_text
+from shardwright.paths import ancestors, display_path
 from shardwright.planning.capabilities import Capabilities
 from shardwright.planning.plan import ModelPlan, Plan
 from shardwright.planning.shards import TensorClass, can_replace_with_shard, class_of
@@ -26,12 +28,23 @@ def plan_placement(model: ModelPlan, plan: Plan, specs: Mapping[TensorClass, Sha
     for info in model.tensors:
         info.block, info.device, info.packing = sharded.get(info, ""), plan.device, None
         if info not in sharded:
+            if info.split:
+                raise _cannot_split(info)
             info.spec = Replicated.even(info.shape, plan.mesh)
             continue
         info.packing = info.four_bit
         info.spec = specs.get(class_of(info)) or plan.capabilities.param_sharding.even(info.shape, plan.mesh)
         if plan.options.offload == "all":
             info.device = CPU
+
+
+def _cannot_split(info: TensorInfo) -> ShardwrightError:
+    if info.aliased:
+        why, fix = "a list or another object also points at it", "Have the model read it from its layer alone."
+    else:
+        why = f"it trains in {dtype_text(info.dtype)}, and most of its block in another dtype"
+        fix = "Give the trained weights of a block one real dtype, with precision= or dtypes=."
+    return ShardwrightError(f"tensor_parallel cannot split {display_path(info.path)}: {why}.", fix)
 
 
 def groups_of(model: ModelPlan, capabilities: Capabilities) -> dict[TensorInfo, str]:

@@ -1,13 +1,13 @@
 """Chooses shard specs, for the memory plan and for the placement alike."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
 
 from shardwright.distributed.mesh import Mesh
-from shardwright.distributed.sharding import EVEN_ENOUGH, ShardSpec
+from shardwright.distributed.sharding import EVEN_ENOUGH, ShardSpec, Split, SplitShard
 from shardwright.paths import display_path
 from shardwright.planning.capabilities import Capabilities
 from shardwright.planning.tensor_info import TensorInfo
@@ -23,6 +23,7 @@ class TensorClass:
     state: float  # bytes of optimizer state for each byte of the tensor
     shardable: bool
     any_dim: bool  # its optimizer is right on any shard, or gets whole tensors; the others' are right on rows alone
+    split: Split | None = None
 
 
 def can_replace_with_shard(info: TensorInfo) -> bool:
@@ -53,6 +54,7 @@ def class_of(info: TensorInfo) -> TensorClass:
         state=requirements.state if requirements else 0,
         shardable=can_replace_with_shard(info),
         any_dim=requirements is None or requirements.elementwise or requirements.takes_owners,
+        split=info.split,
     )
 
 
@@ -67,9 +69,16 @@ def choose_specs(classes: Counter[TensorClass], capabilities: Capabilities, mesh
     some rank more than its even share of the whole model.
     """
     sharding = capabilities.param_sharding
-    specs = {each: sharding.leading(each.shape, mesh) for each in classes if each.shardable}
+
+    def spec_of(each: TensorClass, cut: Callable[[torch.Size, Mesh], ShardSpec]) -> ShardSpec:
+        if each.split is None or mesh.tensor.size == 1 or not capabilities.uses_dtensors:
+            return cut(each.shape, mesh)
+        part = cut(each.split.part_shape(each.shape, mesh.tensor.size), mesh)
+        return SplitShard.of(each.shape, each.split, part, mesh)
+
+    specs = {each: spec_of(each, sharding.leading) for each in classes if each.shardable}
     largest = sum(spec.padded_numel * each.itemsize * classes[each] for each, spec in specs.items())
-    full = sum(each.shape.numel() * each.itemsize * classes[each] for each in specs)
-    if largest * mesh.shard.size > EVEN_ENOUGH * full:
-        specs |= {each: sharding.even(each.shape, mesh) for each in specs if each.any_dim}
+    even = sum(each.shape.numel() * each.itemsize * classes[each] / spec.shards.size for each, spec in specs.items())
+    if largest > EVEN_ENOUGH * even:
+        specs |= {each: spec_of(each, sharding.even) for each in specs if each.any_dim}
     return specs

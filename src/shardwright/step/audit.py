@@ -9,6 +9,7 @@ import weakref
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -17,6 +18,7 @@ from torch.optim import Optimizer
 from shardwright.distributed.control import ControlChannel, digest
 from shardwright.distributed.fingerprint import fingerprint
 from shardwright.distributed.rendezvous import Rendezvous
+from shardwright.distributed.sharding import ShardSpec
 from shardwright.engines.base import Engine, param_info_of
 from shardwright.engines.contents import survey_prepared
 from shardwright.errors import ShardwrightError
@@ -71,13 +73,17 @@ def audit(engines: Sequence[Engine], place: str, outside: Sequence[torch.Tensor]
     for engine in engines:
         replicas = _replicas(engine)
         mesh = engine.mesh
-        _compare_weights([replica for replica in replicas if not replica.is_shard], 1, control, where)
+        kinds = [_EVERYWHERE]
         if mesh.shard.size > 1 and mesh.replicate.size > 1:
-            _compare_weights([replica for replica in replicas if replica.is_shard], mesh.shard.size, control, where)
+            kinds.append(_Holders(shards=mesh.shard.size, stride=mesh.tensor.size))
+        if mesh.tensor.size > 1 and mesh.copies.size > 1:
+            kinds.append(_Holders(shards=mesh.model.size, stride=1))
+        for holders in kinds:
+            _compare_weights([replica for replica in replicas if replica.holders == holders], holders, control, where)
     if outside:
         names = (f"tensor {number} outside the model, of shape {tuple(t.shape)}," for number, t in enumerate(outside))
         replicas = [_Replica(name, tensor.detach()) for name, tensor in zip(names, outside, strict=True)]
-        _compare_weights(replicas, 1, control, where, _UNPREPARED)
+        _compare_weights(replicas, _EVERYWHERE, control, where, _UNPREPARED)
 
 
 def all_are_here(engine: Engine, place: str) -> bool:
@@ -143,11 +149,30 @@ def _steps_text(counts: _Counts) -> str:
     return f"{counts.steps} steps" + (f" and {counts.micro_step} deferred ones" if counts.micro_step else "")
 
 
+class _Holders(NamedTuple):
+    """The ranks that split one copy of a tensor."""
+
+    shards: int
+    stride: int
+
+    def first_like(self, rank: int) -> int:
+        """Returns the first rank that holds the same elements as this one."""
+        return rank // self.stride % self.shards * self.stride
+
+
+_EVERYWHERE = _Holders(shards=1, stride=1)
+
+
+def _holders_of(spec: ShardSpec) -> _Holders:
+    ranks = spec.shards.job_ranks
+    return _Holders(shards=len(ranks), stride=ranks[1] - ranks[0]) if len(ranks) > 1 else _EVERYWHERE
+
+
 @dataclass(frozen=True)
 class _Replica:
     path: str
     value: torch.Tensor
-    is_shard: bool = False  # only the ranks of the `replicate` dimension hold the same elements
+    holders: _Holders = _EVERYWHERE
 
 
 def _replicas(engine: Engine) -> list[_Replica]:
@@ -164,14 +189,14 @@ def _replicas(engine: Engine) -> list[_Replica]:
             continue
         if info.spec.is_sharded:
             if info.spec.replicas.size > 1:
-                replicas.append(_Replica(display_path(path), info.engine.local_shard(info), info.spec.shards.size > 1))
+                replicas.append(_Replica(display_path(path), info.engine.local_shard(info), _holders_of(info.spec)))
         elif info.trains or not info.format.library_owned:  # whose library may repack it at its first use
             replicas.append(_Replica(display_path(path), local_tensor(info.tensor)))
     return replicas
 
 
 def _compare_weights(
-    replicas: list[_Replica], shards: int, control: ControlChannel, where: str, causes: str = _EDITED
+    replicas: list[_Replica], holders: _Holders, control: ControlChannel, where: str, causes: str = _EDITED
 ) -> None:
     """Checksums find the weights that differ at all. Only those are sent, to see if it is by more than rounding."""
     checksums = {replica.path: (tuple(replica.value.shape), fingerprint(replica.value)) for replica in replicas}
@@ -181,7 +206,7 @@ def _compare_weights(
     digests = control.gather(where, digest(checksums))
     checked: set[tuple[int, int]] = set()
     for rank, theirs in enumerate(digests):
-        source = rank % shards
+        source = holders.first_like(rank)
         if theirs == digests[source] or (source, theirs) in checked:
             continue
         checked.add((source, theirs))

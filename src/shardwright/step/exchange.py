@@ -26,7 +26,10 @@ def to_owners(parcels: Sequence[Parcel], device: torch.device, home: torch.devic
     received = _all_to_all(sent, by_owner, by_holder, parcels).to(home)
     del sent
     wholes = [torch.empty(parcel.spec.shape, dtype=received.dtype, device=home) for parcel in mine]
-    _fill(_pieces(mine, wholes), received)
+    places = _places(mine, wholes)
+    lengths = [spec.numel(rank) for spec, _, rank in places]
+    for (spec, whole, rank), shard in zip(places, received.split(lengths), strict=True):
+        spec.put(whole, shard, rank)
     return wholes
 
 
@@ -34,7 +37,7 @@ def from_owners(parcels: Sequence[Parcel], wholes: Sequence[torch.Tensor], devic
     """Writes the owners' full tensors to the shards. `wholes` are this rank's. All ranks call it."""
     mine, by_owner, by_holder = _counts(parcels)
     like = parcels[0].shard
-    pieces = [piece.reshape(-1) for piece in _pieces(mine, wholes)]
+    pieces = [spec.select(whole, rank).reshape(-1) for spec, whole, rank in _places(mine, wholes)]
     sent = torch.cat(pieces or [like.new_empty(0)]).to(device, like.dtype)
     del pieces
     _fill([parcel.shard for parcel in parcels], _all_to_all(sent, by_holder, by_owner, parcels).to(like.device))
@@ -50,10 +53,10 @@ def _counts(parcels: Sequence[Parcel]) -> tuple[list[Parcel], list[int], list[in
     return mine, by_owner, [sum(parcel.spec.numel(rank) for parcel in mine) for rank in range(shards.size)]
 
 
-def _pieces(mine: Sequence[Parcel], wholes: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Returns views of the full tensors: what the first rank holds of each, then the second, and so on."""
+def _places(mine: Sequence[Parcel], wholes: Sequence[torch.Tensor]) -> list[tuple[ShardSpec, torch.Tensor, int]]:
+    """Lists the shards of the full tensors: what the first rank holds of each, then the second, and so on."""
     ranks = range(mine[0].spec.shards.size if mine else 0)
-    return [parcel.spec.select(whole, rank) for rank in ranks for parcel, whole in zip(mine, wholes, strict=True)]
+    return [(parcel.spec, whole, rank) for rank in ranks for parcel, whole in zip(mine, wholes, strict=True)]
 
 
 def _all_to_all(sent: torch.Tensor, sends: list[int], receives: list[int], parcels: Sequence[Parcel]) -> torch.Tensor:

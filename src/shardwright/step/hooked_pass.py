@@ -84,9 +84,9 @@ class HookedPass:
         if self.scaling.loss_weight is None:
             return 1.0
         total = torch.tensor(float(self.scaling.loss_weight), dtype=torch.float64, device="cpu")
-        if mesh.loss.size > 1:
+        if mesh.job.size > 1:
             dist.all_reduce(total, group=mesh.control.group)
-        return float(total) / mesh.loss.size or 1.0
+        return float(total) / mesh.job.size or 1.0
 
     def hooked(self, hooks: ParamHooks, gradient: torch.Tensor) -> torch.Tensor:
         """Returns the full gradient as the hooks leave it. They see it at the size that it has in the step."""
@@ -125,8 +125,7 @@ class HookedPass:
         spec, shard = info.grad_spec, self.engine.gradient(info)
         full = torch.zeros(info.shape, dtype=info.dtype, device=self.engine.mesh.device)
         if shard is not None:
-            place = spec.select(full)
-            place.copy_(shard.reshape(place.shape))
+            spec.put(full, shard)
         if spec.shards.size > 1:
             dist.all_reduce(full, group=spec.shards.group)
         return full

@@ -20,7 +20,7 @@ from shardwright.distributed.control import ControlChannel, digest
 from shardwright.distributed.roll_call import roll_call
 from shardwright.engines.base import Engine, ParamInfo, param_info_of
 from shardwright.errors import ShardwrightError
-from shardwright.nested import is_dtensor
+from shardwright.nested import is_dtensor, local_tensor
 from shardwright.paths import display_path
 
 _HINT = "With gradient hooks on every rank, all ranks must run the same number of backward passes."
@@ -131,7 +131,7 @@ class HookRegistry:
             self.params[info] = ParamHooks(self, info)
         hooks = self.params[info]
         tables = hooks.tables_of(leaf)
-        if not is_dtensor(leaf):
+        if not (is_dtensor(leaf) and leaf is info.tensor):
             hooks.leaves[id(leaf)] = node, tables
         if not self.wrapping:
             hooks.listen(tables)
@@ -212,6 +212,11 @@ def _dispatch(
     hooks = reference()
     if value is None or not registered or (hooks is not None and hooks.runs_later(kind, key)):
         return None
+    if kind == ON_GRADIENT and is_dtensor(value):  # of a split layer, where this rank's own gradient is its part
+        from shardwright._compat.dtensor import dtensor_like
+
+        part = _dispatch(reference, registered, kind, key, local_tensor(value))
+        return None if part is None else dtensor_like(value, part)
     for hook in list(registered.values()):
         result = hook(value)
         if kind == ON_GRADIENT and result is not None:

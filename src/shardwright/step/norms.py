@@ -18,8 +18,11 @@ def global_norm(
     """
     by_group: dict[dist.ProcessGroup | None, list[torch.Tensor]] = {None: []}
     for info in infos:
-        gradients = by_group.setdefault(info.grad_spec.norm_group, [])
-        if (gradient := info.engine.gradient(info)) is not None:
+        mesh, spec = info.engine.mesh, info.grad_spec
+        # Of a tensor that tensor parallelism does not split, the first rank's counts. So all ranks get the same bits.
+        is_replica = mesh.tensor.size > 1 and spec.is_sharded and info.split is None
+        gradients = by_group.setdefault(mesh.model.group if is_replica else spec.norm_group, [])
+        if not (is_replica and mesh.tensor.rank) and (gradient := info.engine.gradient(info)) is not None:
             gradients.append(gradient)
     norms = []
     for group, gradients in by_group.items():

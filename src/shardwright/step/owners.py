@@ -337,7 +337,8 @@ def _buckets(slots: list[Slot]) -> list[Bucket]:
     """A bucket's tensors lie alike, on the same ranks. Those that are not split need no exchange."""
     kinds: dict[object, list[Slot]] = {}
     for slot in slots:
-        kinds.setdefault(None if slot.owner is None else (slot.info.engine, slot.info.dtype), []).append(slot)
+        info = slot.info
+        kinds.setdefault(None if slot.owner is None else (info.engine, info.dtype, info.spec.shards.size), []).append(slot)
     buckets = [kinds.pop(None)] if None in kinds else []
     for alike in kinds.values():
         sizes, owners = [slot.info.nbytes for slot in alike], [slot.owner or 0 for slot in alike]

@@ -26,7 +26,7 @@ class Usage:
         used = state.used & self.indexes
         if pattern not in self.expected:
             self.refuse_unfrozen()
-        if engine.mesh.loss.size > 1 and (used or not self.indexes.isdisjoint(state.filled)):
+        if engine.mesh.job.size > 1 and (used or not self.indexes.isdisjoint(state.filled)):
             if engine.options.find_unused or pattern not in self.expected:
                 used = self.expected[pattern] = self.compare(used)
             elif used != self.expected[pattern]:

@@ -16,11 +16,11 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.experimental import implicit_replication
 
 from shardwright._compat import fsdp, fsdp_control
-from shardwright._compat.dtensor import dtensor_like, shard_of
+from shardwright._compat.dtensor import dtensor_like, on_mesh, shard_of
 from shardwright._compat.module_calls import CALL
 from shardwright._compat.modules import parameter_table
 from shardwright._compat.subclasses import subclasses_disabled
-from shardwright.distributed.sharding import DimShard
+from shardwright.distributed.sharding import fsdp_shard
 from shardwright.engines.base import Engine, ParamInfo, register_alias
 from shardwright.engines.collective_order import CollectiveOrder, pass_kind
 from shardwright.engines.fsdp import former
@@ -29,6 +29,7 @@ from shardwright.engines.fsdp.groups import Group
 from shardwright.engines.fsdp.loop import Loop
 from shardwright.engines.fsdp.quantized import serve_four_bit_weights
 from shardwright.engines.fsdp.reads import Reads
+from shardwright.engines.fsdp.stand_ins import register, register_stand_ins
 from shardwright.engines.fsdp.turns import BEGIN_BACKWARD, END_BACKWARD, Turns
 from shardwright.engines.full_tensors import average
 from shardwright.engines.side_entries import SideEntries
@@ -80,14 +81,11 @@ class Fsdp(Engine):
     def _shard_on_meta(self, model: ModelPlan, root: nn.Module) -> None:
         by_block: dict[str, set[nn.Parameter]] = {fqn: set() for fqn in ("", *model.blocks)}
         placements: dict[nn.Parameter, Shard] = {}
-        for info in self.params:
-            if isinstance(info.spec, DimShard):
-                dtype = torch.float32 if info.packing else info.dtype  # before 2.13, FSDP takes no integers here
-                empty = torch.empty(info.shape, dtype=dtype, device="meta")
-                stand_in = nn.Parameter(empty, info.tensor.requires_grad)
-                by_block[info.block].add(stand_in)
-                placements[stand_in] = Shard(info.spec.dim)
-                _register(info, stand_in)
+        for info, stand_in in register_stand_ins(self.params, model, self.mesh).items():
+            spec = fsdp_shard(info.spec)
+            assert spec is not None
+            by_block[info.block].add(stand_in)
+            placements[stand_in] = Shard(spec.dim)
 
         # A block's views are copied, and the root stays gathered until its backward, which we finish ourselves.
         warnings.filterwarnings("ignore", "FSDP2-wrapped module .* returned a view tensor")
@@ -119,7 +117,9 @@ class Fsdp(Engine):
             if info.spec.is_sharded:
                 owner, name = info.owners[0]
                 on_meta = parameter_table(owner)[name]
-                assert on_meta is not None
+                assert isinstance(on_meta, DTensor)
+                if self.mesh.tensor.size > 1:  # torch's operators on lists refuse tensors of several meshes
+                    on_meta = on_mesh(on_meta, self.mesh.full_mesh)
                 shard = staged.pop(info)[: info.spec.numel()].view(shard_of(on_meta).shape)
                 value: torch.Tensor = dtensor_like(on_meta, shard)
             elif info.trains:
@@ -136,14 +136,14 @@ class Fsdp(Engine):
                 for name, attribute in vars(original).items():
                     vars(info.tensor).setdefault(name, attribute)
             register_alias(info.tensor, info)
-            _register(info, info.tensor)
+            register(info, info.tensor)
             if not (info.packing or original is self.replicated.get(info)):
                 former.mark_replaced(original)
 
     def _order_check(self, number: int, fqn: str) -> Callable[..., None]:
         @torch.compiler.disable
         def visit(*_: Any) -> None:
-            gathers = torch.is_grad_enabled() or self.mesh.shard.size > 1
+            gathers = torch.is_grad_enabled() or self.mesh.shard.size > 1 or self.mesh.batch.size > 1
             if gathers and not self.gradient_state.running:
                 self.order.visit(number, lambda: f"the forward of {display_path(fqn)}")
 
@@ -319,7 +319,7 @@ class Fsdp(Engine):
 
     def gradients(self, infos: Iterable[ParamInfo]) -> list[torch.Tensor]:
         infos, sums = list(infos), self.deferral.sums
-        return super().gradients(infos) + [sums[info] for info in infos if info in sums]
+        return super().gradients(infos) + [local_tensor(sums[info]) for info in infos if info in sums]
 
     def release(self) -> None:
         """Reshards every group. Those that keep their gathered weights go on doing so."""
@@ -368,7 +368,8 @@ class Fsdp(Engine):
         return dtensor_like(info.tensor, shard)
 
     def as_shared_state(self, info: ParamInfo, full: torch.Tensor) -> torch.Tensor:
-        return DTensor.from_local(full, self.device_mesh, [Replicate()] * self.device_mesh.ndim)
+        mesh = self.mesh.full_mesh
+        return DTensor.from_local(full, mesh, [Replicate()] * mesh.ndim)
 
 
 class _Parent(nn.Module):
@@ -377,11 +378,6 @@ class _Parent(nn.Module):
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
-
-
-def _register(info: ParamInfo, param: torch.Tensor) -> None:
-    for owner, name in info.owners:
-        parameter_table(owner)[name] = param
 
 
 def _without_views(module: nn.Module, _args: Any, output: Any) -> Any:

@@ -15,8 +15,10 @@ from shardwright._compat.module_calls import CALL
 from shardwright.distributed.fingerprint import fingerprint
 from shardwright.engines.base import Engine, ParamInfo
 from shardwright.engines.fsdp.groups import Group
+from shardwright.engines.fsdp.parts import joined, memory_of, own_part
 from shardwright.engines.methods import lost_edit
 from shardwright.errors import ShardwrightError
+from shardwright.nested import is_dtensor
 from shardwright.paths import display_path
 
 _EVERY_RANK = (
@@ -40,7 +42,11 @@ class Edits:
             group.managed.before_all_gather(partial(self._keep_copies, group))
 
     def _watch_group(self, group: Group) -> None:
-        self.unsharded |= {info: StorageWatch(param) for info, param in group.unsharded.items()}
+        self.unsharded |= {
+            # The compiler takes no subclass of DTensor.
+            info: StorageWatch(param, subclass=is_dtensor(param) and not self.engine.options.compile)
+            for info, param in group.unsharded.items()
+        }
 
     def _reshard(self, group: Group, reshard: Callable[[], None]) -> None:
         try:
@@ -104,24 +110,29 @@ class Edits:
 
     def overwrite(self, group: Group, info: ParamInfo, full: torch.Tensor) -> None:
         """Gives FSDP's copy the values that the shards have been given."""
-        real_data(group.unsharded[info]).copy_(full.detach())
+        real_data(memory_of(group.unsharded[info])).copy_(own_part(full.detach(), info))
 
     def _write_back(self, group: Group, info: ParamInfo, edited: torch.Tensor) -> None:
         method, unsharded = "forward" if self.method == CALL else self.method, group.unsharded[info]
         if unsharded.dtype != info.dtype:
             raise lost_edit(method, info, "FSDP gathers it in 16 bits")
         is_resharded = edited is unsharded and not group.managed.is_unsharded()  # even if its memory was kept
-        if is_resharded or (edited.numel() and not edited.untyped_storage().nbytes()):
+        memory = memory_of(edited)
+        if is_resharded or (memory.numel() and not memory.untyped_storage().nbytes()):
             if is_resharded:
                 group.forget_gathered([info])
             raise lost_edit(method, info, "FSDP has freed that copy already")
         mesh, path = self.engine.mesh, display_path(info.path)
+        place = f"the model's edit of {path}"
+        if is_dtensor(edited):
+            mesh.control.barrier(place, hint=_EVERY_RANK)
+        full = joined(edited.detach(), info)
         if mesh.job.size > 1:
-            low, high = mesh.control.barrier(f"the model's edit of {path}", fingerprint(edited), hint=_EVERY_RANK)
+            low, high = mesh.control.barrier(place, fingerprint(full), hint=_EVERY_RANK)
             if low != high:
                 raise ShardwrightError(f"model.{method}() edits {path} differently on different ranks.", _EVERY_RANK)
-        self.write(info, edited)
+        self.write(info, full)
         if not group.managed.is_unsharded():
             group.forget_gathered([info])
         elif edited is not unsharded:
-            self.overwrite(group, info, edited)
+            self.overwrite(group, info, full)

@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from shardwright._compat import fsdp, fsdp_control
+from shardwright._compat.dtensor import dtensor_like, shard_of
 from shardwright._compat.subclasses import subclasses_disabled
 from shardwright.engines.base import Engine, ParamInfo, param_info_of, register_alias
 from shardwright.engines.fsdp import former
@@ -129,7 +131,12 @@ class Group:
         managed.reduce_instead(self._zeros(info) if earlier is None else earlier)
 
     def _zeros(self, info: ParamInfo) -> torch.Tensor:
-        return torch.zeros(info.shape, dtype=info.dtype, device=self.managed.device)
+        with subclasses_disabled():
+            unsharded = self.unsharded[info]
+            is_split = isinstance(unsharded, DTensor)
+            shape = shard_of(unsharded).shape if is_split else info.shape
+            zeros = torch.zeros(shape, dtype=info.dtype, device=self.managed.device)
+            return dtensor_like(unsharded, zeros) if is_split else zeros
 
     def _requires_grad(self, info: ParamInfo) -> bool:
         """A rank that skips a kept group does not unshard it, which is when FSDP copies the flag."""

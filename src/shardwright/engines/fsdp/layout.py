@@ -12,8 +12,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from shardwright.distributed.mesh import Mesh
-from shardwright.distributed.sharding import DimShard, ShardSpec
+from shardwright.distributed.mesh import Mesh, MeshDim
+from shardwright.distributed.sharding import DimShard, ShardSpec, Split, SplitShard
 from shardwright.engines.full_tensors import average
 from shardwright.nested import raw_bytes
 
@@ -34,13 +34,16 @@ class Layout:
     writes: int = 0  # grows whenever one of those tensors may have changed
     deferring_weight: "weakref.ref[Any] | None" = None  # the parameter's `Weight`, if its reduction may be put off
 
+    @property
+    def split(self) -> Split | None:
+        return self.spec.split if isinstance(self.spec, SplitShard) else None
+
     def wait_for_all_ranks(self, action: str) -> None:
         """A collective does not say what it is for, so one that a rank starts alone would pair with another."""
         self.mesh.control.barrier(f"{action} {self.path}", hint=_EVERY_RANK)
 
     def gather(self, shard: torch.Tensor) -> torch.Tensor:
         """Returns the full tensor on the rank's device, outside autograd."""
-        assert isinstance(self.spec, DimShard)
         self.wait_for_all_ranks("a read of")
         return all_gather(shard, self.spec, self.mesh)
 
@@ -49,16 +52,19 @@ class Layout:
         self.wait_for_all_ranks("the averaging of a gradient of")
         return mean_shard(full, self.spec, self.mesh)
 
-    def stack(self, partial: torch.Tensor) -> torch.Tensor:
+    def stack(self, partial: torch.Tensor, ranks: MeshDim | None = None) -> torch.Tensor:
         """Returns what each shard's rank has computed, along a new first dimension. Gradients flow through it."""
-        shape = torch.Size((self.mesh.shard.size, *partial.shape))
-        return Gather.apply(partial[None], DimShard.leading(shape, self.mesh), self)
+        ranks = ranks or self.spec.shards
+        shape = torch.Size((ranks.size, *partial.shape))
+        return Gather.apply(partial[None], DimShard(shape=shape, shards=ranks, replicas=self.mesh.alone, dim=0), self)
 
     def has_empty_shards(self) -> bool:
         return self.spec.numel(self.spec.shards.size - 1) == 0
 
 
-def all_gather(shard: torch.Tensor, spec: DimShard, mesh: Mesh) -> torch.Tensor:
+def all_gather(shard: torch.Tensor, spec: ShardSpec, mesh: Mesh) -> torch.Tensor:
+    if not isinstance(spec, DimShard):
+        return _all_gather_boxes(shard, spec, mesh)
     count, size = spec.shards.size, spec.shape[spec.dim]
     rows = shard.detach().movedim(spec.dim, 0)
     with torch.inference_mode(False), torch.no_grad():
@@ -68,6 +74,18 @@ def all_gather(shard: torch.Tensor, spec: DimShard, mesh: Mesh) -> torch.Tensor:
         if count > 1:
             dist.all_gather([raw_bytes(part) for part in parts], raw_bytes(mine), spec.shards.group)
         return parts.flatten(0, 1)[:size].movedim(0, spec.dim).contiguous()
+
+
+def _all_gather_boxes(shard: torch.Tensor, spec: ShardSpec, mesh: Mesh) -> torch.Tensor:
+    with torch.inference_mode(False), torch.no_grad():
+        parts = torch.empty(spec.shards.size, spec.padded_numel, dtype=shard.dtype, device=mesh.device)
+        mine = torch.empty_like(parts[0])
+        mine[: shard.numel()] = shard.detach().reshape(-1)
+        dist.all_gather([raw_bytes(part) for part in parts], raw_bytes(mine), spec.shards.group)
+        full = parts.new_empty(spec.shape)
+        for index, part in enumerate(parts):
+            spec.put(full, part[: spec.numel(index)], index)
+        return full
 
 
 def mean_shard(full: torch.Tensor, spec: ShardSpec, mesh: Mesh) -> torch.Tensor:

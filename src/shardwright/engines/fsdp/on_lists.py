@@ -95,11 +95,16 @@ def _norms(operands: list[torch.Tensor], order: float, dtype: torch.dtype | None
         shard = _local(each)
         norms.append(torch.linalg.vector_norm(shard if shard.numel() else shard.new_zeros(1), order, dtype=dtype))
         if isinstance(each, ShardedTensor) and is_split(each):
-            by_group.setdefault(each.shard_layout.spec.shards.size, []).append(index)
+            by_group.setdefault(each.shard_layout.mesh.model.size, []).append(index)
     for indexes in by_group.values():
         first = operands[indexes[0]]
         assert isinstance(first, ShardedTensor)
-        parts = first.shard_layout.stack(torch.stack([norms[index] for index in indexes]))
+        mesh = first.shard_layout.mesh
+        own = [norms[index] for index in indexes]
+        if mesh.tensor.rank > 0:  # what is not split counts once, on the first tensor-parallel rank
+            layouts = [operands[index].shard_layout for index in indexes]  # type: ignore[attr-defined]
+            own = [norm if layout.split else torch.zeros_like(norm) for norm, layout in zip(own, layouts, strict=True)]
+        parts = first.shard_layout.stack(torch.stack(own), mesh.model)
         totals = torch.linalg.vector_norm(parts, order, dim=0).to(shard_of(first).device)
         for index, total in zip(indexes, totals, strict=True):
             norms[index] = total
@@ -110,7 +115,7 @@ def unscale(function: Function, gradients: list[torch.Tensor], found_inf: torch.
     """All ranks must learn of an overflow in any shard, to skip the step together."""
     run_on_all_shards(function, True, (gradients, found_inf, factor), {})
     meshes = [each.shard_layout.mesh for each in gradients if isinstance(each, ShardedTensor)]
-    if meshes and meshes[0].loss.size > 1:
+    if meshes and meshes[0].job.size > 1:
         found = found_inf.to(meshes[0].device)
-        dist.all_reduce(found, dist.ReduceOp.MAX, meshes[0].loss.group)
+        dist.all_reduce(found, dist.ReduceOp.MAX, meshes[0].job.group)
         found_inf.copy_(found)

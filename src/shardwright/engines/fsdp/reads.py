@@ -9,13 +9,15 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from shardwright._compat.autograd import in_backward
-from shardwright._compat.module_calls import in_module_call
+from shardwright._compat.module_calls import in_module_call, innermost_call
 from shardwright._compat.modules import parameter_table, replace_parameter_table
 from shardwright.engines.base import Engine, ParamInfo
 from shardwright.engines.fsdp.edits import Edits
 from shardwright.engines.fsdp.groups import Group, Member
+from shardwright.engines.fsdp.parts import joined
 from shardwright.planning.dtypes import HALVES, is_always_autocast
 from shardwright.planning.plan import ModelPlan
 
@@ -117,7 +119,9 @@ def _gather(group: Group, info: ParamInfo, with_grad: bool) -> torch.Tensor:
     if not (group.is_root and group.managed.is_unsharded()):
         group.managed.unshard()
     value: torch.Tensor = group.unsharded[info]
-    if with_grad or not group.is_root:
+    if isinstance(value, DTensor) and not any(owner is innermost_call() for owner, _ in info.owners):
+        value = joined(value, info)  # only a split layer's own forward computes with a part
+    elif with_grad or not group.is_root:
         value = value.clone()  # nothing would gather it again for the backward
     if not group.is_root:
         group.managed.reshard()

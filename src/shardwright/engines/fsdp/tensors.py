@@ -169,8 +169,11 @@ def is_split(tensor: torch.Tensor) -> bool:
 
 def is_alike(tensor: torch.Tensor, other: ShardedTensor) -> bool:
     """Returns whether this rank holds the same elements of both."""
-    if isinstance(tensor, ShardedTensor) and tensor.shard_layout is other.shard_layout:
-        return True
+    if isinstance(tensor, ShardedTensor):
+        if tensor.shard_layout is other.shard_layout:
+            return True
+        if tensor.shard_layout.split != other.shard_layout.split:  # placements do not tell of sections
+            return False
     return (
         isinstance(tensor, DTensor)
         and tensor.shape == other.shape

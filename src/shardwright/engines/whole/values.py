@@ -29,7 +29,8 @@ def allocate(info: ParamInfo, device: torch.device) -> torch.Tensor:
 
 def gather_into(fulls: dict[ParamInfo, torch.Tensor]) -> None:
     """Fills the tensors of the sharded parameters, with one all-gather for each bucket. All ranks call it."""
-    for bucket in _buckets([info for info in fulls if info.spec.is_sharded]):
+    sharded = [info for info in fulls if info.spec.is_sharded]
+    for bucket in _buckets(sorted(sharded, key=lambda info: info.split is None)):
         shards, device = bucket[0].spec.shards, bucket[0].engine.mesh.device
         sizes = [_padded_bytes(info) for info in bucket]
         mine = torch.zeros(sum(sizes), dtype=torch.uint8, device=device)
@@ -42,8 +43,8 @@ def gather_into(fulls: dict[ParamInfo, torch.Tensor]) -> None:
             dist.all_gather(everyone, mine, shards.group)
         for index, theirs in enumerate(everyone):
             for info, piece in zip(bucket, theirs.split(sizes), strict=True):
-                place = info.spec.select(fulls[info], index)
-                place.copy_(piece[: place.nbytes].view(place.dtype).view(place.shape))
+                full, spec = fulls[info], info.spec
+                spec.put(full, piece[: spec.numel(index) * full.itemsize].view(full.dtype), index)
 
 
 def whole_parameter(info: ParamInfo, full: torch.Tensor) -> torch.Tensor:
@@ -66,13 +67,17 @@ def _padded_bytes(info: ParamInfo) -> int:
     return -(-info.spec.padded_numel * info.dtype.itemsize // _ALIGNMENT) * _ALIGNMENT
 
 
+def _holders(info: ParamInfo) -> tuple[object, int]:
+    return info.engine, info.spec.shards.size
+
+
 def _buckets(infos: list[ParamInfo]) -> Iterator[list[ParamInfo]]:
     bucket: list[ParamInfo] = []
     size = 0
     for info in infos:
         if not info.shape.numel():
             continue
-        if bucket and (size + info.nbytes > BUCKET_BYTES or info.engine is not bucket[0].engine):
+        if bucket and (size + info.nbytes > BUCKET_BYTES or _holders(info) != _holders(bucket[0])):
             yield bucket
             bucket, size = [], 0
         bucket.append(info)
