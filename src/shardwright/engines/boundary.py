@@ -327,8 +327,3 @@ def boundary_of(model: nn.Module) -> Boundary | None:
 def engine_of(model: nn.Module) -> Engine | None:
     boundary = boundary_of(model)
     return boundary.engine if boundary else None
-
-
-def has_sharded_weights(model: nn.Module) -> bool:
-    engine = engine_of(model)
-    return engine is not None and engine.capabilities.shards_params

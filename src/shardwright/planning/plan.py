@@ -1,6 +1,7 @@
 """The plan: what `prepare` will do, as a value."""
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
@@ -76,6 +77,7 @@ class ModelPlan:
     # After what each group's gathered weights are freed, by the block's FQN. The root's is empty.
     reshard: dict[str, str] = field(default_factory=dict)
     styles: dict[str, str] = field(default_factory=dict)  # how tensor parallelism runs a layer, by the layer's FQN
+    layouts: dict[str, Any] = field(default_factory=dict)  # how context parallelism splits a block, by its FQN
     keeps_device_map: bool = False
     overlaps: list[Overlap] = field(default_factory=list)  # those that stay in place
     warnings: list[str] = field(default_factory=list)

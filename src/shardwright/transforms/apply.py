@@ -37,3 +37,7 @@ def apply_plan(plan: Plan, staged: list[Staged], optimizers: list[Optimizer]) ->
             checkpoint_blocks(model)
         if options.compile:  # after checkpointing, so that the compiler sees what is recomputed
             compile_blocks(model)
+        if mesh.context.size > 1:  # last, so that what is kept for recomputation is this rank's tokens
+            from shardwright.transforms.context_parallel import Ranks, split_sequence
+
+            split_sequence(model, Ranks(mesh.context))

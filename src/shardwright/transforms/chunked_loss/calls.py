@@ -14,6 +14,7 @@ from shardwright.errors import ShardwrightError, listing
 from shardwright.log import warn
 from shardwright.paths import display_path
 from shardwright.transforms.chunked_loss.absent import Operands, unchunkable
+from shardwright.transforms.chunked_loss.chunks import Splitting
 from shardwright.transforms.chunked_loss.lazy import LazyLogits, Recording, project
 from shardwright.transforms.chunked_loss.record import Leaf, leaves_of, operation, with_tensors
 from shardwright.transforms.chunked_loss.sites import (
@@ -32,6 +33,8 @@ _FUSED_BY_TRL = "fused_lm_head"  # with this argument, the forward that TRL give
 
 class Chunking:
     """The state that one model's entries and heads share."""
+
+    splitting: Splitting | None = None  # under context parallelism
 
     def __init__(self, sites: Sites) -> None:
         self.sites = sites
@@ -101,7 +104,9 @@ class _Entry(Override):
             chunking.proof(chunking.sites.entries.index(self.module), args, kwargs)
         chunking.proof, chunking.may_warn = None, False
         chunking.watch_layers()
-        chunking.recording = Recording(chunking.sites.name)
+        chunking.recording = Recording(chunking.sites.name, chunking.splitting)
+        if chunking.splitting:
+            chunking.splitting.has_split = False
         return chunking.recording
 
     @torch.compiler.disable

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 
@@ -15,29 +15,52 @@ _LARGEST_CHUNK = 1 << 27  # logits, so 512 MiB in fp32
 Gradients = list[torch.Tensor | None]
 
 
-def each_row(node: Node, width: int) -> torch.Tensor:
+class Rows(Protocol):
+    """Rows that ranks with the same batch divide among them."""
+
+    def split(self, whole: torch.Tensor, dim: int) -> torch.Tensor: ...
+    def join(self, part: torch.Tensor, dim: int) -> torch.Tensor: ...
+    def add_up(self, part: torch.Tensor) -> torch.Tensor: ...
+
+
+class Splitting(Protocol):
+    """A model's context parallelism."""
+
+    has_split: bool  # a block has run on a part of the sequence since this was last cleared
+
+    def divide(self, count: int) -> Rows | None: ...
+
+
+def each_row(node: Node, width: int, splitting: Splitting | None) -> torch.Tensor:
     """Returns the record's result, which is small for each row. The backward pass computes the logits again."""
-    return _run(node, width, summed=False)
+    return _run(node, width, splitting, summed=False)
 
 
-def sum_of_rows(node: Node, width: int) -> torch.Tensor:
+def sum_of_rows(node: Node, width: int, splitting: Splitting | None) -> torch.Tensor:
     """Returns the sum of the record's result, in at least fp32.
 
     A sum's gradients are known but for one factor, so they are computed at once, and no logit is computed twice. That
     is not so in fp16, where the factor holds the loss scale that keeps them from vanishing.
     """
-    return _run(node, width, summed=True)
+    return _run(node, width, splitting, summed=True)
 
 
-def _run(node: Node, width: int, summed: bool) -> torch.Tensor:
+def _run(node: Node, width: int, splitting: Splitting | None, summed: bool) -> torch.Tensor:
     leaves = leaves_of(node)
     tensors = [_as_matrix(leaf.tensor) if leaf.has_rows else leaf.tensor for leaf in leaves]
     in_fp16 = any(
         each.in_fp16 if isinstance(each, Operation) else each.tensor.dtype == torch.float16 for each in nodes_of(node)
     )
+    count = next(len(tensor) for leaf, tensor in zip(leaves, tensors, strict=True) if leaf.has_rows)
+    rows = splitting.divide(count) if splitting else None
+    if rows:
+        tensors = [rows.split(each, 0) if leaf.has_rows else each for leaf, each in zip(leaves, tensors, strict=True)]
     job = _Job(node, tensors, width, summed)
     needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    return _InChunks.apply(job, needs_grad and summed and not in_fp16, *tensors)
+    result = _InChunks.apply(job, needs_grad and summed and not in_fp16, *tensors)
+    if rows is None:
+        return result
+    return rows.add_up(result) if summed else rows.join(result, 0)
 
 
 def _as_matrix(tensor: torch.Tensor) -> torch.Tensor:

@@ -16,7 +16,7 @@ import torch.nn.functional as F
 from shardwright._compat.subclasses import name_of
 from shardwright.errors import ShardwrightError
 from shardwright.transforms.chunked_loss.absent import ARITHMETIC, AbsentLogits, NoTensor, first_of, unchunkable
-from shardwright.transforms.chunked_loss.chunks import each_row, sum_of_rows
+from shardwright.transforms.chunked_loss.chunks import Splitting, each_row, sum_of_rows
 from shardwright.transforms.chunked_loss.record import Leaf, Node, leaves_of, operation, with_tensors
 
 _ALL = slice(None)
@@ -27,6 +27,7 @@ class Recording:
     """One call of a model that was given labels."""
 
     model: str
+    splitting: Splitting | None = None
     logits: list["LazyLogits"] = field(default_factory=list)
     is_consumed: bool = False
 
@@ -248,7 +249,7 @@ def _index(function: Any, logits: LazyLogits, index: Any) -> LazyLogits:
 
 
 def _per_row(logits: LazyLogits, node: Node) -> torch.Tensor:
-    result = each_row(node, logits.width)
+    result = each_row(node, logits.width, logits.recording.splitting)
     return result.reshape((*logits.leading, *result.shape[1:]))
 
 
@@ -291,7 +292,7 @@ def _loss(
         return _per_row(logits, node)
     with torch.no_grad():
         dtype = losses(logits.empty, rows.new_empty(0, rows.shape[-1])).dtype
-    total = sum_of_rows(node, logits.width)
+    total = sum_of_rows(node, logits.width, logits.recording.splitting)
     if is_soft:
         return (total / math.prod(logits.leading) if reduction == "mean" else total).to(dtype)
     counted = target != ignore_index
