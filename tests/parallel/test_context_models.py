@@ -1,6 +1,5 @@
-import torch
 from harness import on_ranks
-from harness.oracle import train_alone, batches_for, sgd, build
+from harness.oracle import batches_for, train_alone
 from zoo import real
 
 

@@ -16,6 +16,7 @@ from torch import nn
 from shardwright._compat.autograd import in_backward
 from shardwright._compat.module_calls import APPLY, CALL
 from shardwright.distributed.progress import FORWARD, tracker
+from shardwright.distributed.same_batch import SameBatch
 from shardwright.engines.base import Engine, param_info_of
 from shardwright.engines.methods import StateDicts, methods_of
 from shardwright.engines.state_dicts import LoadStateDict, guard_state_dicts
@@ -47,9 +48,11 @@ class Boundary:
         self.gathers = engine.capabilities.shards_params and engine.mesh.shard.size > 1
         self.state_dicts: StateDicts | None = None  # made when a method is first given a mapping
         self.method_has_gathered = False
+        shares_batches = engine.mesh.batch.size > 1 and engine.options.audit
+        self.same_batch = SameBatch(engine.module, engine.mesh) if shares_batches else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "engine": None, "inside": False, "has_peers": False}
+        return {**vars(self), "engine": None, "inside": False, "has_peers": False, "same_batch": None}
 
     def admit(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns an input in the dtype and on the device that the model takes."""
@@ -104,6 +107,8 @@ class Boundary:
                     if name == "generate" and self.has_peers and _takes_synced_gpus(engine.module):
                         kwargs.setdefault("synced_gpus", True)  # or the rank that ends first leaves the others waiting
                     self.require_all_ranks(engine)
+                    if self.same_batch:
+                        self.same_batch.before_call(args, kwargs)
                 else:
                     run = partial(self.call_sharded_method, engine)
                     may_have_gathered = self.method_has_gathered = False
@@ -126,11 +131,15 @@ class Boundary:
         finally:
             self.inside = False
         if self.has_peers:
+            if engine and engine.mesh.context.size > 1:
+                output = _joined(output)
             tracker.leave(FORWARD)
         if compute.upcast:
             output = map_tensors(output, lambda t: t.float() if t.dtype in HALVES else t)
         if engine:
             engine.gradient_state.after_forward(output)
+            if self.same_batch:
+                self.same_batch.after_call(output)
         return output
 
     def call_sharded_method(self, engine: Engine, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -140,6 +149,8 @@ class Boundary:
             self.method_has_gathered = True
             if not in_backward():
                 self.require_all_ranks(engine)
+                if self.same_batch:
+                    self.same_batch.before_call(args, kwargs)
                 tracker.enter(FORWARD, self.gathers)
 
         return engine.call_method(name, method, args, kwargs, before_gathering)
@@ -158,6 +169,13 @@ class Boundary:
 
 def _call_plainly(_name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     return method(*args, **kwargs)
+
+
+def _joined(output: Any) -> Any:
+    """Makes outputs whole while all ranks are here, since one of them may read them alone."""
+    from shardwright.transforms.context_parallel import joined
+
+    return joined(output)
 
 
 def _takes_synced_gpus(model: nn.Module) -> bool:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -49,9 +49,10 @@ class _Generate(Override):
             return self.__wrapped__(*args, **kwargs)
         _generating.add(engine)
         try:
-            if boundary.inside:
-                return self._run(boundary, engine, *args, **kwargs)
-            return self._run_inner_model(boundary, engine, args, kwargs)
+            with _whole_sequence(engine):
+                if boundary.inside:
+                    return self._run(boundary, engine, *args, **kwargs)
+                return self._run_inner_model(boundary, engine, args, kwargs)
         finally:
             _generating.discard(engine)
 
@@ -79,6 +80,15 @@ class _Generate(Override):
         with ExitStack() as stack:
             _before_first_forward(engine.module, stack, lambda: stack.enter_context(_whole(engine, infos)))
             return self.__wrapped__(*args, **kwargs)
+
+
+def _whole_sequence(engine: Engine) -> AbstractContextManager[None]:
+    """Each rank of a context-parallel group generates from all tokens, with a cache of its own."""
+    if engine.mesh.context.size == 1:
+        return nullcontext()
+    from shardwright.transforms.context_parallel import whole_sequence
+
+    return whole_sequence(engine.module)
 
 
 def _before_first_forward(model: nn.Module, stack: ExitStack, gather: Callable[[], object]) -> None:

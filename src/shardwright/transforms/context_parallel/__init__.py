@@ -17,8 +17,9 @@ from shardwright.transforms.chunked_loss.sites import CHUNKING
 from shardwright.transforms.context_parallel.blocks import Holder, Splitting, split_block
 from shardwright.transforms.context_parallel.collectives import Ranks
 from shardwright.transforms.context_parallel.layout import Layout, TokenDim
+from shardwright.transforms.context_parallel.split_tensor import joined
 
-__all__ = ["Ranks", "split_sequence", "whole_sequence"]
+__all__ = ["Ranks", "joined", "split_sequence", "whole_sequence"]
 
 
 def split_sequence(model: ModelPlan, ranks: Ranks) -> None:
@@ -36,7 +37,7 @@ def split_sequence(model: ModelPlan, ranks: Ranks) -> None:
 
 def _assumed() -> Layout:
     names = [("hidden_states", 0), ("position_embeddings", 0), ("position_embeddings", 1)]
-    inputs: dict = {**dict.fromkeys(names, TokenDim(-2)), ("position_ids", 0): TokenDim(-1)}  # type: ignore[type-arg]
+    inputs: dict = {**dict.fromkeys(names, TokenDim(-2)), ("position_ids", 0): TokenDim(-1)}
     return Layout(hidden=names[0], inputs=inputs, outputs={(0, 0): TokenDim(-2)})
 
 

@@ -77,7 +77,9 @@ class Splitting:
 def _part_of(tensor: torch.Tensor, tokens: Partition, where: TokenDim) -> torch.Tensor:
     if not where.is_flat:
         return own_part(tensor, tokens, where.dim)
-    return own_part(tensor.unflatten(where.dim, (-1, tokens.length)), tokens, where.dim).flatten(where.dim - 1, where.dim)
+    return own_part(tensor.unflatten(where.dim, (-1, tokens.length)), tokens, where.dim).flatten(
+        where.dim - 1, where.dim
+    )
 
 
 def _whole_of(part: torch.Tensor, tokens: Partition, where: TokenDim) -> torch.Tensor:

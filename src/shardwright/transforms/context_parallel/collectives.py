@@ -102,7 +102,7 @@ class _Split(torch.autograd.Function):
         return partition.own(whole, dim).clone(memory_format=torch.contiguous_format)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         return ctx.partition.gather(gradient / ctx.partition.ranks.size, ctx.dim), None, None
 
 
@@ -113,7 +113,7 @@ class _Join(torch.autograd.Function):
         return partition.gather(part, dim)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         return ctx.partition.own(gradient, ctx.dim) * ctx.partition.ranks.size, None, None
 
 
@@ -124,7 +124,7 @@ class _Share(torch.autograd.Function):
         return whole.view_as(whole)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         return ctx.ranks.all_reduce(gradient / ctx.ranks.size), None
 
 
@@ -135,7 +135,7 @@ class _AddUp(torch.autograd.Function):
         return ranks.all_reduce(part)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         return gradient * ctx.ranks.size, None
 
 
@@ -146,5 +146,5 @@ class _Exchange(torch.autograd.Function):
         return ranks.all_to_all(send.contiguous(), send_sizes, receive_sizes)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         return ctx.ranks.all_to_all(gradient.contiguous(), ctx.receive_sizes, ctx.send_sizes), None, None, None

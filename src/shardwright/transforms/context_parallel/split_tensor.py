@@ -143,7 +143,7 @@ class _Wrap(torch.autograd.Function):
         return whole
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         tokens, dim = ctx.tokens, ctx.dim
         if isinstance(gradient, SplitTensor) and gradient.joined is None and gradient.excess == tokens.ranks.size:
             return gradient.part, None, None, None
@@ -163,7 +163,7 @@ class _Unwrap(torch.autograd.Function):
         return whole.part.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         return SplitTensor(gradient, ctx.tokens, ctx.dim, ctx.tokens.ranks.size)
 
 
@@ -173,7 +173,7 @@ class _Gather(torch.autograd.Function):
         return _value_of(whole)
 
     @staticmethod
-    def backward(ctx: Any, gradient: torch.Tensor) -> Any:  # type: ignore[override]
+    def backward(ctx: Any, gradient: torch.Tensor) -> Any:
         return gradient
 
 
@@ -236,8 +236,9 @@ def _reshape(like: SplitTensor, function: Any, /, tensor: torch.Tensor, *args: A
     return as_whole(_Unwrap.apply(like), like.tokens, like.token_dim)
 
 
-def _append(like: SplitTensor, function: Any, /, tensors: Any = (), *args: Any, **kwargs: Any) -> torch.Tensor | None:
+def _append(like: SplitTensor, function: Any, /, *args: Any, **kwargs: Any) -> torch.Tensor | None:
     """Follows a cache that adds its first keys to an empty tensor."""
+    tensors = args[0] if args else ()
     if [each.dtype for each in tensors if each is not like and each.shape == (0,)] != [like.dtype] or len(tensors) != 2:
         return None
     return like.clone()
