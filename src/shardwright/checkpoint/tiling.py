@@ -21,7 +21,17 @@ import torch
 
 from shardwright.checkpoint.codec import dtype_named
 from shardwright.distributed.mesh import MeshDim
-from shardwright.distributed.sharding import Box, DimShard, FlatShard, Owned, Replicated, ShardSpec, Split, SplitShard, with_entry
+from shardwright.distributed.sharding import (
+    Box,
+    DimShard,
+    FlatShard,
+    Owned,
+    Replicated,
+    ShardSpec,
+    Split,
+    SplitShard,
+    with_entry,
+)
 from shardwright.log import dtype_text
 
 _PIECE = 1 << 22  # bytes; replicas divide a shard no finer, so that more replicas do not make more chunks

@@ -338,7 +338,9 @@ def _buckets(slots: list[Slot]) -> list[Bucket]:
     kinds: dict[object, list[Slot]] = {}
     for slot in slots:
         info = slot.info
-        kinds.setdefault(None if slot.owner is None else (info.engine, info.dtype, info.spec.shards.size), []).append(slot)
+        kinds.setdefault(None if slot.owner is None else (info.engine, info.dtype, info.spec.shards.size), []).append(
+            slot
+        )
     buckets = [kinds.pop(None)] if None in kinds else []
     for alike in kinds.values():
         sizes, owners = [slot.info.nbytes for slot in alike], [slot.owner or 0 for slot in alike]
