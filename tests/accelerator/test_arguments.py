@@ -123,7 +123,7 @@ def test_what_we_do_not_do_is_refused_by_name(job):
     for phrase, arguments in {
         "fp8": {"mixed_precision": "fp8"},
         "megatron_lm_plugin": {"megatron_lm_plugin": object()},
-        "tp_size=2": {"parallelism_config": ParallelismConfig(tp_size=2)},
+        "is for 2 ranks (tp_size=2)": {"parallelism_config": ParallelismConfig(tp_size=2)},
         "'precision'": {"precison": "bf16"},
     }.items():
         with refusal(phrase):

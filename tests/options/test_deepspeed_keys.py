@@ -89,11 +89,11 @@ def test_a_number_beside_torch_adam_is_still_refused(read):
         read({**QUIET, "optimizer": {"type": "Adam", "params": {"torch_adam": True, "eps": 0.1}}})
 
 
-def test_sequence_parallelism_is_refused_by_its_size_and_not_by_its_dtype(read):
+def test_sequence_parallelism_is_asked_for_by_its_size_and_not_by_its_dtype(read):
     config = YAML + "  seq_parallel_communication_data_type: fp32\nparallelism_config:\n  parallelism_config_sp_size: "
     assert read(config + "1")[0].zero_stage == 2
-    with refusal("parallelism_config_sp_size=4", "no tensor, context or sequence parallelism"):
-        read(config + "4")
+    assert read(config + "1")[0].context_parallel == 1
+    assert read(config + "4")[0].context_parallel == 4
 
 
 def top_level_keys():

@@ -1,5 +1,6 @@
 """What the tests of `sw.trainer` share: tiny data, arguments, and the stock class in one process as the oracle."""
 
+import math
 import os
 import random
 import warnings
@@ -13,6 +14,7 @@ import shardwright as sw
 from harness import assert_close
 
 STEP = 4  # samples in one micro-batch of all ranks together
+SHARING = ("context_parallel", "tensor_parallel")
 QUIET = {"report_to": [], "disable_tqdm": True, "dataloader_pin_memory": False, "save_strategy": "no"}
 # With SGD, a gradient that is wrong by a factor shows in the weights.
 TRAINING = {"optim": "sgd", "learning_rate": 0.1, "max_steps": 4, "logging_steps": 1, "max_grad_norm": 0.0}
@@ -83,7 +85,8 @@ class Pair:
 
     def ours(self, folder="ours", options=None, **settings):
         cls = sw.trainer(self.cls, **{**self.job.options, **(options or {})})
-        args = arguments(self.job.folder / folder, self.job.size, self.kind, **{**self.settings, **settings})
+        ranks = self.job.size // math.prod(cls.shardwright_options.get(name, 1) for name in SHARING)
+        args = arguments(self.job.folder / folder, ranks, self.kind, **{**self.settings, **settings})
         torch.manual_seed(0)
         return self.make(cls, args)
 

@@ -8,6 +8,7 @@ from typing import Any
 from shardwright.options import values
 from shardwright.options.deepspeed import is_offloaded, note_clipping, read_deepspeed, set_stage
 from shardwright.options.document import Entry, read_document
+from shardwright.options.parallelism import SIZES, read_parallelism
 from shardwright.options.reading import Reading, is_on
 
 _LAUNCH = "num_processes num_machines machine_rank main_process_ip main_process_port gpu_ids".split()
@@ -123,22 +124,6 @@ def _read_deepspeed_section(section: Mapping[str, Entry], reading: Reading) -> N
         reading.options.pop("zero_stage", None)
 
 
-def read_parallelism(section: Mapping[str, Entry], reading: Reading) -> None:
-    for key, entry in section.items():
-        name = key.removeprefix("parallelism_config_")
-        if name == "dp_shard_size" and not entry.unset and entry.checked(values.number) > 1:
-            reading.options |= {"engine": "fsdp", "shard_size": entry.checked(values.count)}
-        elif (
-            name.endswith("_size") and not name.startswith("dp_") and not entry.off and entry.checked(values.count) > 1
-        ):
-            raise entry.error(
-                f"{entry.name}={entry.value}: shardwright has no tensor, context or sequence parallelism.",
-                "Set it to 1.",
-            )
-        elif not name.endswith("_size"):
-            reading.idle.append(entry.name)
-
-
 def from_environment(env: Mapping[str, str]) -> dict[str, Any]:
     """Returns the options that `accelerate launch` exports. It sets every variable, so idle ones are not reported."""
 
@@ -156,7 +141,7 @@ def from_environment(env: Mapping[str, str]) -> dict[str, Any]:
             deepspeed_config_file="ACCELERATE_DEEPSPEED_CONFIG_FILE",
             gradient_clipping="ACCELERATE_GRADIENT_CLIPPING",
         ),
-        "parallelism": section("PARALLELISM_CONFIG_", ["dp_shard_size", "tp_size", "cp_size", "sp_size"]),
+        "parallelism": section("PARALLELISM_CONFIG_", list(SIZES)),
     }
     for name, switch in switches.items():
         if is_on(switch) and name != "parallelism_config":

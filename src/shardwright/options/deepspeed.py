@@ -20,7 +20,7 @@ _IDLE = """
     disable_python_gc log_level vocabulary_size datastates_ckpt nebula data_parallel_size
 """.split()
 _REFUSED = """
-    amp pipeline tensor_parallel expert_parallel quantization compression_training curriculum_learning data_efficiency
+    amp pipeline expert_parallel quantization compression_training curriculum_learning data_efficiency
     progressive_layer_drop sparse_attention elasticity hybrid_engine quantize_training eigenvalue weight_quantization
 """.split()
 # Keys that are harmless at DeepSpeed's default alone: the key's check, that default, and what to do instead.
@@ -29,9 +29,10 @@ _DEFAULT_ONLY: dict[str, tuple[values.Check, object, str]] = {
     "managed_gradient_accumulation": (values.flag, True, "call step() only where the weights should change"),
     "dataloader_drop_last": (values.flag, False, "give your DataLoader drop_last=True"),
     "deterministic_mode": (values.flag, False, "call torch.use_deterministic_algorithms(True) in the script"),
-    "sequence_parallel_size": (values.number, 1, "give each rank whole sequences"),
 }
-KEYS = frozenset({*_USED, *_IDLE, *_REFUSED, *_DEFAULT_ONLY})
+# What we do under FSDP alone, and our option for it.
+_PARALLELISM = {"sequence_parallel_size": "context_parallel", "tensor_parallel": "tensor_parallel"}
+KEYS = frozenset({*_USED, *_IDLE, *_REFUSED, *_DEFAULT_ONLY, *_PARALLELISM})
 
 _SIZES = """
     reduce_bucket_size allgather_bucket_size sub_group_size stage3_prefetch_bucket_size stage3_max_live_parameters
@@ -74,7 +75,8 @@ _SCHEDULES = {
 
 
 def read_deepspeed(document: Mapping[str, Entry], reading: Reading) -> None:
-    given = reading.sort(document, (*_USED, *_DEFAULT_ONLY), _IDLE, _REFUSED)
+    given = reading.sort(document, (*_USED, *_DEFAULT_ONLY, *_PARALLELISM), _IDLE, _REFUSED)
+    _refuse_parallelism(given)
     _require_defaults(given)
     reading.read_step_options(given)
     note_clipping(given, reading)
@@ -119,12 +121,22 @@ def _refuse_numbers(entry: Entry) -> None:
         )
 
 
+def _refuse_parallelism(given: Mapping[str, Entry]) -> None:
+    for key, option in _PARALLELISM.items():
+        entry = given.get(key)
+        if entry is None or entry.off or entry.text in ("1", "1.0"):
+            continue
+        size = entry.section.get("autotp_size") if isinstance(entry.value, dict) else entry
+        raise entry.error(
+            f"shardwright does not support {entry.name} under DeepSpeed, and ignoring it would change the results.",
+            f"Use FSDP in place of this config: engine='fsdp', {option}={size.value if size else 'N'}.",
+        )
+
+
 def _require_defaults(given: Mapping[str, Entry]) -> None:
     for key, (check, default, instead) in _DEFAULT_ONLY.items():
         entry = given.get(key)
-        if entry is None or (key == "sequence_parallel_size" and entry.off):
-            continue
-        if entry.checked(check) != default:
+        if entry is not None and entry.checked(check) != default:
             raise entry.error(
                 f"shardwright does not support {entry.name}={entry.value}, and ignoring it would change the results.",
                 f"Remove it, and {instead}.",

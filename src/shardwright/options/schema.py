@@ -89,6 +89,8 @@ class Options:
     tuning: Mapping[str, Any] = field(default_factory=dict, init=False, hash=False, repr=False)
     # That file's `optimizer` and `scheduler`, as entries, which `Accelerator` can build. Not an argument either.
     sections: Mapping[str, Any] = field(default_factory=dict, init=False, compare=False, repr=False)
+    # The sizes of accelerate's `ParallelismConfig`, if one was given. Nor is this.
+    parallelism: Mapping[str, int] = field(default_factory=dict, init=False, compare=False, repr=False)
 
     def __new__(cls, **settings: Any) -> "Options":
         for name in settings:

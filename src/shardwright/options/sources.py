@@ -39,10 +39,13 @@ def resolve(arguments: Mapping[str, Any], defaults: Mapping[str, Any] | None = N
         if layer.get("engine", merged.get("engine")) != merged.get("engine") and "engine" in merged:
             # What a weaker source said about its own engine does not bind another one.
             merged = {name: value for name, value in merged.items() if name not in _OF_AN_ENGINE}
+        if _overrides_sizes(layer, merged):  # the shard size that went with accelerate's sizes may not fit these
+            merged.pop("shard_size", None)
         merged |= layer
     if merged.pop(CLIPS_BY_DEFAULT, False) and "max_grad_norm" not in merged:
         _warn_unclipped(said.get("config"))
     tuning, sections = merged.pop("tuning", {}), merged.pop("sections", {})
+    parallelism = merged.pop("parallelism", {})
     if not merged.pop(BUILDS_SECTIONS, False) and sections:
         from shardwright.options.deepspeed import leave_to_the_script
 
@@ -51,7 +54,13 @@ def resolve(arguments: Mapping[str, Any], defaults: Mapping[str, Any] | None = N
     options = Options(**merged)
     object.__setattr__(options, "tuning", tuning)
     object.__setattr__(options, "sections", sections)
+    object.__setattr__(options, "parallelism", parallelism)
     return options
+
+
+def _overrides_sizes(layer: Mapping[str, Any], merged: Mapping[str, Any]) -> bool:
+    sizes = [name for name in ("context_parallel", "tensor_parallel") if name in layer and name in merged]
+    return "parallelism" in merged and any(layer[name] != merged[name] for name in sizes)
 
 
 def _warn_unclipped(config: object) -> None:

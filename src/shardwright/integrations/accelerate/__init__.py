@@ -5,16 +5,22 @@ from typing import Any
 
 import accelerate
 
-from shardwright.distributed.world import world_on, world_size
-from shardwright.engines import DDP
+from shardwright.distributed.world import world_on
 from shardwright.integrations.accelerate import state
 from shardwright.integrations.accelerate.meetings import Meetings
 from shardwright.integrations.accelerate.scaler import SCHEDULE, LossScaler
-from shardwright.integrations.accelerate.settings import TRANSLATED, deepspeed_plugin, report_idle, translate
+from shardwright.integrations.accelerate.settings import (
+    TRANSLATED,
+    deepspeed_plugin,
+    report_idle,
+    translate,
+    with_default_engine,
+)
 from shardwright.integrations.accelerate.stepping import AUTOCAST, Stepping
 from shardwright.integrations.accelerate.storing import Storing
 from shardwright.options import resolve
 from shardwright.options.schema import BUILDS_SECTIONS, require_known
+from shardwright.pipeline import start
 from shardwright.plugins import hide_broken_plugin
 from shardwright.versions import warn_if_untested
 
@@ -34,6 +40,8 @@ class Accelerator(Stepping, Storing):
         model, opt, loader = accelerator.prepare(model, opt, loader)
     """
 
+    _may_show_sizes = True  # in `parallelism_config`
+
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         hide_broken_plugin()
         ours = {name: kwargs.pop(name) for name in list(kwargs) if name not in _SIGNATURE.parameters}
@@ -41,14 +49,17 @@ class Accelerator(Stepping, Storing):
             require_known(name)
         arguments = dict(list(_SIGNATURE.bind(self, *args, **kwargs).arguments.items())[1:])
         said, implied = translate(arguments)
-        engine = {"engine": DDP.engine} if world_size() > 1 else {}
-        self._settings, self._defaults = (
-            said | ours,
-            engine | state.earlier_precision() | implied | {BUILDS_SECTIONS: True},
+        self._settings = said | ours
+        self._defaults = with_default_engine(
+            self._settings, state.earlier_precision() | implied | {BUILDS_SECTIONS: True}
         )
         self._options = options = resolve(self._settings, self._defaults)
         self._world = world_on(options.device, options.timeout)
+        if options.context_parallel * options.tensor_parallel > 1:  # the mesh must be the one that `prepare` will see
+            self._options = options = start(self._settings, self._defaults)[0]
         warn_if_untested(self._world.is_main)
+        shows_sizes = self._may_show_sizes and bool(options.parallelism)
+        self._arrange_ranks(options, self._world, shows_sizes)
         self._plugins = arguments.get("fsdp_plugin"), deepspeed_plugin(arguments)
         self._unbound = []
         self._forced = False
@@ -63,6 +74,7 @@ class Accelerator(Stepping, Storing):
         report_idle("an Accelerator with a gradient_accumulation_plugin", {"accumulate": is_overruled})
         self._settings["accumulate"] = 1  # windows are accelerate's
         state.publish(self, options, options.engine, self._world, *self._plugins)
+        self._show_sizes(options, arguments.get("parallelism_config"), shows_sizes)
         self.native_amp = options.precision in AUTOCAST
         if options.precision == "fp16":
             self.scaler = LossScaler()

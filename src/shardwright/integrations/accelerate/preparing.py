@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import accelerate
 import torch
 from accelerate.optimizer import AcceleratedOptimizer
+from accelerate.scheduler import AcceleratedScheduler
 from accelerate.utils import DummyOptim
 from accelerate.utils.deepspeed import DeepSpeedSchedulerWrapper
 from torch import nn
@@ -20,6 +20,8 @@ from shardwright.errors import ShardwrightError
 from shardwright.integrations.accelerate import dummies, epochs, state
 from shardwright.integrations.accelerate.meetings import Meetings
 from shardwright.integrations.accelerate.settings import report_idle
+from shardwright.integrations.accelerate.sharing import Sharing
+from shardwright.integrations.tp_plan import require_not_split
 from shardwright.options import Options
 from shardwright.pipeline import prepare_with
 from shardwright.step import backward
@@ -27,6 +29,14 @@ from shardwright.step.gradients import GradientState
 from shardwright.step.optimizer import stepper_of
 from shardwright.step.scheduler import prepare_scheduler
 from shardwright.transforms.wrappers import unwrap
+
+# The options that leave a full copy of a model on each rank.
+UNSHARDED: dict[str, Any] = {
+    "engine": DDP.engine,
+    **dict.fromkeys(("zero_stage", "offload", "shard_size")),
+    **dict.fromkeys(("context_parallel", "tensor_parallel"), 1),
+    "reshard": "auto",
+}
 
 
 class _Optimizer(AcceleratedOptimizer):
@@ -51,7 +61,7 @@ class _Optimizer(AcceleratedOptimizer):
         return loss
 
 
-class Preparing(accelerate.Accelerator):
+class Preparing(Sharing):
     _settings: dict[str, Any]  # the options that were given outright
     _defaults: dict[str, Any]  # those of plugins and the launcher
     _options: Options
@@ -117,8 +127,7 @@ class Preparing(accelerate.Accelerator):
         if not evaluation_mode:
             return self.prepare(model, device_placement=[device_placement])
         report_idle("prepare()", {"device_placement=False for a model or an optimizer": device_placement is False})
-        unsharded = {"engine": DDP.engine, "zero_stage": None, "offload": None, "reshard": "auto", "shard_size": None}
-        return unwrap(self._run_pipeline([model], self._settings | unsharded)[id(model)])
+        return unwrap(self._run_pipeline([model], self._settings | UNSHARDED)[id(model)])
 
     def prepare_optimizer(self, optimizer: Optimizer, device_placement: Any = None) -> Any:
         """Prepares one optimizer, before or after its model.
@@ -151,7 +160,7 @@ class Preparing(accelerate.Accelerator):
         Example:
             loader = accelerator.prepare_data_loader(loader)
         """
-        loader = super().prepare_data_loader(data_loader, device_placement, slice_fn_for_dispatch)
+        loader = self._prepare_share(data_loader, device_placement, slice_fn_for_dispatch)
         epochs.meet_before_each_epoch(loader, self)
         return loader
 
@@ -169,7 +178,10 @@ class Preparing(accelerate.Accelerator):
         """
         if isinstance(scheduler, ReduceLROnPlateau):  # so that it gets the mean of the ranks' metrics
             prepare_scheduler(scheduler)
-        return super().prepare_scheduler(scheduler)
+        prepared = super().prepare_scheduler(scheduler)
+        if type(prepared) is AcceleratedScheduler:
+            self._count_steps(prepared)
+        return prepared
 
     def _step_with(self, scheduler: Any, optimizer: Optimizer) -> DeepSpeedSchedulerWrapper:
         """Has each real step move the scheduler once, as DeepSpeed's engine does. The script's own calls do nothing."""
@@ -208,7 +220,10 @@ class Preparing(accelerate.Accelerator):
     def _bind(self, models: list[nn.Module], optimizers: list[Optimizer], settings: dict[str, Any]) -> Any:
         if not models and not optimizers:
             return ()
+        for model in models:
+            require_not_split(model)
         results = prepare_with([*models, *optimizers, None], settings, self._defaults)
+        self._keep_layout()
         for stepper in filter(None, map(stepper_of, optimizers)):
             stepper.window.is_due = lambda: self.sync_gradients or self._forced
             if stepper.window.scaler and self.scaler:

@@ -2,22 +2,27 @@
 
 import dataclasses
 import os
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from accelerate import utils
 from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
 
+from shardwright.distributed.world import world_size
+from shardwright.engines import DDP
 from shardwright.errors import ShardwrightError
-from shardwright.options.accelerate import from_environment, read_accelerate, read_fsdp, read_parallelism
+from shardwright.options import resolve
+from shardwright.options.accelerate import from_environment, read_accelerate, read_fsdp
 from shardwright.options.deepspeed import read_deepspeed
 from shardwright.options.document import entries_of
+from shardwright.options.parallelism import read_parallelism_object
 from shardwright.options.reading import Reading
 
 # Arguments that the parent class never sees, since it would start engines of its own.
 TRANSLATED = (
     *("mixed_precision", "cpu", "deepspeed_plugin", "deepspeed_plugins", "fsdp_plugin", "parallelism_config"),
-    *("dynamo_backend", "dynamo_plugin"),
+    *("torch_tp_plugin", "dynamo_backend", "dynamo_plugin"),
 )
 _FSDP_IDLE = """
     ignored_modules min_num_params backward_prefetch forward_prefetch param_init_fn cpu_ram_efficient_loading
@@ -38,9 +43,8 @@ def report_idle(call: str, arguments: dict[str, bool]) -> None:
 
 def translate(arguments: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
     """Returns the options that were given outright, and those of plugins and the launcher, which ours may override."""
-    for name in ("megatron_lm_plugin", "torch_tp_plugin"):
-        if arguments.get(name) is not None:
-            raise unsupported(f"{name} (Megatron-LM or tensor parallelism)")
+    if arguments.get("megatron_lm_plugin") is not None:
+        raise unsupported("megatron_lm_plugin", "Remove it. FSDP has tensor_parallel and context_parallel.")
     reading = Reading(options=from_environment(os.environ))
     if plugin := arguments.get("fsdp_plugin"):
         _fsdp(plugin, reading)
@@ -48,8 +52,9 @@ def translate(arguments: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
         config = {key: value for key, value in plugin.deepspeed_config.items() if key != "steps_per_print"}
         read_deepspeed(entries_of(_without_defaults(config), "DeepSpeedPlugin"), reading)
     if parallelism := arguments.get("parallelism_config"):
-        sizes = {name: value for name, value in vars(parallelism).items() if name.endswith("_size")}
-        read_parallelism(entries_of(sizes, "ParallelismConfig"), reading)
+        read_parallelism_object(parallelism, "ParallelismConfig", reading)
+    elif plugin := arguments.get("torch_tp_plugin"):
+        read_parallelism_object(utils.ParallelismConfig(tp_size=plugin.tp_size), "torch_tp_plugin", reading)
     for handler in arguments.get("kwargs_handlers") or ():
         _handler(handler, reading)
     reading.idle += _idle_arguments(arguments)
@@ -62,6 +67,15 @@ def translate(arguments: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]
     if keys["mixed_precision"] is not None:
         said.options.setdefault("precision", "auto")
     return said.options | ({"device": "cpu"} if arguments.get("cpu") else {}), reading.options
+
+
+def with_default_engine(settings: Mapping[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """Adds the engine for several ranks, unless one is implied: DDP as in accelerate, or FSDP if they share batches."""
+    if "engine" in defaults or world_size() == 1:
+        return defaults
+    options = resolve(settings, {"engine": DDP.engine, **defaults})
+    shares_batches = options.context_parallel * options.tensor_parallel > 1
+    return {"engine": "fsdp" if shares_batches else DDP.engine, **defaults}
 
 
 def _idle_arguments(arguments: dict[str, Any]) -> list[str]:

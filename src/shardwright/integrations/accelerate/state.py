@@ -6,16 +6,27 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch.distributed as dist
-from accelerate import DistributedType, utils
+from accelerate import DistributedType, PartialState, utils
 
 from shardwright._compat import accelerate_state
 from shardwright.distributed.groups import backends
+from shardwright.distributed.mesh import MeshDim
 from shardwright.distributed.world import World
 from shardwright.integrations.accelerate.dummies import as_json
 from shardwright.options import Options
 
 _FAMILIES = {"fsdp": DistributedType.FSDP, "deepspeed": DistributedType.DEEPSPEED}
 _PRECISIONS = {"bf16": "bf16", "fp16": "fp16"}
+
+
+class StateAmong:
+    """Stands for accelerate's `PartialState`, in a job that has only these ranks."""
+
+    def __init__(self, ranks: MeshDim) -> None:
+        self.num_processes, self.process_index = ranks.size, ranks.rank
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(PartialState(), name)
 
 
 def earlier_precision() -> dict[str, str]:

@@ -10,6 +10,7 @@ from accelerate import utils
 from shardwright._compat.accelerate_checkpoints import good_steps_in, registry_of
 from shardwright.checkpoint.records import model_tensors, optimizer_tensors
 from shardwright.distributed import rng
+from shardwright.distributed.batch_groups import job_mesh, share_streams
 from shardwright.distributed.control import digest
 from shardwright.distributed.world import current_world
 from shardwright.engines.boundary import engine_of
@@ -69,6 +70,7 @@ def load_stock(
                 device[(world.device.index or 0) % len(device)] if isinstance(device, list) else device
             )
         rng.restore(streams, world.device)
+    share_streams(job_mesh(world), "load_state()")
 
 
 def _weights(path: Path, index: int, model: Any, strict: bool) -> dict[str, torch.Tensor]:

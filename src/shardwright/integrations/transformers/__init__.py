@@ -9,6 +9,7 @@
 | `models` | undoes what `from_pretrained` did for another engine or device |
 | `setup` | the constructor, and where the model waits until it is prepared |
 | `stages` | a model that an earlier trainer has prepared |
+| `sharing` | ranks that share a batch count as one |
 | `losses` | a loss keeps the scale that it has in one process |
 | `evaluation` | each sample counts once |
 | `references` | what TRL does with a reference model outside its loss |
@@ -17,6 +18,9 @@
 | `trained` | `state_dict()` after training |
 """
 
+import os
+from collections.abc import Mapping
+from functools import partial
 from typing import Any, TypeVar
 
 import transformers
@@ -24,10 +28,13 @@ from transformers import Trainer
 
 from shardwright._compat import trainer as private
 from shardwright.errors import ShardwrightError
+from shardwright.integrations.tp_plan import leave_splitting_to_prepare
 from shardwright.integrations.transformers import arguments
 from shardwright.integrations.transformers.models import load_models_whole
 from shardwright.integrations.transformers.subclass import Sharded, subclass
-from shardwright.options.schema import checked
+from shardwright.options import resolve
+from shardwright.options.accelerate import from_environment
+from shardwright.options.schema import BUILDS_SECTIONS, checked
 from shardwright.pipeline import expect_engine
 
 T = TypeVar("T")
@@ -58,6 +65,7 @@ def trainer(cls: type[T], example: Any = None, **options: Any) -> type[T]:
     _require_known_transformers()
     expect_engine()
     load_models_whole()
+    leave_splitting_to_prepare(partial(_tensor_parallel, options))
     made: Any = subclass(cls, options)
     if example is not None:
         made.shardwright_example = example
@@ -78,6 +86,11 @@ def drop_in() -> None:
     setattr(Trainer, "__new__", staticmethod(construct))  # noqa: B010
     private.choose_devices_with(arguments.join_job)
     load_models_whole()
+    leave_splitting_to_prepare(partial(_tensor_parallel, {}))
+
+
+def _tensor_parallel(settings: Mapping[str, Any]) -> int:
+    return resolve(settings, from_environment(os.environ) | {BUILDS_SECTIONS: True}).tensor_parallel
 
 
 def _require_known_transformers() -> None:

@@ -19,9 +19,9 @@ from shardwright._compat import accelerate_state
 from shardwright._compat import trainer as private
 from shardwright._compat.patching import patched
 from shardwright.checkpoint.stand_in import own_class
-from shardwright.engines import DDP
 from shardwright.engines.boundary import engine_of
 from shardwright.integrations.accelerate import Accelerator
+from shardwright.integrations.accelerate.preparing import UNSHARDED
 from shardwright.integrations.transformers import stages
 from shardwright.integrations.transformers.arguments import LEFT_TO_TRAINER, may_shard_weights
 from shardwright.integrations.transformers.models import make_plain
@@ -31,8 +31,7 @@ from shardwright.pipeline import prepare_with
 from shardwright.planning.example import Example
 from shardwright.transforms.wrappers import unwrap
 
-_REPLICATED = {"engine": DDP.engine, "zero_stage": None, "offload": None, "shard_size": None, "comm_hook": None}
-_REPLICATED |= {"reshard": "auto"}
+_REPLICATED = UNSHARDED | {"comm_hook": None}
 # These describe the trained model, and not a reference or reward model beside it.
 _OF_THE_POLICY: dict[str, Any] = {
     "hidden": {},
@@ -62,13 +61,17 @@ class TrainerAccelerator(Accelerator):
         **kwargs: What Trainer passes to accelerate about loaders and accumulation.
     """
 
+    _may_show_sizes = False
+
     def __init__(self, options: Options, settings: Mapping[str, Any], defaults: Mapping[str, Any], **kwargs: Any):
         job = {"device": options.device, "timeout": options.timeout, "precision": options.precision}
         super().__init__(**kwargs, **job, **_REPLICATED, **LEFT_TO_TRAINER)
+        self._arrange_ranks(options, self._world, shows_sizes=False)
+        self.mesh = self._mesh
         self.options = options
         self.sections = options.sections  # of a DeepSpeed config, which the trainer builds
         self._options = replace(self._options)  # a copy has none, so the parent does not warn that they are unused
-        self.restore_state = private.remember_states()
+        self._restore_shared = private.remember_states()
         self.settings, self.defaults = {**settings, **LEFT_TO_TRAINER}, defaults
         self.may_shard_weights = may_shard_weights(options)
         self.policy: nn.Module | None = None  # the trainer's own model
@@ -77,6 +80,11 @@ class TrainerAccelerator(Accelerator):
         self.is_saving = self.is_checkpointing = False
         self.deferred_load: Any = None  # loads a checkpoint's weights, for a model that was on the meta device
         self.resumed_streams: dict[str, Any] | None = None  # of random numbers, until Trainer asks for them
+
+    def restore_state(self) -> None:
+        """Puts back what all accelerators share, as it was when this one was built."""
+        self._restore_shared()
+        self._keep_layout()
 
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
         """Sends models and optimizers through the pipeline, and leaves the rest to the parent class."""

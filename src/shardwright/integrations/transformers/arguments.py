@@ -12,13 +12,15 @@ from transformers.integrations.deepspeed import HfTrainerDeepSpeedConfig
 
 from shardwright._compat import trainer as private
 from shardwright.distributed.world import current_world, world_size
-from shardwright.engines import DDP, ENGINES, SINGLE
+from shardwright.engines import ENGINES, SINGLE
 from shardwright.errors import ShardwrightError
+from shardwright.integrations.accelerate.settings import with_default_engine
 from shardwright.integrations.accelerate.state import plain_start
 from shardwright.options import Options
-from shardwright.options.accelerate import from_environment, read_accelerate, read_fsdp, read_parallelism
+from shardwright.options.accelerate import from_environment, read_accelerate, read_fsdp
 from shardwright.options.deepspeed import read_deepspeed
 from shardwright.options.document import entries_of
+from shardwright.options.parallelism import MESH_OPTIONS, read_parallelism_object
 from shardwright.options.reading import Reading
 from shardwright.options.schema import BUILDS_SECTIONS, STEP_OPTIONS
 from shardwright.pipeline import start
@@ -77,12 +79,13 @@ def translate(arguments: TrainingArguments, settings: Mapping[str, Any]) -> tupl
     """Returns the options, and the defaults among them that the arguments imply."""
     _refuse_unsupported(arguments)
     launcher = {name: value for name, value in from_environment(os.environ).items() if name not in STEP_OPTIONS}
-    reading = Reading(options={"engine": DDP.engine if world_size() > 1 else "auto", **launcher})
+    reading = Reading(options=dict(launcher))
     has_fsdp = bool(arguments.fsdp or arguments.fsdp_plugin_args)
     if has_fsdp and arguments.deepspeed:
         raise ShardwrightError("the TrainingArguments have both fsdp and deepspeed.", "Remove one.")
     if has_fsdp or arguments.deepspeed:
-        reading.options = {name: launcher[name] for name in ("precision", "device", "compile") if name in launcher}
+        kept = ("precision", "device", "compile", *(MESH_OPTIONS if "context_parallel" in launcher else ()))
+        reading.options = {name: launcher[name] for name in kept if name in launcher}
     _take_step_options(arguments, settings)
     if has_fsdp:
         _read_fsdp(arguments, reading)
@@ -91,8 +94,9 @@ def translate(arguments: TrainingArguments, settings: Mapping[str, Any]) -> tupl
     _read_others(arguments, reading)
     reading.report("the TrainingArguments")
 
-    defaults = reading.options | _job_options(arguments)
-    options, _ = start({**settings, **LEFT_TO_TRAINER}, defaults)
+    settings = {**settings, **LEFT_TO_TRAINER}
+    defaults = {"engine": "auto"} | with_default_engine(settings, reading.options | _job_options(arguments))
+    options, _ = start(settings, defaults)
     _refuse_full_eval(arguments, options)
     return options, defaults
 
@@ -108,6 +112,8 @@ def finds_unused(arguments: TrainingArguments, options: Options, trainers_choice
 def engines_for(options: Options) -> list[Capabilities]:
     """Returns the capabilities of the engines that the options leave open."""
     found = [each for each in ENGINES if options.engine in ("auto", each.engine)]
+    if options.engine == "auto" and options.context_parallel * options.tensor_parallel > 1:
+        return [each for each in found if "context_parallel" in each.supported_options]
     if options.engine == "auto" and options.reshard != "auto":
         return [each for each in found if "reshard" in each.supported_options]
     if options.engine == "auto" and world_size() == 1 and not (options.offload or options.zero_stage):
@@ -167,8 +173,7 @@ def _read_others(arguments: TrainingArguments, reading: Reading) -> None:
         backend = {"dynamo_backend": arguments.torch_compile_backend}
         read_accelerate(entries_of(backend, "torch_compile_backend"), reading)
     if parallelism := arguments.parallelism_config:
-        sizes = {name: value for name, value in vars(parallelism).items() if name.endswith("_size")}
-        read_parallelism(entries_of(sizes, "parallelism_config"), reading)
+        read_parallelism_object(parallelism, "parallelism_config", reading)
     idle = ("torch_compile_mode", "ddp_bucket_cap_mb", "ddp_static_graph")
     reading.idle += [name for name in idle if getattr(arguments, name, None)]
 

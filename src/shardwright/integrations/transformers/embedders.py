@@ -10,6 +10,7 @@ from shardwright.engines.boundary import engine_of
 from shardwright.engines.full_tensors import holds_shards
 from shardwright.integrations.transformers.models import make_plain
 from shardwright.integrations.transformers.setup import prepare_model
+from shardwright.integrations.transformers.sharing import require_no_gathered_negatives
 from shardwright.transforms.wrappers import unwrap
 
 Method = Callable[..., Any]
@@ -21,6 +22,7 @@ def prepare_loss(trainer: Any, inner: Method, loss: Any, model: nn.Module) -> nn
     if isinstance(loss, nn.Module) and not engine_of(model):
         make_plain(loss, device)
     prepared = inner(loss, model)
+    require_no_gathered_negatives(trainer, prepared)
 
     def place(part: nn.Module) -> None:
         if waiting.isdisjoint(part.modules()):

@@ -9,6 +9,7 @@ from transformers.integrations import deepspeed
 
 from shardwright._compat.zero_init import make_whole
 from shardwright.engines.boundary import engine_of
+from shardwright.integrations.tp_plan import require_not_split
 from shardwright.options.reading import warn_once
 
 
@@ -21,6 +22,7 @@ def load_models_whole() -> None:
 def make_plain(model: nn.Module, device: torch.device) -> None:
     """Gets a model ready for the pipeline, before it leaves the host. Every rank calls it."""
     if not engine_of(model):
+        require_not_split(model)
         make_whole(model)
         _leave_out_unknown_kernels(model, device)
 

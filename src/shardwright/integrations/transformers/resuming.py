@@ -21,6 +21,7 @@ from shardwright.checkpoint.load import load
 from shardwright.checkpoint.records import model_tensors
 from shardwright.checkpoint.stand_in import own_class
 from shardwright.distributed import rng
+from shardwright.distributed.batch_groups import share_streams
 from shardwright.distributed.world import current_world
 from shardwright.engines.libraries import inherits
 from shardwright.engines.whole.suspension import shadowing
@@ -120,7 +121,7 @@ def _warn_if_batch_differs(trainer: Any, then: int) -> None:
         warn_once(
             f"a step took {then} samples when the checkpoint was saved, and takes {now} now. Trainer finds its place "
             "in the data by the step count, so samples are skipped or repeated. To go on exactly, keep the product of "
-            "the ranks, per_device_train_batch_size and gradient_accumulation_steps."
+            "the data-parallel ranks, per_device_train_batch_size and gradient_accumulation_steps."
         )
 
 
@@ -153,6 +154,7 @@ def load_rng(trainer: Any, inner: Method, checkpoint: str | None) -> None:
         accelerator.resumed_streams = None
     else:
         inner(checkpoint)
+    share_streams(accelerator.mesh, "loading a checkpoint")  # another mesh may have written it
 
 
 def load_best(trainer: Any, inner: Method) -> None:

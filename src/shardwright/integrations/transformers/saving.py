@@ -101,4 +101,4 @@ def save_optimizer(trainer: Any, _inner: Method, output_dir: str) -> None:
 
 def samples_per_step(trainer: Any) -> int:
     samples = trainer.get_total_train_batch_size(trainer.args)
-    return samples // trainer.args.world_size if trainer.accelerator.split_batches else samples
+    return samples // trainer.accelerator.num_processes if trainer.accelerator.split_batches else samples

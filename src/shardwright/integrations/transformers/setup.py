@@ -13,7 +13,8 @@ from shardwright._compat.patching import patched
 from shardwright.distributed.world import world_size
 from shardwright.engines.boundary import engine_of
 from shardwright.errors import ShardwrightError
-from shardwright.integrations.transformers import arguments, sections
+from shardwright.integrations.tp_plan import require_not_split
+from shardwright.integrations.transformers import arguments, sections, sharing
 from shardwright.integrations.transformers.accelerator import TrainerAccelerator
 from shardwright.integrations.transformers.models import make_plain
 from shardwright.planning.example import Example
@@ -37,6 +38,8 @@ def construct(trainer: Any, inner: Method, /, *args: Any, **kwargs: Any) -> None
         given["args"] = TrainingArguments("tmp_trainer")
     arguments.adopt(given["args"], trainer.shardwright_options)
     model = given.get("model")
+    if isinstance(model, nn.Module):
+        require_not_split(model)
     if isinstance(model, nn.Module) and (engine_of(model) or isinstance(model, nn.DataParallel)):
         given["model"] = unwrap(model)  # Trainer reads the class and the signature of what it is given
     # Trainer refuses `fsdp` in one process. What it stands for is in `fsdp_plugin_args` too.
@@ -50,10 +53,9 @@ def create_accelerator(trainer: Any, inner: Method) -> None:
     """Lets Trainer work out its accelerator's arguments, and builds ours from those that concern data."""
     settings = trainer.shardwright_options
     options, defaults = arguments.translate(trainer.args, settings)
+    sharing.require_offline(trainer, trainer.args, options)
 
-    def build(*, dataloader_config: Any, gradient_accumulation_plugin: Any, kwargs_handlers: Any, **rest: Any) -> Any:
-        if getattr(rest.get("parallelism_config"), "tp_size", 1) > 1:
-            raise ShardwrightError("shardwright has no tensor parallelism (tp_size).", "Load the model without it.")
+    def build(*, dataloader_config: Any, gradient_accumulation_plugin: Any, kwargs_handlers: Any, **_: Any) -> Any:
         if arguments.finds_unused(trainer.args, options, kwargs_handlers[0].find_unused_parameters):
             defaults["find_unused"] = True
         return TrainerAccelerator(

@@ -25,6 +25,7 @@ from shardwright.integrations.transformers import (
     saving,
     sections,
     setup,
+    sharing,
     trained,
 )
 
@@ -36,6 +37,7 @@ _AROUND_TRAINER: dict[str, Wrapper] = {
     private.MOVE_MODEL: setup.move_model,
     private.HAS_MIXED_GRADS: lambda *_: False,  # our accelerator finds the norm wherever the gradients are
     "add_callback": references.add_callback,
+    "store_flos": sharing.store_flos,
     "train": trained.train,
     "compute_loss": losses.compute_loss,
     "evaluation_loop": evaluation.evaluation_loop,
@@ -55,6 +57,8 @@ _AROUND_OVERRIDES: dict[str, Wrapper] = {
     "__init__": setup.join_before_constructing,
     "create_accelerator_and_postprocess": setup.require_our_accelerator,
     **dict.fromkeys(("train", "evaluate", "predict"), setup.with_own_state),
+    **dict.fromkeys(("get_train_dataloader", "get_eval_dataloader", "get_test_dataloader"), sharing.among_groups),
+    **dict.fromkeys(("get_total_train_batch_size", "training_step", "compute_loss"), sharing.among_groups),
     "prepare_loss": embedders.prepare_loss,
     "override_model_in_loss": embedders.override_model_in_loss,
     "evaluation_loop": embedders.evaluation_loop,
