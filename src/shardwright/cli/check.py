@@ -14,12 +14,15 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from shardwright.cli.flags import add_drop_in, add_script
+from shardwright.cli.flags import add_drop_in, add_script, given_options
 from shardwright.cli.sharing import Devices, find_sharing
+from shardwright.distributed.layout import Layout
 from shardwright.distributed.sharding import FlatShard
 from shardwright.engines import ENGINES
 from shardwright.errors import ShardwrightError, suggest
 from shardwright.options import values
+from shardwright.options.layout import LAYOUT_OPTIONS
+from shardwright.options.sources import PREFIX
 
 _GRACE = 15  # seconds for the launcher to end its ranks after a timeout
 # An engine's bare name stands for its default stage, which comes first in ENGINES.
@@ -38,6 +41,8 @@ _SWITCHES = ("--drop-in", "-h", "--help")
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     for flag, (default, text) in _FLAGS.items():
         parser.add_argument(flag, default=default, help=text)
+    for name in LAYOUT_OPTIONS:
+        parser.add_argument(f"--{name.replace('_', '-')}", metavar="N", help="as for launch, before the script's name")
     add_drop_in(parser)
     add_script(parser, "followed by its own arguments, after `--` if they look like these flags")
     parser.set_defaults(parse=_parse)
@@ -81,13 +86,19 @@ def run(chosen: argparse.Namespace) -> int:
         "steps": values.count("--steps", chosen.steps),
     }
 
+    os.environ.update({PREFIX + name.upper(): text for name, text in given_options(chosen).items()})
+
     with tempfile.TemporaryDirectory(prefix="shardwright-") as folder:
         print(f"{'one process':<20}", end="", flush=True)
         oracle = _run(Path(folder), {**job, "engine": None}, 1, timeout)
         if oracle["verdict"] != "equal" or not oracle["steps"]:
             print(oracle.get("detail") or "the script took no step with a prepared optimizer; nothing can be compared")
             return 2
-        print(f"{oracle['steps']} steps, on the micro-batches of {ranks} ranks, with dropout off")
+        layout = Layout(**oracle["layout"])
+        sharing_batches = f" with {layout}" if layout.group_size > 1 else ""
+        print(f"{oracle['steps']} steps, on the micro-batches of {ranks} ranks{sharing_batches}, with dropout off")
+        if layout.group_size > 1 and not chosen.engines:  # the others would only refuse
+            names = [name for name in names if _NAMED[name].supported_options.issuperset(LAYOUT_OPTIONS)]
         if oracle["devices"] and (devices := Devices(**oracle["devices"])).count < ranks:
             sharing = find_sharing(devices)
             job["shared"] = asdict(sharing.devices)

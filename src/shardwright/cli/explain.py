@@ -35,10 +35,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "model", help="a transformers or diffusers config (file, folder or hub name), or module:function"
     )
-    parser.add_argument("--world-size", default="1", help="ranks in the job")
+    parser.add_argument("--world-size", help="ranks in the job (default: the fewest that the options allow)")
     parser.add_argument("--device-memory", metavar="GIB", help=f"default: this machine's device's, else {_ASSUMED_GIB}")
     parser.add_argument(
-        "--batch", metavar="SIZES", help="a rank's micro-batch: 2x4096 tokens, or 8 or 8x224x224 images"
+        "--batch",
+        metavar="SIZES",
+        help="a rank's micro-batch, whole under --context-parallel: 2x4096 tokens, or 8 or 8x224x224 images",
     )
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
     add_model_flags(parser)
@@ -57,7 +59,14 @@ def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namesp
 
 def run(chosen: argparse.Namespace) -> int:
     options = resolve(given_options(chosen))
-    world = world_alone("auto", values.count("--world-size", chosen.world_size))
+    fewest = options.context_parallel * options.tensor_parallel
+    ranks = fewest if chosen.world_size is None else values.count("--world-size", chosen.world_size)
+    if ranks % fewest:
+        raise ShardwrightError(
+            f"--world-size {ranks} cannot be split into groups of {fewest} ranks that share a batch.",
+            "Use a multiple of --context-parallel × --tensor-parallel.",
+        )
+    world = world_alone("auto", ranks)
     if options.device != "auto":
         try:
             world = replace(world, device=torch.device(options.device))

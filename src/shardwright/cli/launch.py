@@ -23,6 +23,7 @@ from shardwright.engines import ENGINES
 from shardwright.errors import ShardwrightError
 from shardwright.options import values
 from shardwright.options.config import LAUNCHED_FROM, read_config
+from shardwright.options.layout import LAYOUT_OPTIONS
 from shardwright.options.reading import Reading
 from shardwright.options.sources import PREFIX
 
@@ -80,6 +81,9 @@ def _requests(flags: dict[str, str], reading: Reading | None) -> dict[str, objec
     configured = reading.options if reading else {}
     engine = values.engine("engine", os.environ.get(f"{PREFIX}ENGINE") or configured.get("engine", "auto"))
     shards = any(each.engine == engine and each.shards_optimizer for each in ENGINES)
+    sizes = (os.environ.get(PREFIX + name.upper()) or configured.get(name, 1) for name in LAYOUT_OPTIONS)
+    if engine == "auto" and any(str(size) != "1" for size in sizes):
+        engine, shards = "fsdp", True
     asked = [f"--{name.replace('_', '-')}" for name in flags if name != "config"]
     if configured:
         asked.append(f"the options in {flags['config']}")

@@ -23,6 +23,7 @@ from shardwright.cli.sharing import Devices
 from shardwright.cli.standin import StandIn
 from shardwright.distributed import rng
 from shardwright.distributed.control import digest
+from shardwright.distributed.layout import Layout
 from shardwright.distributed.world import current_world, world_rank
 from shardwright.engines import SINGLE
 from shardwright.engines.base import all_engines
@@ -52,6 +53,8 @@ class Rehearsal:
         self.is_oracle = self.job["engine"] is None
         self.outputs = Outputs(folder / "saved")
         self.reads_size = False  # the script has asked its Accelerator for the number of ranks
+        self.stand_in = StandIn(self.job["ranks"])  # only the oracle installs it
+        self.layout = Layout()  # what the script has asked for, which the oracle leaves out
         self.steps = 0  # real ones, of all optimizers
         self.difference = ""  # the first, in a run that has gone on past it
         self.devices: dict[str, Any] | None = None  # the accelerators, if the script steps on one
@@ -93,14 +96,14 @@ class Rehearsal:
         around(shardwright.Accelerator, "prepare_data_loader", _in_one_order)
         _around_trainers_start(self.outputs.start_trainer)
         if self.is_oracle:
-            stand_in = StandIn(self.job["ranks"])
-            stand_in.install()
-            _around_trainers_start(stand_in.start_trainer)
+            self.stand_in.install()
+            _around_trainers_start(self.stand_in.start_trainer)
             self.outputs.turn_off()
             around(Window, "allows_zero_grad", self.note_discard)
             around(Stepper, "expose_optim_shards", self.note_gradients)
-            size = shardwright.Accelerator.num_processes.fget
-            shardwright.Accelerator.num_processes = property(lambda accelerator: self.note_size(size(accelerator)))
+            kind: Any = shardwright.Accelerator
+            size = kind.num_processes.fget
+            kind.num_processes = property(lambda accelerator: self.note_size(size(accelerator)))
         else:
             self.outputs.redirect()
         if self.job["drop_in"]:
@@ -119,6 +122,7 @@ class Rehearsal:
             "steps": self.steps,
             "devices": self.devices,
             "reads_size": self.reads_size,
+            "layout": asdict(self.layout),
             **{k: sorted(v) for k, v in self.remarks.items()},
         }
         if verdict == "equal" and self.difference:  # it stays in that file, which counts only if no rank fails later
@@ -135,9 +139,20 @@ class Rehearsal:
         os._exit(int(verdict == "refused"))  # not even the script's `finally` may save anything
 
     def with_engine(self, resolve: Any, arguments: Any, defaults: Any = None) -> Options:
-        ours = {"engine": self.job["engine"] or SINGLE.engine, "zero_stage": self.job.get("stage")}
-        plain = {"offload": None, "reshard": "auto", "shard_size": None, "comm_hook": None}
-        return resolve({**arguments, **ours, **plain}, defaults)
+        plain = {**arguments, "offload": None, "reshard": "auto", "shard_size": None, "comm_hook": None}
+        if not self.is_oracle:
+            return resolve({**plain, "engine": self.job["engine"], "zero_stage": self.job["stage"]}, defaults)
+        self.follow_layout(resolve({**plain, "engine": "fsdp", "zero_stage": None}, defaults))
+        alone = {"engine": SINGLE.engine, "zero_stage": None, "context_parallel": 1, "tensor_parallel": 1}
+        return resolve(plain | alone, defaults)
+
+    def follow_layout(self, options: Options) -> None:
+        """Ranks that share a batch count once, so the oracle stands in for fewer."""
+        asked, ranks = Layout(context=options.context_parallel, tensor=options.tensor_parallel), self.job["ranks"]
+        if ranks % asked.group_size:
+            raise ShardwrightError(f"{asked} does not divide {ranks} ranks.", f"Add --nproc {asked.group_size}.")
+        if asked.group_size > 1:
+            self.layout, self.stand_in.ranks = asked, ranks // asked.group_size
 
     def note_loader(self, iterate: Any, loader: Any) -> Any:
         caller = sys._getframe(2).f_globals["__name__"]

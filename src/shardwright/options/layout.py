@@ -8,7 +8,7 @@ from shardwright.options.config import read_config
 from shardwright.options.schema import checked
 from shardwright.options.sources import PREFIX
 
-_SIZES = ("context_parallel", "tensor_parallel")
+LAYOUT_OPTIONS = ("context_parallel", "tensor_parallel")
 
 
 def configured_sizes() -> tuple[int, int]:
@@ -16,8 +16,8 @@ def configured_sizes() -> tuple[int, int]:
     merged: dict[str, Any] = from_environment(os.environ)
     if config := os.environ.get(f"{PREFIX}CONFIG", "").strip():
         merged |= read_config(config).options
-    for name in _SIZES:
+    for name in LAYOUT_OPTIONS:
         if text := os.environ.get(PREFIX + name.upper(), "").strip():
             merged[name] = checked(name, text)
-    context, tensor = (merged.get(name, 1) for name in _SIZES)
+    context, tensor = (merged.get(name, 1) for name in LAYOUT_OPTIONS)
     return context, tensor
