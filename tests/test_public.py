@@ -52,6 +52,7 @@ FLAGS = {
 PLAN = """
     engine zero_stage reason precision world_size device device_memory parameters trained_parameters four_bit optimizers
     blocks recomputed reshard registered cast moved memory gathered fits forecast engines warnings
+    mesh context_parallel tensor_parallel split replicated
 """.split()
 
 

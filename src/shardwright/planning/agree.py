@@ -46,11 +46,14 @@ def _facts(plan: Plan, arguments: Sequence[str], optimizers: Sequence[Any]) -> d
             facts[name] = str(tuple(info.shape))
             if info.four_bit:
                 facts[f"the format of {name}"] = str(info.four_bit)
+            if info.split:
+                facts[f"the split of {name}"] = str(info.split)
             facts[f"the dtype of {name}"] = dtype_text(info.dtype)
             facts[f"the role of {name}"] = "trained" if info.trains else f"a frozen {info.kind}"
             facts[f"the tie of {name}"] = f"to {info.paths[1:]}" if info.paths[1:] else "to nothing"
         facts |= {f"the class of {display_path(p)}{number}": type(m).__name__ for p, m in model.survey.modules.items()}
         facts[f"the list of blocks{number}"] = str(model.blocks)
+        facts |= {f"the split of {display_path(region.row)}{number}": str(region) for region in model.regions}
     for index, optimizer in enumerate(optimizers):
         for position, group in enumerate(optimizer.param_groups):
             prefix = f"optimizer {index}, group {position},"

@@ -66,6 +66,21 @@ class Forecast:
     advice: str = ""  # if it does not fit with room to spare
 
 
+@dataclass(frozen=True, kw_only=True)
+class Region:
+    """Under tensor parallelism, the code from column layers to their row layer. It sees a rank's heads or features."""
+
+    owner: str  # the FQN of the innermost module whose call holds it all
+    columns: tuple[str, ...]  # in the order of their calls. Each is a linear layer, or peft's wrapper around one.
+    row: str
+    divided: tuple[tuple[str, str], ...] = ()  # a module's FQN and a count in it: `n_head`, or `config.num_heads`
+    # Replicated parameters that act in it, each with the dimension, if any, of which a rank uses only its part.
+    summed: tuple[tuple[str, int | None], ...] = ()
+    narrows_input: bool = False  # the owner takes its heads' width from its input, so it is shown a rank's part of that
+    draws: bool = False  # it has dropout
+    has_heads: bool = False
+
+
 @dataclass(eq=False, kw_only=True)
 class ModelPlan:
     survey: Survey
@@ -78,6 +93,9 @@ class ModelPlan:
     reshard: dict[str, str] = field(default_factory=dict)
     styles: dict[str, str] = field(default_factory=dict)  # how tensor parallelism runs a layer, by the layer's FQN
     layouts: dict[str, Any] = field(default_factory=dict)  # how context parallelism splits a block, by its FQN
+    regions: list[Region] = field(default_factory=list)
+    unsplit: dict[str, str] = field(default_factory=dict)  # why tensor parallelism leaves a layer replicated
+    overwritten: set[str] = field(default_factory=set)  # split layers whose outputs the model changes in place
     keeps_device_map: bool = False
     overlaps: list[Overlap] = field(default_factory=list)  # those that stay in place
     warnings: list[str] = field(default_factory=list)

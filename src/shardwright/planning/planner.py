@@ -23,7 +23,6 @@ from shardwright.planning.placement import plan_placement
 from shardwright.planning.plan import ModelPlan, Plan
 from shardwright.planning.shards import choose_specs
 from shardwright.planning.shared_memory import find_overlaps
-from shardwright.planning.splits import plan_splits
 from shardwright.planning.survey import Survey
 from shardwright.planning.tensor_info import TensorInfo
 
@@ -43,6 +42,10 @@ def make_plan(
     models = [_plan_model(survey, requirements, _options_for(options, survey, surveys), world) for survey in surveys]
     chooser = Chooser(models, options, world, engines)
     plan = chooser.plan()
+    if options.tensor_parallel > 1 and models and plan.capabilities.shards_params:
+        from shardwright.planning.splits import require_splits
+
+        require_splits(models, options.tensor_parallel)
     if must_fit and optimizers:
         chooser.require_fit(plan)
     elif must_fit:  # it may never be trained, so only its weights are sure to be needed
@@ -124,7 +127,9 @@ def _plan_model(
     plan.recomputed = blocks if options.activation_checkpointing is True else ()
     plan.reshard = dict.fromkeys(("", *blocks), "forward" if options.reshard == "auto" else options.reshard)
     if options.tensor_parallel > 1:
-        plan_splits(plan, options.tensor_parallel)
+        from shardwright.planning.splits import plan_splits
+
+        plan_splits(plan, options)
     overlaps = find_overlaps(tensors)
     plan.overlaps = [each for each in overlaps if each.stays_in_place]
     if parted := [each for each in overlaps if not each.stays_in_place]:

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from shardwright._compat.pretrained import KERNEL_TABLE
+from shardwright.errors import listing
 from shardwright.log import dtype_text, size_text
 from shardwright.paths import ancestors, display_path, fqn_of
 from shardwright.planning.memory import gathered_bytes
@@ -43,12 +44,47 @@ def summary(plan: Plan, instead_of_engine: str = "") -> str:
     head += f", and a peak of {size_text(plan.memory.peak)}" if plan.forecast else ""
     head = f"{instead_of_engine} on {plan.device}, {precision}" if instead_of_engine else head
     lines = [f"  {'engine':<12}{plan.reason}"] if plan.options.engine == "auto" and plan.ranks > 1 else []
+    if not instead_of_engine:
+        lines += [f"  {subject:<12}{text}" for subject, text in _parallelism(plan)]
     lines += [f"  {subject:<12}{text}" for subject, text in _choices(plan)]
     for verb, changes in _changes(plan).items():
         lines += [f"  {verb:<12}{change['path']}  {change['what']}" for change in changes[:_MOST_LINES]]
         if len(changes) > _MOST_LINES:
             lines.append(f"  {verb:<12}and {len(changes) - _MOST_LINES} more")
     return "\n".join([head, *lines])
+
+
+def _parallelism(plan: Plan) -> Iterator[tuple[str, str]]:
+    """Yields the mesh, and what context and tensor parallelism split."""
+    mesh = plan.mesh
+    if mesh.batch.size == 1:
+        return
+    sizes = " × ".join(f"{name} {size}" for name, size in _mesh(plan).items() if name != "shard")
+    yield "mesh", f"{sizes}; FSDP shards over {mesh.shard.size}"
+    if mesh.context.size > 1:
+        yield "context", f"each sequence is split over {mesh.context.size} ranks"
+    for model in plan.models:
+        for style, layers in by_pattern(model.styles).items():
+            yield "split", f"{listing(layers)}  {style.replace('_', ', ')}"
+        for reason, layers in by_pattern(model.unsplit).items():
+            yield "replicated", f"{listing(layers)}  {reason}"
+
+
+def by_pattern(by_fqn: dict[str, str]) -> dict[str, list[str]]:
+    """Returns the paths that have each value. A `*` stands for the numbers of layers that all have the same."""
+    alike: dict[str, list[str]] = {}
+    for fqn in by_fqn:
+        alike.setdefault(".".join("*" if part.isdecimal() else part for part in fqn.split(".")), []).append(fqn)
+    paths: dict[str, list[str]] = {}
+    for pattern, fqns in alike.items():
+        is_uniform = len(fqns) > 1 and len({by_fqn[fqn] for fqn in fqns}) == 1
+        for fqn in fqns[:1] if is_uniform else fqns:
+            paths.setdefault(by_fqn[fqn], []).append(display_path(pattern if is_uniform else fqn))
+    return paths
+
+
+def _mesh(plan: Plan) -> dict[str, int]:
+    return {name: getattr(plan.mesh, name).size for name in ("data", "context", "tensor", "shard")}
 
 
 def _choices(plan: Plan) -> Iterator[tuple[str, str]]:
@@ -165,6 +201,11 @@ def as_dict(plan: Plan) -> dict[str, Any]:
         "reason": plan.reason,
         "precision": plan.options.precision,
         "world_size": plan.ranks,
+        "mesh": _mesh(plan),
+        "context_parallel": plan.mesh.context.size,
+        "tensor_parallel": plan.mesh.tensor.size,
+        "split": {fqn: style for model in plan.models for fqn, style in model.styles.items()},
+        "replicated": {fqn: reason for model in plan.models for fqn, reason in model.unsplit.items()},
         "device": plan.device.type,
         "device_memory": plan.capacity,
         "parameters": sum(map(_count, params)),

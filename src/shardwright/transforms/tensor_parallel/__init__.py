@@ -1,13 +1,66 @@
 """`tensor_parallel=N`: runs the plan's layers on each rank's part of their weights."""
 
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from shardwright._compat.modules import parameter_table
 from shardwright.distributed.mesh import Mesh
+from shardwright.errors import ShardwrightError
+from shardwright.paths import ancestors
 from shardwright.planning.plan import ModelPlan
 
 
 def split_layers(model: ModelPlan, mesh: Mesh) -> None:
-    """Gives the layers their styles. Their parameters, which are on the meta device, become DTensors."""
-    from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+    """Gives the layers their styles. Their split parameters, which are on the meta device, become DTensors."""
+    from shardwright.transforms.tensor_parallel.regions import adapt_region
+    from shardwright.transforms.tensor_parallel.styles import SharedInput, copy_output, give_style, sum_gradient
 
-    for fqn, name in model.styles.items():
-        style = ColwiseParallel() if name == "column" else RowwiseParallel()
-        parallelize_module(model.survey.by_fqn[fqn], mesh.tensor_mesh, style, src_data_rank=None)
+    modules, tensor_mesh = model.survey.by_fqn, mesh.tensor_mesh
+    dims = {
+        owner: info.split.dim for info in model.tensors if info.split for owner, name in info.owners if name == "weight"
+    }
+    for region in model.regions:
+        if len(region.columns) > 1:
+            SharedInput([getattr(modules[fqn], "base_layer", modules[fqn]) for fqn in region.columns], tensor_mesh)
+    for fqn, style in model.styles.items():
+        give_style(modules[fqn], style, dims[modules[fqn]], tensor_mesh)
+        if fqn in model.overwritten:
+            modules[fqn].register_forward_hook(copy_output)
+    for info in model.tensors:
+        if info.split:  # a style makes new parameters, which parts the tied ones
+            (first, first_name), *others = info.owners
+            for owner, name in others:
+                parameter_table(owner)[name] = parameter_table(first)[first_name]
+    for region in model.regions:
+        adapt_region(region, modules, mesh, partial(sum_gradient, tensor_mesh), ExitStack())
+    _guard_attention_weights(model)
+
+
+def adapt_modules(model: ModelPlan, mesh: Mesh) -> ExitStack:
+    """Has the model's code take a rank's shapes, with no styles and no collectives. Closing the result undoes it."""
+    from shardwright.transforms.tensor_parallel.regions import adapt_region
+
+    undo = ExitStack()
+    for region in model.regions:
+        adapt_region(region, model.survey.by_fqn, mesh, lambda param: param, undo)
+    return undo
+
+
+def _guard_attention_weights(model: ModelPlan) -> None:
+    """transformers collects attention weights by hooks, which would see only a rank's heads."""
+    above = {fqn for region in model.regions if region.has_heads for fqn in ancestors(region.owner)}
+    for fqn, module in model.survey.by_fqn.items():
+        if fqn in above and hasattr(type(module), "can_record_outputs"):
+            module.register_forward_pre_hook(_refuse_attention_weights, with_kwargs=True)
+
+
+def _refuse_attention_weights(module: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
+    asked = kwargs.get("output_attentions")
+    if getattr(module.config, "output_attentions", False) if asked is None else asked:
+        raise ShardwrightError(
+            "output_attentions=True cannot be honoured under tensor_parallel, where a rank has only its own heads.",
+            "Make the call inside `with sw.unsharded(model):`, or remove tensor_parallel.",
+        )

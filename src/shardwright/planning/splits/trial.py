@@ -1,0 +1,204 @@
+"""Searches for the way to split a pair, by running its owner's double as each rank would.
+
+A way is right if, given a rank's part of the columns' outputs, the code gives the row that rank's part of its input.
+"""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import combinations, islice
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwright._compat.modules import parameter_table
+from shardwright.distributed.sharding import Split
+from shardwright.nested import map_tensors, tensors_in
+from shardwright.paths import ancestors
+from shardwright.planning.plan import Region
+from shardwright.planning.splits.flow import Flow, noise, replacing_forward
+from shardwright.planning.splits.layers import Layer
+from shardwright.planning.splits.local import LocalConfig, local_part, look_alike
+from shardwright.planning.splits.pairs import Unsplittable
+
+_MOST_TRIES = 400  # sets of changes to a pair's modules, the smallest first
+
+Sections = tuple[tuple[int, ...], ...]  # of each column's output
+
+
+class Differs(Unsplittable):
+    """The code runs on a rank's part, and computes something else."""
+
+
+@dataclass(frozen=True)
+class Way:
+    region: Region
+    sections: Sections
+
+
+class Trial:
+    def __init__(self, pair: Region, flow: Flow, ranks: int) -> None:
+        self.pair, self.flow, self.ranks = pair, flow, ranks
+        self.modules = {fqn: module for fqn, module in flow.modules.items() if pair.owner in ancestors(fqn)}
+        self.layers = {fqn: flow.layers[fqn] for fqn in self.modules if fqn in flow.layers}
+        self.counts: dict[tuple[str, str], None] = {}  # those that the code reads, and that the ranks could share
+        self.inputs: list[torch.Tensor] = []  # of each call of a layer, when nothing is split
+        try:
+            with ExitStack() as stack:
+                for fqn, module in self.modules.items():
+                    if self.layers.keys().isdisjoint(ancestors(fqn)):
+                        stack.enter_context(self._noting_counts(fqn, module))
+                for fqn, layer in self.layers.items():
+                    stack.enter_context(replacing_forward(self.modules[fqn], partial(self._whole_layer, layer)))
+                self.outputs = self._call(*self._arguments())
+        except Exception as error:
+            raise Unsplittable(f"its module does not run by itself ({type(error).__name__})") from error
+
+    def search(self) -> Way:
+        """Returns the way that changes least. If there is none, it raises what the plainest one came to."""
+        failures = []
+        for region in islice(self._regions(), _MOST_TRIES):
+            for sections in self._sections():
+                try:
+                    self.check(Way(region, sections))
+                except Unsplittable as failure:
+                    failures = failures or [failure]
+                else:
+                    return Way(region, sections)
+        raise failures[0]
+
+    def check(self, way: Way) -> None:
+        for rank in range(self.ranks):
+            try:
+                self._run_as(rank, way)
+            except Differs:
+                raise
+            except Exception as error:
+                raise Unsplittable(
+                    "the code between the pair's layers fails on a rank's part, as a reshape to the whole width does"
+                ) from error
+
+    def _regions(self) -> Iterator[Region]:
+        params = self.flow.params
+        cuts = [
+            (fqn, dim)
+            for fqn, _ in self.pair.summed
+            for dim, size in enumerate(params[fqn].shape)
+            if size % self.ranks == 0
+        ]
+        changes: list[Any] = [*cuts, *self.counts, "narrow"]
+        for count in range(len(changes) + 1):
+            for chosen in combinations(changes, count):
+                dims = dict(cut for cut in cuts if cut in chosen)
+                yield replace(
+                    self.pair,
+                    divided=tuple(each for each in self.counts if each in chosen),
+                    summed=tuple((fqn, dims.get(fqn)) for fqn, _ in self.pair.summed),
+                    narrows_input="narrow" in chosen,
+                )
+
+    def _sections(self) -> Iterator[Sections]:
+        """Yields no fusion, and then for each column: two or three equal parts, and queries with smaller keys."""
+        widths = [self.layers[fqn].outputs for fqn in self.pair.columns]
+        plain = [(width,) for width in widths]
+        yield tuple(plain)
+        queries = self.layers[self.pair.row].inputs
+        for index, width in enumerate(widths if len(widths) < 3 else ()):
+            keys = (width - queries) // 2
+            for fused in dict.fromkeys([(width // 2,) * 2, (width // 3,) * 3, (queries, keys, keys)]):
+                if sum(fused) == width and all(size > 0 and size % self.ranks == 0 for size in fused):
+                    yield (*plain[:index], fused, *plain[index + 1 :])
+
+    def _run_as(self, rank: int, way: Way) -> None:
+        region, expected = way.region, iter(self.inputs)
+        sections = dict(zip(region.columns, way.sections, strict=True))
+        args, kwargs = self._arguments()
+        whole = narrowed = None
+        if region.narrows_input:
+            whole = args[0]
+            narrowed = whole[..., : whole.shape[-1] // self.ranks]
+            args = (narrowed, *args[1:])
+
+        def run_layer(layer: Layer, x: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+            wanted = next(expected)
+            if layer.fqn == region.row:
+                wanted = wanted.chunk(self.ranks, -1)[rank]
+            _require_equal(whole if x is narrowed and layer.fqn in sections else x, wanted)
+            if layer.fqn in sections:
+                return local_part(noise(layer, x), Split(-1, sections[layer.fqn]), rank, self.ranks)
+            return noise(layer, x)
+
+        with ExitStack() as stack:
+            for fqn, layer in self.layers.items():
+                stack.enter_context(replacing_forward(self.modules[fqn], partial(run_layer, layer)))
+            self._localize(region, rank, stack)
+            outputs = self._call(args, kwargs)
+        returned = self.flow.returned[region.owner]
+        for output, wanted, sources in zip(outputs, self.outputs, returned, strict=True):
+            if sources.isdisjoint(region.columns):
+                _require_equal(output, wanted)
+
+    def _localize(self, region: Region, rank: int, stack: ExitStack) -> None:
+        def put(table: dict[str, Any], name: str, value: Any) -> None:
+            stack.callback(table.__setitem__, name, table[name])
+            table[name] = value
+
+        for fqn, path in region.divided:
+            attributes = vars(self.modules[fqn])
+            name, _, setting = path.partition(".")
+            if setting:
+                count = getattr(attributes[name], setting) // self.ranks
+                put(attributes, name, LocalConfig(attributes[name], {setting: count}))
+            else:
+                put(attributes, name, attributes[name] // self.ranks)
+        for fqn, dim in region.summed:
+            if dim is not None:
+                owner, _, name = fqn.rpartition(".")
+                put(parameter_table(self.modules[owner]), name, self.flow.params[fqn].chunk(self.ranks, dim)[rank])
+
+    def _arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        call = self.flow.calls[self.pair.owner][0]
+        return map_tensors((call.args, call.kwargs), torch.clone)
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        torch.default_generator.manual_seed(0)
+        owner = self.modules[self.pair.owner]
+        with owner.register_forward_pre_hook(lambda *_: None):  # or torch's encoder layer would call none of its own
+            return tensors_in(owner(*args, **kwargs))
+
+    def _whole_layer(self, layer: Layer, x: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        self.inputs.append(x.clone())
+        return noise(layer, x)
+
+    @contextmanager
+    def _noting_counts(self, fqn: str, module: nn.Module) -> Iterator[None]:
+        def note(name: str, value: Any) -> Any:
+            if type(value) is int and value > 0 and value % self.ranks == 0:
+                self.counts[fqn, name] = None
+            return value
+
+        class Config(LocalConfig):
+            def __getattr__(self, name: str) -> Any:
+                return note(f"config.{name}", super().__getattr__(name))
+
+        def read(module: nn.Module, name: str) -> Any:
+            value = object.__getattribute__(module, name)
+            if name not in object.__getattribute__(module, "__dict__"):
+                return value
+            return Config(value, {}) if name == "config" and not isinstance(value, dict) else note(name, value)
+
+        kind = type(module)
+        module.__class__ = look_alike(kind, {"__getattribute__": read})
+        try:
+            yield
+        finally:
+            module.__class__ = kind
+
+
+def _require_equal(actual: Any, expected: torch.Tensor) -> None:
+    if actual.shape != expected.shape:
+        raise ValueError(f"{tuple(actual.shape)} in place of {tuple(expected.shape)}")
+    if not torch.allclose(actual, expected, rtol=1e-3, atol=1e-4, equal_nan=True):
+        raise Differs("the code between the pair's layers mixes features that would lie on different ranks")
