@@ -45,7 +45,7 @@ FLAGS = {
         *"--quantize --double-quant --lora-rank --lora-targets".split(),
         *AS_FLAGS,
     ],
-    "check": ["--engines", "--nproc", "--steps", "--timeout", "--drop-in"],
+    "check": ["--engines", "--nproc", "--steps", "--timeout", "--drop-in", "--context-parallel", "--tensor-parallel"],
     "export": ["--dtype", "--model", "--ema", "--original-keys"],
     "doctor": ["--nproc", "--json"],
 }

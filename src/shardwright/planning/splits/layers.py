@@ -10,6 +10,7 @@ from torch import nn
 from shardwright._compat.modules import child_table, parameter_table
 from shardwright.paths import ancestors, join
 from shardwright.planning.plan import ModelPlan
+from shardwright.planning.shards import can_replace_with_shard
 from shardwright.planning.tensor_info import TensorInfo
 
 _WRAPPED = ("base_layer", "original_module")  # the children under which peft keeps the layer that it adapts
@@ -67,7 +68,7 @@ def storage_obstacle(infos: Iterable[TensorInfo]) -> str:
     for info in infos:
         if not info.format.shardable:
             return "its weight is 4-bit" if info.four_bit else f"its weight is {info.format.name}"
-        if info.kind == "parameter" and info.aliased:
+        if info.kind == "parameter" and not can_replace_with_shard(info):
             return "its weight is also held outside the layer"
     return ""
 

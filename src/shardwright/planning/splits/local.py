@@ -10,7 +10,8 @@ from shardwright.distributed.sharding import Split
 def local_part(whole: torch.Tensor, split: Split, rank: int, ranks: int) -> torch.Tensor:
     """Returns the rank's part of each section, joined."""
     sections = whole.split(list(split.sections), split.dim)
-    return torch.cat([section.chunk(ranks, split.dim)[rank] for section in sections], split.dim)
+    parts = [section.chunk(ranks, split.dim)[rank] for section in sections]
+    return parts[0] if len(parts) == 1 else torch.cat(parts, split.dim)
 
 
 class LocalConfig:

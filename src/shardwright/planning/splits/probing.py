@@ -14,6 +14,7 @@ from shardwright.distributed import rng
 from shardwright.paths import ancestors, join
 from shardwright.planning.blocks import is_callable
 from shardwright.planning.doubles.copies import Doubler
+from shardwright.planning.doubles.model import SMALL
 from shardwright.planning.plan import ModelPlan
 from shardwright.planning.splits.flow import Call, Flow
 from shardwright.planning.splits.layers import Layer, find_layers
@@ -48,6 +49,9 @@ class Probe:
         self.modules: dict[str, nn.Module] = {fqn: doubler.copy(module) for fqn, module in model.survey.by_fqn.items()}
         dense = [info for info in model.tensors if info.kind == "parameter" and info.format.castable]
         self.params = {info.fqn: doubler.copy(info.tensor) for info in dense}
+        for param in self.params.values():
+            if param.dim() > 2 and param.numel() <= SMALL:  # made-up ones share memory, by which a flow knows them
+                param.data = param.clone()
         self.layers = find_layers(model, self.modules)
         self.flows: list[Flow] = []
         for module in self.modules.values():

@@ -1,9 +1,11 @@
 """`tensor_parallel=N`: runs the plan's layers on each rank's part of their weights."""
 
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import torch
 from torch import nn
 
 from shardwright._compat.modules import parameter_table
@@ -11,6 +13,8 @@ from shardwright.distributed.mesh import Mesh
 from shardwright.errors import ShardwrightError
 from shardwright.paths import ancestors
 from shardwright.planning.plan import ModelPlan
+from shardwright.planning.splits.local import local_part
+from shardwright.planning.tensor_info import TensorInfo
 
 
 def split_layers(model: ModelPlan, mesh: Mesh) -> None:
@@ -29,14 +33,35 @@ def split_layers(model: ModelPlan, mesh: Mesh) -> None:
         give_style(modules[fqn], style, dims[modules[fqn]], tensor_mesh)
         if fqn in model.overwritten:
             modules[fqn].register_forward_hook(copy_output)
-    for info in model.tensors:
-        if info.split:  # a style makes new parameters, which parts the tied ones
-            (first, first_name), *others = info.owners
-            for owner, name in others:
-                parameter_table(owner)[name] = parameter_table(first)[first_name]
     for region in model.regions:
         adapt_region(region, modules, mesh, partial(sum_gradient, tensor_mesh), ExitStack())
     _guard_attention_weights(model)
+
+
+def split_double(double: ModelPlan, mesh: Mesh) -> None:
+    """Splits the layers in a double's `styles`, whose weights become DTensors of this rank's parts."""
+    from torch.distributed.tensor import DTensor, Shard
+
+    modules = double.survey.by_fqn
+    layers = {modules[fqn] for fqn in double.styles}
+    regions = [region for region in double.regions if not layers.isdisjoint(modules[region.row].modules())]
+    splits = {info: info.split for info in double.tensors if info.split and any(m in layers for m, _ in info.owners)}
+
+    def register(info: TensorInfo, value: torch.Tensor) -> None:
+        param = nn.Parameter(value, info.tensor.requires_grad)
+        for owner, name in info.owners:
+            if owner in layers:
+                parameter_table(owner)[name] = param
+
+    for info in splits:
+        register(info, torch.empty_like(info.tensor, device="meta", memory_format=torch.contiguous_format))
+    split_layers(replace(double, regions=regions), mesh)
+    for info, split in splits.items():
+        part = local_part(info.tensor.detach(), split, mesh.tensor.rank, mesh.tensor.size)
+        stride = torch.empty(info.tensor.shape, device="meta").stride()
+        register(
+            info, DTensor.from_local(part, mesh.tensor_mesh, [Shard(split.dim)], shape=info.tensor.shape, stride=stride)
+        )
 
 
 def adapt_modules(model: ModelPlan, mesh: Mesh) -> ExitStack:
