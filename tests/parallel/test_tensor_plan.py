@@ -5,12 +5,12 @@ import json
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import refusal
 from torch import nn
-from zoo import real, splittable
-from zoo.splittable import WIDTH, Plain, tied_llama
 
 import shardwright as sw
+from harness import refusal
+from zoo import real, splittable
+from zoo.splittable import WIDTH, Plain, tied_llama
 
 
 def plan_of(model, ranks=2, **options):

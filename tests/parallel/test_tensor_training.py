@@ -4,12 +4,12 @@ import copy
 
 import pytest
 import torch
-from harness import adamw, on_ranks, refusal, sgd, train_alone
 from torch import nn
-from zoo import real, splittable
-from zoo.splittable import Plain, adapted, qwen3, tied_llama
 
 import shardwright as sw
+from harness import adamw, on_ranks, refusal, sgd, train_alone
+from zoo import real, splittable
+from zoo.splittable import Plain, adapted, qwen3, tied_llama
 
 FSDP = ["fsdp"]
 
@@ -87,9 +87,8 @@ def test_dropout_differs_inside_pairs_agrees_outside_and_repeats_when_recomputed
         block, masks = model.blocks[1], {}
         watched = {"heads": block.attention.on_weights, "features": block.feed[1], "output": block.attention.on_output}
         for name, module in watched.items():
-            module.register_forward_hook(
-                lambda _, __, output, seen=masks.setdefault(name, []): seen.append((output == 0).tolist())
-            )
+            seen = masks[name] = []
+            module.register_forward_hook(lambda _, __, output, seen=seen: seen.append((output == 0).tolist()))
         sw.seed(1)
         job.run(model, opt, range(2))
         first, second = on_each_rank(masks)
@@ -151,7 +150,9 @@ def by_hand(model, job):
         "embedding_rowwise": lambda: RowwiseParallel(input_layouts=Replicate()),
         "colwise_gather_output": lambda: ColwiseParallel(output_layouts=Replicate()),
     }
-    parallelize_module(model.to(job.device), mesh["tensor"], {fqn: styles[name]() for fqn, name in model.tp_plan.items()})
+    parallelize_module(
+        model.to(job.device), mesh["tensor"], {fqn: styles[name]() for fqn, name in model.tp_plan.items()}
+    )
     for module in (*model.model.layers, model):
         fully_shard(module, mesh=mesh["data"])
     return model

@@ -1,5 +1,6 @@
 """A plan in words, and as JSON."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict
@@ -16,6 +17,7 @@ from shardwright.planning.tensor_info import TensorInfo
 _PRECISIONS = {"bf16": "bf16 mixed", "fp16": "fp16 mixed", "auto": "the model's dtypes"}
 _KEPT = {"step": "stay gathered until the step", "backward": "stay gathered until their backward"}
 _MOST_LINES = 8
+_FIRST_NUMBER = re.compile(r"(?<![^.])\d+(?![^.])")
 
 
 class Explanation(Plan):
@@ -74,7 +76,7 @@ def by_pattern(by_fqn: dict[str, str]) -> dict[str, list[str]]:
     """Returns the paths that have each value. A `*` stands for the numbers of layers that all have the same."""
     alike: dict[str, list[str]] = {}
     for fqn in by_fqn:
-        alike.setdefault(".".join("*" if part.isdecimal() else part for part in fqn.split(".")), []).append(fqn)
+        alike.setdefault(_FIRST_NUMBER.sub("*", fqn, count=1), []).append(fqn)
     paths: dict[str, list[str]] = {}
     for pattern, fqns in alike.items():
         is_uniform = len(fqns) > 1 and len({by_fqn[fqn] for fqn in fqns}) == 1

@@ -58,7 +58,7 @@ class Trial:
 
     def search(self) -> Way:
         """Returns the way that changes least. If there is none, it raises what the plainest one came to."""
-        failures = []
+        failures: list[Unsplittable] = []
         for region in islice(self._regions(), _MOST_TRIES):
             for sections in self._sections():
                 try:
