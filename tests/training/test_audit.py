@@ -6,7 +6,7 @@ import torch
 
 import shardwright as sw
 from harness import on_ranks, refusal, sgd, train_alone
-from shardwright.step.audit import is_due
+from shardwright.distributed.same_batch import is_due
 from zoo.plain import Net, OddShapes
 
 REPLICATED = ("ddp", "zero2", "fairscale2")

@@ -123,6 +123,7 @@ class _Adapt(_Guard):
         infos = _sharded_in(target)
         if not infos:
             return adapt()
+        changes_of(infos[0].engine).refuse_in_split_region(target, f"the adapter {adapter_name!r}")
         with torch.inference_mode(False), torch.no_grad(), _with_full_weights(target, infos):
             return adapt()
 

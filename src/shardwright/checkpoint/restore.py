@@ -121,7 +121,10 @@ def sharded_like(present: Any, state: Any) -> Any:
         if not is_dtensor(template):
             return full
         result = template.detach().clone()
-        mine = distribute_tensor(full, template.device_mesh, template.placements, src_data_rank=None)
+        if layout := getattr(template, "shard_layout", None):
+            mine = layout.spec.select(full)
+        else:
+            mine = distribute_tensor(full, template.device_mesh, template.placements, src_data_rank=None)
         local_tensor(result).copy_(local_tensor(mine))
         return result
 

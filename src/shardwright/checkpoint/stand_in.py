@@ -18,7 +18,8 @@ from torch import nn
 from shardwright._compat.modules import FORWARD_HOOK_TABLES, parameter_table, replace_parameter_table
 from shardwright._compat.subclasses import name_of, subclasses_disabled
 from shardwright.checkpoint.fetching import Fetch, Source, source_of
-from shardwright.engines.base import ParamInfo
+from shardwright.engines.additions import Added
+from shardwright.engines.base import ParamInfo, all_engines
 from shardwright.engines.full_tensors import is_shard, sharded_info
 from shardwright.engines.libraries import inherits
 from shardwright.engines.state_dicts import refuse_copy
@@ -105,8 +106,10 @@ def stand_in(model: nn.Module, fetch: Fetch, with_four_bit: bool = False) -> Any
     modules = [module for module in model.modules() if not isinstance(module, torch.jit.ScriptModule)]
     copies |= {id(module): object.__new__(own_class(module)) for module in modules}
     for module in modules:
-        twin = copies[id(module)]
+        twin, added = copies[id(module)], _added_by_splitting(module)
         for name, value in vars(module).items():
+            if added and name in added.attributes and not isinstance(value, Override):
+                continue
             while isinstance(value, Override):
                 value = value.earlier or refuse_copy
             if name in FORWARD_HOOK_TABLES:
@@ -131,8 +134,15 @@ def _refuse_bytes(info: ParamInfo) -> NoReturn:
 
 def own_class(module: nn.Module) -> type[nn.Module]:
     """Returns the class that the module had before FSDP gave it another."""
+    if added := _added_by_splitting(module):
+        return added.own_class
     kind = type(module)
     return kind.__bases__[-1] if inherits(module, "torch", "FSDPModule") else kind
+
+
+def _added_by_splitting(module: nn.Module) -> Added | None:
+    engines = (engine for engine in list(all_engines) if engine.mesh.tensor.size > 1)
+    return next((added for engine in engines if (added := engine.additions.by_module.get(module))), None)
 
 
 def _move(model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:

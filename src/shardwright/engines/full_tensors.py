@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from shardwright.distributed.mesh import Mesh
+from shardwright.distributed.mesh import Mesh, MeshDim
 from shardwright.distributed.sharding import SplitShard
 from shardwright.engines.base import ParamInfo, param_info_of
 from shardwright.engines.contents import survey_prepared
@@ -15,17 +15,18 @@ from shardwright.nested import is_dtensor, local_tensor, raw_bytes
 from shardwright.planning.tensor_info import TensorInfo
 
 
-def average(tensors: list[torch.Tensor], mesh: Mesh) -> None:
-    """Replaces each with its mean over the ranks that share a loss, in one collective for each dtype.
+def average(tensors: list[torch.Tensor], mesh: Mesh, ranks: MeshDim | None = None) -> None:
+    """Replaces each with its mean over `ranks`, or else over those that share a loss, in one collective for each dtype.
 
     Tensor-parallel ranks have the same values but for rounding. They take part, so that all end with the same bits.
     """
-    if mesh.job.size == 1:
+    ranks = ranks or mesh.job
+    if ranks.size == 1:
         return
     for dtype in dict.fromkeys(tensor.dtype for tensor in tensors):
         alike = [tensor for tensor in tensors if tensor.dtype == dtype]
-        flat = torch.cat([tensor.reshape(-1) for tensor in alike]).div_(mesh.job.size)
-        dist.all_reduce(flat, group=mesh.job.group)
+        flat = torch.cat([tensor.reshape(-1) for tensor in alike]).to(mesh.device).div_(ranks.size)
+        dist.all_reduce(flat, group=ranks.group)
         for tensor, shard in zip(alike, flat.split([tensor.numel() for tensor in alike]), strict=True):
             tensor.copy_(shard.view(tensor.shape))
 
@@ -55,7 +56,11 @@ def gather_to_main(info: ParamInfo) -> torch.Tensor | None:
 
 def gather_to_all(info: ParamInfo) -> torch.Tensor:
     """Returns a copy of the full parameter on every rank's device. All ranks call it."""
-    shard = info.engine.local_shard(info)
+    return join_shards(info.engine.local_shard(info), info)
+
+
+def join_shards(shard: torch.Tensor, info: ParamInfo) -> torch.Tensor:
+    """The same for any tensor that is sharded as the parameter is."""
     full = torch.zeros(info.shape, dtype=shard.dtype, device=info.engine.mesh.device)
     info.spec.put(full, shard)
     if info.spec.shards.size > 1:  # each byte is zero on all ranks but one, whatever the spec, so the sum is exact

@@ -63,7 +63,7 @@ class Chooser:
         memory = memory_of(self.classes, capabilities, mesh, offload)
         if not capabilities.uses_dtensors:
             return memory
-        owned, shards = self.owned, mesh.shard.size
+        owned, shards = self.owned, mesh.model.size
         uneven, whole, buffers = owned.uneven_state(shards), owned.whole_tensors(shards), owned.buffers(shards)
         if offload:
             return replace(memory, host=memory.host + uneven + whole, step=buffers)

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 
 from shardwright.distributed.control import digest
 from shardwright.distributed.mesh import Mesh
-from shardwright.distributed.sharding import DimShard
+from shardwright.distributed.sharding import fsdp_shard
 from shardwright.errors import ShardwrightError
 from shardwright.paths import display_path
 from shardwright.planning.capabilities import Capabilities
@@ -94,7 +94,12 @@ def require_suitable(
         if why := optimizer_obstacle(requirements, held[0].path, capabilities, offload, by_owners):
             raise refusal(capabilities, why, fix)
         if capabilities.uses_dtensors and offload != "optimizer" and not by_owners:
-            dims = {info.spec.dim for info in held if isinstance(info.spec, DimShard)}
+            if not requirements.elementwise and (split := next((info for info in held if info.split), None)):
+                raise ShardwrightError(
+                    f"tensor_parallel splits {display_path(split.path)}, which {requirements.name} needs whole.",
+                    fix if fix == _PREPARE_IT else f"{_COUPLED}. Or remove tensor_parallel.",
+                )
+            dims = {spec.dim for info in held if (spec := fsdp_shard(info.spec))}
             for dim in sorted({min(dim, 1) for dim in dims}):  # the trial's tensor is a matrix
                 _require_dtensor_step(optimizer, requirements, bool(group.get("fused")), plan, dim, fix)
 

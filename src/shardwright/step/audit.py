@@ -27,7 +27,6 @@ from shardwright.paths import display_path
 from shardwright.planning.survey import PREPARED
 from shardwright.step.window import Window
 
-_PERIOD = 1024
 _ROUNDING = {2: 2.0**-7, 4: 1e-5}  # of a tensor's largest value, by the bytes of its dtype
 _GRACE = 2.0  # seconds to wait for the other ranks, in a call that one rank may make alone
 _EDITED = (
@@ -45,11 +44,6 @@ _optimizers: "weakref.WeakKeyDictionary[Engine, list[tuple[weakref.ref[Optimizer
 _optimizers = weakref.WeakKeyDictionary()
 _calls: Counter[tuple[int, int]] = Counter()  # since the latest barrier: by its number and the place in the script
 _last_rendezvous: dict[int, Rendezvous] = {}  # by the place in the script
-
-
-def is_due(step: int) -> bool:
-    """Whether a step is audited: 1, 2, 4, 8 and so on, and then every 1,024th."""
-    return step > 0 and (step % _PERIOD == 0 or step & (step - 1) == 0)
 
 
 def enrol(optimizer: Optimizer, window: Window) -> None:

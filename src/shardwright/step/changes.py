@@ -128,6 +128,8 @@ class Changes:
         }
         self.unsharded = {info: _layout(info.tensor) for info in engine.params if not info.spec.is_sharded}
         self.present = set(self.owners)  # the weights that the model held at the last look
+        # The modules inside which tensor-parallel ranks have different activations.
+        self.split_regions = [model.survey.by_fqn[region.owner] for region in model.regions]
         engine.contents.refresh()
 
     def follow(self) -> None:
@@ -228,7 +230,18 @@ class Changes:
                 f"{engine.capabilities.spelled} cannot follow.",
                 f"{_BEFORE} Or use engine='fsdp'.",
             )
+        for each in new:
+            for owner, _ in each.owners:
+                self.refuse_in_split_region(owner, display_path(each.path))
         self.refuse_replaced()
+
+    def refuse_in_split_region(self, module: nn.Module, added: str) -> None:
+        """Raises if a parameter that is added to this module would meet activations that are split."""
+        if any(module in region.modules() for region in self.split_regions):
+            raise ShardwrightError(
+                f"{added} cannot be added after prepare(), among layers that tensor_parallel has split.",
+                "Add it before prepare(), and freeze it or switch it off until it is needed.",
+            )
 
     def require_in_place(self) -> None:
         """FSDP puts each weight back under its old name as it gathers it, also in a forward pass without gradients."""

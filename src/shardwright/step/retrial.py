@@ -23,7 +23,7 @@ class Retrial:
         self.after_step = self._outline()
 
     def before_step(self, steps: int) -> None:
-        is_audited = self.on_flat_shards and steps >= _FIRST_AUDIT and audit.is_due(steps)
+        is_audited = self.on_flat_shards and steps >= _FIRST_AUDIT and is_due(steps)
         outline = self._outline()
         if is_audited or (outline != self.after_step and outline not in self.passed):
             self._try_again()

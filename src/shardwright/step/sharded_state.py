@@ -4,8 +4,8 @@ from typing import Any
 
 import torch
 
-from shardwright.distributed.sharding import DimShard
 from shardwright.engines.base import ParamInfo
+from shardwright.engines.full_tensors import join_shards
 from shardwright.nested import is_dtensor, local_tensor, map_tensors, tensors_in
 
 
@@ -18,6 +18,8 @@ def from_dtensors(state: dict[str, Any], info: ParamInfo) -> dict[str, Any]:
         from shardwright._compat.dtensor import dtensor_like  # which takes half a second where FSDP is not in use
 
         shard = local_tensor(tensor)
+        if info.split and tensor.shape == info.shape:  # placements do not tell of sections
+            return join_shards(shard, info).to(shard.device)
         return dtensor_like(tensor, shard.to(info.engine.mesh.device)).full_tensor().to(shard.device)
 
     return map_tensors(state, gather, objects=True)
@@ -26,13 +28,18 @@ def from_dtensors(state: dict[str, Any], info: ParamInfo) -> dict[str, Any]:
 def from_plain_shards(state: dict[str, Any], info: ParamInfo) -> dict[str, Any]:
     """The same for offloaded state, which a rank with an empty shard does not have. All ranks call it."""
     spec = info.spec
-    assert isinstance(spec, DimShard)
+    shape = spec.select(torch.empty(spec.shape, device="meta"), 0).shape
     everyone = info.engine.mesh.control.gather("load_state_dict()", map_tensors(state, torch.Tensor.cpu, objects=True))
-    states = [everyone[rank] for rank in spec.shards.job_ranks if everyone[rank]]
-    pieces = zip(*(tensors_in(each, objects=True) for each in states), strict=True)
+    states = {index: everyone[rank] for index, rank in enumerate(spec.shards.job_ranks) if everyone[rank]}
+    pieces = zip(*(tensors_in(each, objects=True) for each in states.values()), strict=True)
 
     def join(tensor: torch.Tensor) -> torch.Tensor:
         shards = next(pieces)
-        return torch.cat(shards, spec.dim) if tensor.shape == spec.boxes(0)[0].sizes else tensor
+        if tensor.shape != shape:
+            return tensor
+        full = tensor.new_empty(spec.shape)
+        for index, shard in zip(states, shards, strict=True):
+            spec.put(full, shard, index)
+        return full
 
     return map_tensors(states[0], join, objects=True) if states else {}

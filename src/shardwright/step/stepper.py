@@ -16,10 +16,11 @@ from shardwright._compat.optimizers import (
 )
 from shardwright.distributed.progress import STEP, tracker
 from shardwright.engines.base import Engine, ParamInfo, param_info_of
+from shardwright.distributed.same_batch import is_due
 from shardwright.errors import ShardwrightError
 from shardwright.log import warn
 from shardwright.planning.known_optimizers import known_as
-from shardwright.step import audit, backward, optim_shards
+from shardwright.step import audit, backward, optim_shards, replicas
 from shardwright.step.closures import Closure
 from shardwright.step.optimizer_methods import MethodCall
 from shardwright.step.owners import Owners
@@ -139,7 +140,7 @@ class Stepper:
         if self.retrial:
             self.retrial.before_step(window.steps)
         if self.owners:
-            self.owners.is_audited = audit.is_due(window.steps + 1) and bool(self.retrial or self.patch)
+            self.owners.is_audited = is_due(window.steps + 1) and bool(self.retrial or self.patch)
             inner = self.owners.around(inner, is_patched=self.patch is not None, has_closure=closure is not None)
         stepped, result = self.real_step(inner, closure, args, kwargs)
         if self.retrial:
@@ -177,7 +178,7 @@ class Stepper:
     ) -> tuple[bool, Any]:
         """Returns whether the parameters were updated, and what `step` returns."""
         window = self.window
-        if (closure is None or window.unstepped is not None) and not window.ready_for_step():
+        if (closure is None or window.unstepped is not None) and not ready_for_step(window):
             return False, None
         with ExitStack() as stack:
             if closure is None:
@@ -191,7 +192,7 @@ class Stepper:
                 return loss
 
             def finish_gradients() -> None:
-                if not window.ready_for_step():
+                if not ready_for_step(window):
                     raise _Overflow
 
             wrapped = Closure(closure, window, finish_gradients)
@@ -265,9 +266,14 @@ class Stepper:
     @property
     def shard_layout(self) -> str | None:
         """The layout of an optimizer that steps the engines' own shards."""
-        labels = {engine.capabilities.label for engine in self.window.members if engine.capabilities.shards_optimizer}
+        labels = {_label(engine) for engine in self.window.members if engine.capabilities.shards_optimizer}
         mesh = self.window.mesh
         return f"rank {mesh.job.rank} of {mesh.job.size} under {' and '.join(sorted(labels))}" if labels else None
+
+
+def _label(engine: Engine) -> str:
+    parts = engine.mesh.tensor.size
+    return engine.capabilities.label + (f" with tensor_parallel={parts}" if parts > 1 else "")
 
 
 def refuse_step_inside_backward() -> None:
@@ -278,12 +284,21 @@ def refuse_step_inside_backward() -> None:
         )
 
 
+def ready_for_step(window: Window) -> bool:
+    """Finishes the gradients, alike on the ranks that hold the same weights. False if they overflowed."""
+    if not window.ready_for_step():
+        return False
+    replicas.agree_on_gradients(window)
+    return True
+
+
 def after_step(window: Window, outside: Sequence[torch.Tensor] = ()) -> None:
     """Keeps the ranks alike after a real step. `outside` are stepped tensors that nothing of ours synchronizes."""
     if window.mesh.job.size == 1:
         return
-    due = window.stepped and audit.is_due(window.steps)
+    due = window.stepped and is_due(window.steps)
     if due:
         audit.audit(list(window.members), f"of step {window.steps}", outside)
+        replicas.agree_on_weights(window)
     for engine in window.members:
         engine.buffers.follow_main(due and engine.options.audit)

@@ -18,7 +18,7 @@ from shardwright.step.closures import Closure
 from shardwright.step.gradients import state_of
 from shardwright.step.loss import multiplied_outside
 from shardwright.step.rebind import check_optimizer
-from shardwright.step.stepper import after_step, refuse_step_inside_backward, stepping
+from shardwright.step.stepper import after_step, ready_for_step, refuse_step_inside_backward, stepping
 from shardwright.step.thaw import refuse_frozen
 from shardwright.step.window import Window
 
@@ -57,7 +57,7 @@ def _before_any_step(optimizer: Optimizer, args: tuple[Any, ...], kwargs: dict[s
         for engine in window.members:
             with engine.stepping():  # which frees gathered copies that the step would leave stale
                 pass
-        window.ready_for_step()
+        ready_for_step(window)
 
     closure: Callable[[], Any] | None = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure) or window.count_passes() != window.passes:

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from shardwright._compat.autograd import in_backward
+from shardwright.distributed.batch_groups import job_mesh, share_streams
 from shardwright.engines.base import Engine, all_engines
 from shardwright.engines.boundary import boundary_of
 from shardwright.engines.whole.block import Block, meet, open_blocks
@@ -81,6 +82,7 @@ def _unsharded(model: Model, device: torch.device | None) -> Iterator[Model]:
             raise
         with _outside_autograd():
             block.end()
+        share_streams(job_mesh(mesh.world), "the end of sw.unsharded()")  # one rank may have sampled alone
     finally:
         open_blocks.remove(block)
         with _outside_autograd():

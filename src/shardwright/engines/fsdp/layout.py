@@ -38,6 +38,12 @@ class Layout:
     def split(self) -> Split | None:
         return self.spec.split if isinstance(self.spec, SplitShard) else None
 
+    @property
+    def sections(self) -> tuple[int, ...]:
+        """Those of a fused projection, whose shards hold other elements than a DTensor's placements say."""
+        split = self.split
+        return split.sections if split and len(split.sections) > 1 else ()
+
     def wait_for_all_ranks(self, action: str) -> None:
         """A collective does not say what it is for, so one that a rank starts alone would pair with another."""
         self.mesh.control.barrier(f"{action} {self.path}", hint=_EVERY_RANK)

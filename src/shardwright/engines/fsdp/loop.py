@@ -26,7 +26,7 @@ from shardwright.engines.fsdp.groups import Group
 from shardwright.engines.fsdp.layout import Layout
 from shardwright.engines.fsdp.on_shards import shard_for
 from shardwright.engines.fsdp.quantized import refuse_edit
-from shardwright.engines.fsdp.tensors import ShardedTensor, Source, adopt, is_alike
+from shardwright.engines.fsdp.tensors import ShardedTensor, Source, adopt, is_placed_alike
 from shardwright.errors import ShardwrightError, listing
 from shardwright.paths import display_path
 
@@ -149,7 +149,7 @@ class Loop:
                 elif to_script and type(value) is DTensor:
                     if layout := vars(value).get("shard_layout"):
                         adopt(value, layout)
-                    elif is_alike(value, param):
+                    elif is_placed_alike(value, param):
                         adopt(value, param.shard_layout)
 
     # Gradients of what the loop has computed from the parameters

@@ -29,7 +29,8 @@ def register_stand_ins(infos: list[ParamInfo], model: ModelPlan, mesh: Mesh) -> 
         places = [parameter_table(owner)[name] for owner, name in info.owners]
         chosen = next((param for param in places if param is not None and is_dtensor(param)), places[0])
         assert isinstance(chosen, nn.Parameter)
-        stand_ins[info] = chosen.requires_grad_(info.tensor.requires_grad)
+        chosen.requires_grad_(info.tensor.requires_grad)
+        stand_ins[info] = chosen
         register(info, chosen)
     return stand_ins
 

@@ -14,17 +14,20 @@ from typing import Any, ClassVar, Protocol
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate
 
 from shardwright._compat.dtensor import dtensor_like, shard_of
 from shardwright._compat.edits import real_data
 from shardwright._compat.subclasses import subclasses_disabled
 from shardwright._compat.tensors import version_of
+from shardwright.engines.fsdp import chunks
 from shardwright.engines.fsdp.layout import Layout
 
 Function = Callable[..., Any]
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
+
+_SECTIONS = "shardwright_sections"  # on a pickled DTensor, whose shard has a part of each of these
 
 
 class Weight(Protocol):
@@ -90,7 +93,35 @@ class ShardedTensor(DTensor):
         return nn.Parameter(twin, self.requires_grad) if isinstance(self, nn.Parameter) else twin
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return dtensor_like(self, read_shard(self)).__reduce_ex__(protocol)
+        stock = dtensor_like(self, read_shard(self))
+        if sections := self.shard_layout.sections:
+            vars(stock)[_SECTIONS] = sections
+        return stock.__reduce_ex__(protocol)
+
+    def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
+        if not self.shard_layout.sections:
+            return super().redistribute(*args, **kwargs)
+        mesh = self.device_mesh
+        return DTensor.from_local(self.full_tensor(), mesh, [Replicate()] * mesh.ndim).redistribute(*args, **kwargs)
+
+    # torch.distributed.checkpoint asks these three where a shard lies.
+
+    def __create_chunk_list__(self) -> list[Any]:
+        if not self.shard_layout.sections:
+            return super().__create_chunk_list__()
+        return chunks.chunks_of(self.shard_layout.spec)
+
+    def __create_write_items__(self, fqn: str, object: Any) -> list[Any]:
+        if not self.shard_layout.sections:
+            return super().__create_write_items__(fqn, object)
+        return chunks.write_items(fqn, self.shard_layout.spec, self.dtype)
+
+    def __get_tensor_shard__(self, index: Any) -> Any:
+        if not self.shard_layout.sections:
+            return super().__get_tensor_shard__(index)
+        spec = self.shard_layout.spec
+        views = dict(zip((box.offsets for box in spec.boxes()), spec.views(read_shard(self)), strict=True))
+        return views[tuple(index.offset)]
 
 
 class GatheredTensor(torch.Tensor):
@@ -169,11 +200,14 @@ def is_split(tensor: torch.Tensor) -> bool:
 
 def is_alike(tensor: torch.Tensor, other: ShardedTensor) -> bool:
     """Returns whether this rank holds the same elements of both."""
-    if isinstance(tensor, ShardedTensor):
-        if tensor.shard_layout is other.shard_layout:
-            return True
-        if tensor.shard_layout.split != other.shard_layout.split:  # placements do not tell of sections
-            return False
+    if isinstance(tensor, ShardedTensor) and tensor.shard_layout is other.shard_layout:
+        return True
+    sections = tensor.shard_layout.sections if isinstance(tensor, ShardedTensor) else vars(tensor).get(_SECTIONS, ())
+    return sections == other.shard_layout.sections and is_placed_alike(tensor, other)
+
+
+def is_placed_alike(tensor: torch.Tensor, other: ShardedTensor) -> bool:
+    """Compares what a DTensor tells, which leaves out the sections of a fused projection."""
     return (
         isinstance(tensor, DTensor)
         and tensor.shape == other.shape
