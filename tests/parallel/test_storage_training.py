@@ -90,7 +90,7 @@ def test_offloading_and_fp16_follow_the_split(job):
 def test_an_optimizer_that_needs_whole_tensors_gets_them_or_is_refused(job):
     model, _ = job.assert_trains_as_alone(Fused, adafactor, **SPLIT)
     model(**job.batch(model)).backward()
-    with refusal("tensor_parallel splits model.blocks[0].attention.qkv.weight", "Pass it to prepare()"):
+    with refusal("tensor_parallel splits model.blocks.0.attention.qkv.weight", "Pass it to prepare()"):
         adafactor(model).step()
 
 
