@@ -43,6 +43,7 @@ def test_fused_projections_are_split_by_section():
     assert phi3["model.layers.0.mlp.gate_up_proj.weight"] == (0, (24, 24))
     assert splits_of(real.gpt2())["transformer.h.0.attn.c_attn.weight"] == (1, (16, 16, 16))
     assert splits_of(splittable.neox())["gpt_neox.layers.0.attention.query_key_value.bias"] == (0, (48,))
+    assert splits_of(splittable.Inline())["blocks.0.qkv.weight"] == (0, (16, 16, 16))
     assert splits_of(Plain())["blocks.1.attention.mix.weight"] == (0, (16, 16, 16))
 
 
@@ -71,7 +72,7 @@ def keeps_its_activations(feed, x):
     ("code", "reason"),
     [
         (lambda feed, x: feed.down(feed.up(x).softmax(-1)), "mixes features"),
-        (lambda feed, x: feed.down(feed.up(x).view(2, -1, WIDTH)), "fails on a rank's part"),
+        (lambda feed, x: feed.down(feed.up(x) + torch.ones(WIDTH)), "fails on a rank's part"),
         (lambda feed, x: feed.down(feed.up(x) * x.mean(-1, keepdim=True)), "enter the pair"),
         (lambda feed, x: feed.down(feed.up(x)) + F.linear(x, feed.up.weight), "reads its weight directly"),
         (lambda feed, x: feed.down(feed.up(x) * feed.up(-x)), "more than once"),

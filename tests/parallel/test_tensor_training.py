@@ -28,7 +28,7 @@ def test_a_split_model_trains_as_in_one_process(job, make):
 def test_each_way_to_write_a_pair_trains_as_in_one_process(job):
     """Fused projections, norms on heads, sinks, gathered styles, scaled embeddings, and pairs across modules."""
     models = [splittable.phi3, splittable.neox, qwen3, splittable.gpt_oss, splittable.olmo2, splittable.gemma]
-    for make in [*models, real.gpt2, real.bert, real.vit, splittable.Encoder]:
+    for make in [*models, real.gpt2, real.bert, real.vit, splittable.Inline, splittable.Encoder]:
         job.assert_trains_as_alone(make, tensor_parallel=2)
 
 

@@ -104,6 +104,28 @@ class Plain(nn.Module):
         return F.cross_entropy(self.head(x).flatten(0, 1), labels.flatten())
 
 
+class InlineBlock(nn.Module):
+    """Has attention and its feed-forward layer in one forward, and every size from its input."""
+
+    def __init__(self):
+        super().__init__()
+        self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
+        self.up, self.down = nn.Linear(WIDTH, 48), nn.Linear(24, WIDTH)
+
+    def forward(self, x):
+        samples, length, width = x.shape
+        q, k, v = self.qkv(x).reshape(samples, length, 3, 4, width // 4).permute(2, 0, 3, 1, 4)
+        x = x + self.out(F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).reshape_as(x))
+        gate, value = self.up(x).split(24, -1)
+        return x + self.down(F.silu(gate) * value)
+
+
+class Inline(Plain):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(InlineBlock() for _ in range(2))
+
+
 class Encoder(Plain):
     def __init__(self):
         super().__init__()

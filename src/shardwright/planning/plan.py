@@ -73,10 +73,11 @@ class Region:
     owner: str  # the FQN of the innermost module whose call holds it all
     columns: tuple[str, ...]  # in the order of their calls. Each is a linear layer, or peft's wrapper around one.
     row: str
+    sections: tuple[tuple[int, ...], ...] = ()  # of each column's output: one, or those of a fused projection
     divided: tuple[tuple[str, str], ...] = ()  # a module's FQN and a count in it: `n_head`, or `config.num_heads`
     # Replicated parameters that act in it, each with the dimension, if any, of which a rank uses only its part.
     summed: tuple[tuple[str, int | None], ...] = ()
-    narrows_input: bool = False  # the owner takes its heads' width from its input, so it is shown a rank's part of that
+    fits_shapes: bool = False  # its code reshapes by sizes that no attribute holds, such as its input's width
     draws: bool = False  # it has dropout
     has_heads: bool = False
 

@@ -20,7 +20,7 @@ from shardwright.planning.splits.flow import Flow
 from shardwright.planning.splits.layers import Layer, is_patched, storage_obstacle
 from shardwright.planning.splits.pairs import Unsplittable, examined, find_pairs, undivided_heads
 from shardwright.planning.splits.probing import Probe, on_the_host
-from shardwright.planning.splits.trial import Differs, Trial, Way
+from shardwright.planning.splits.trial import Differs, Trial
 from shardwright.planning.tensor_info import TensorInfo
 
 
@@ -107,7 +107,7 @@ class _Planner:
                 ) from None
             raise
 
-        self.model.regions.append(way.region)
+        self.model.regions.append(way)
         for layer, sections in zip(columns, way.sections, strict=True):
             self._give(layer, "column", sections)
             for _, second in layer.adapters:
@@ -116,7 +116,7 @@ class _Planner:
         for first, _ in row.adapters:
             self._give(replace(row, base=first, is_transposed=False), "row", (row.inputs,))
 
-    def _way(self, pair: Region, flow: Flow) -> Way:
+    def _way(self, pair: Region, flow: Flow) -> Region:
         layers = [self.layers[fqn] for fqn in (*pair.columns, pair.row)]
         settings = vars(self.modules[pair.owner]).items()
         kind = (

@@ -15,6 +15,7 @@ from shardwright.paths import ancestors, join
 from shardwright.planning.blocks import is_callable
 from shardwright.planning.doubles.copies import Doubler
 from shardwright.planning.doubles.model import SMALL
+from shardwright.planning.doubles.probes import guesses
 from shardwright.planning.plan import ModelPlan
 from shardwright.planning.splits.flow import Call, Flow
 from shardwright.planning.splits.layers import Layer, find_layers
@@ -70,7 +71,7 @@ class Probe:
         if module is None or len(layers) < (2 if fqn else 1):
             return
         if is_callable(module):
-            for call in _calls(module, layers[0]):
+            for call in _calls(module, layers[0], layers[-1]):
                 flow = Flow(self.modules, self.layers, self.params)
                 try:
                     flow.follow(module, call)
@@ -93,8 +94,11 @@ def _simplify(module: nn.Module) -> None:
         settings["_attn_implementation_internal"] = "eager"
 
 
-def _calls(module: nn.Module, first: Layer) -> Iterator[Call]:
-    """Yields calls with tokens, and with features as wide as the module's first layer or first vector."""
+def _calls(module: nn.Module, first: Layer, last: Layer) -> Iterator[Call]:
+    """Yields calls with tokens, and with features as wide as the module's first layer or first vector.
+
+    Any further arguments are tried as more of the same, as targets and as None.
+    """
     arguments = list(inspect.signature(type(module).forward).parameters.values())[1:]
     names = {each.name for each in arguments}
     positional = [each for each in arguments if each.kind in (each.POSITIONAL_ONLY, each.POSITIONAL_OR_KEYWORD)]
@@ -117,4 +121,10 @@ def _calls(module: nn.Module, first: Layer) -> Iterator[Call]:
         for kwargs in keywords:
             yield Call((x, *[x] * others), kwargs)
         if others:
-            yield Call((x, *[None] * others), {})
+            rows = x.shape[:-1] if x.is_floating_point() else x.shape
+            targets = [torch.zeros(*shape, last.outputs) for shape in (rows, rows[:1])]
+            targets += [torch.zeros(shape, dtype=torch.int64) for shape in (rows, rows[:1])]
+            for other in (*targets, None):
+                yield Call((x, *[other] * others), {})
+    for guess in guesses(module):  # which have other lengths
+        yield Call(*guess.plain().on(torch.device("cpu")))

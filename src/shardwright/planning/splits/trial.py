@@ -5,7 +5,7 @@ A way is right if, given a rank's part of the columns' outputs, the code gives t
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import combinations, islice
 from typing import Any
@@ -22,20 +22,15 @@ from shardwright.planning.splits.flow import Flow, noise, replacing_forward
 from shardwright.planning.splits.layers import Layer
 from shardwright.planning.splits.local import LocalConfig, local_part, look_alike
 from shardwright.planning.splits.pairs import Unsplittable
+from shardwright.planning.splits.shapes import LocalShapes
 
-_MOST_TRIES = 400  # sets of changes to a pair's modules, the smallest first
+_MOST_TRIES = 200  # sets of changes to a pair's modules, the smallest first
 
 Sections = tuple[tuple[int, ...], ...]  # of each column's output
 
 
 class Differs(Unsplittable):
     """The code runs on a rank's part, and computes something else."""
-
-
-@dataclass(frozen=True)
-class Way:
-    region: Region
-    sections: Sections
 
 
 class Trial:
@@ -52,33 +47,33 @@ class Trial:
                         stack.enter_context(self._noting_counts(fqn, module))
                 for fqn, layer in self.layers.items():
                     stack.enter_context(replacing_forward(self.modules[fqn], partial(self._whole_layer, layer)))
-                self.outputs = self._call(*self._arguments())
+                self.outputs = self._call()
         except Exception as error:
             raise Unsplittable(f"its module does not run by itself ({type(error).__name__})") from error
 
-    def search(self) -> Way:
+    def search(self) -> Region:
         """Returns the way that changes least. If there is none, it raises what the plainest one came to."""
         failures: list[Unsplittable] = []
-        for region in islice(self._regions(), _MOST_TRIES):
-            for sections in self._sections():
-                try:
-                    self.check(Way(region, sections))
-                except Unsplittable as failure:
-                    failures = failures or [failure]
-                else:
-                    return Way(region, sections)
+        for fits_shapes in (False, True):
+            for region in islice(self._regions(), _MOST_TRIES):
+                for sections in self._sections():
+                    way = replace(region, sections=sections, fits_shapes=fits_shapes)
+                    try:
+                        self._check(way)
+                    except Unsplittable as failure:
+                        failures = failures or [failure]
+                    else:
+                        return way
         raise failures[0]
 
-    def check(self, way: Way) -> None:
+    def _check(self, way: Region) -> None:
         for rank in range(self.ranks):
             try:
                 self._run_as(rank, way)
             except Differs:
                 raise
             except Exception as error:
-                raise Unsplittable(
-                    "the code between the pair's layers fails on a rank's part, as a reshape to the whole width does"
-                ) from error
+                raise Unsplittable("the code between the pair's layers fails on a rank's part of the width") from error
 
     def _regions(self) -> Iterator[Region]:
         params = self.flow.params
@@ -88,7 +83,7 @@ class Trial:
             for dim, size in enumerate(params[fqn].shape)
             if size % self.ranks == 0
         ]
-        changes: list[Any] = [*cuts, *self.counts, "narrow"]
+        changes: list[Any] = [*cuts, *self.counts]
         for count in range(len(changes) + 1):
             for chosen in combinations(changes, count):
                 dims = dict(cut for cut in cuts if cut in chosen)
@@ -96,7 +91,6 @@ class Trial:
                     self.pair,
                     divided=tuple(each for each in self.counts if each in chosen),
                     summed=tuple((fqn, dims.get(fqn)) for fqn, _ in self.pair.summed),
-                    narrows_input="narrow" in chosen,
                 )
 
     def _sections(self) -> Iterator[Sections]:
@@ -111,21 +105,14 @@ class Trial:
                 if sum(fused) == width and all(size > 0 and size % self.ranks == 0 for size in fused):
                     yield (*plain[:index], fused, *plain[index + 1 :])
 
-    def _run_as(self, rank: int, way: Way) -> None:
-        region, expected = way.region, iter(self.inputs)
-        sections = dict(zip(region.columns, way.sections, strict=True))
-        args, kwargs = self._arguments()
-        whole = narrowed = None
-        if region.narrows_input:
-            whole = args[0]
-            narrowed = whole[..., : whole.shape[-1] // self.ranks]
-            args = (narrowed, *args[1:])
+    def _run_as(self, rank: int, region: Region) -> None:
+        expected, sections = iter(self.inputs), dict(zip(region.columns, region.sections, strict=True))
 
         def run_layer(layer: Layer, x: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
             wanted = next(expected)
             if layer.fqn == region.row:
                 wanted = wanted.chunk(self.ranks, -1)[rank]
-            _require_equal(whole if x is narrowed and layer.fqn in sections else x, wanted)
+            _require_equal(x, wanted)
             if layer.fqn in sections:
                 return local_part(noise(layer, x), Split(-1, sections[layer.fqn]), rank, self.ranks)
             return noise(layer, x)
@@ -134,7 +121,9 @@ class Trial:
             for fqn, layer in self.layers.items():
                 stack.enter_context(replacing_forward(self.modules[fqn], partial(run_layer, layer)))
             self._localize(region, rank, stack)
-            outputs = self._call(args, kwargs)
+            if region.fits_shapes:
+                stack.enter_context(LocalShapes(self.ranks, region.sections))
+            outputs = self._call()
         returned = self.flow.returned[region.owner]
         for output, wanted, sources in zip(outputs, self.outputs, returned, strict=True):
             if sources.isdisjoint(region.columns):
@@ -158,11 +147,9 @@ class Trial:
                 owner, _, name = fqn.rpartition(".")
                 put(parameter_table(self.modules[owner]), name, self.flow.params[fqn].chunk(self.ranks, dim)[rank])
 
-    def _arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    def _call(self) -> list[torch.Tensor]:
         call = self.flow.calls[self.pair.owner][0]
-        return map_tensors((call.args, call.kwargs), torch.clone)
-
-    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+        args, kwargs = map_tensors((call.args, call.kwargs), torch.clone)
         torch.default_generator.manual_seed(0)
         owner = self.modules[self.pair.owner]
         with owner.register_forward_pre_hook(lambda *_: None):  # or torch's encoder layer would call none of its own

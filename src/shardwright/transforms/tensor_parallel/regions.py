@@ -11,6 +11,7 @@ from torch import nn
 from shardwright.distributed.mesh import Mesh
 from shardwright.planning.plan import Region
 from shardwright.planning.splits.local import LocalConfig
+from shardwright.planning.splits.shapes import LocalShapes
 from shardwright.transforms.tensor_parallel.scopes import Scope
 from shardwright.transforms.tensor_parallel.streams import OwnStream
 
@@ -20,7 +21,7 @@ SumGradient = Callable[[torch.Tensor], torch.Tensor]  # the identity, whose back
 def adapt_region(
     region: Region, modules: dict[str, nn.Module], mesh: Mesh, sum_gradient: SumGradient, undo: ExitStack
 ) -> None:
-    if not (region.divided or region.summed or region.narrows_input or region.draws):
+    if not (region.divided or region.summed or region.fits_shapes or region.draws):
         return
     ranks = mesh.tensor.size
     scope = _RegionScope(region, modules, mesh, undo)
@@ -53,41 +54,32 @@ def _used_in_part(sum_gradient: SumGradient, dim: int | None, rank: int, ranks: 
 
 
 class _RegionScope(Scope):
-    """Narrows the owner's input, and changes between the shared random stream and the rank's own."""
+    """Also fits shapes, and changes between the shared random stream and the rank's own."""
 
     def __init__(self, region: Region, modules: dict[str, nn.Module], mesh: Mesh, undo: ExitStack) -> None:
         super().__init__(modules[region.owner], undo)
-        self.ranks, self.narrows_input = mesh.tensor.size, region.narrows_input
-        self.whole: torch.Tensor | None = None
-        self.narrowed: torch.Tensor | None = None
+        self.shapes = LocalShapes(mesh.tensor.size, region.sections) if region.fits_shapes else None
         self.stream = OwnStream(mesh) if region.draws else None
-        columns = [modules[fqn] for fqn in region.columns]
-        if region.narrows_input:
-            for column in columns:
-                undo.enter_context(column.register_forward_pre_hook(self._widen, prepend=True))
         if region.draws:
+            columns = [modules[fqn] for fqn in region.columns]
             for column in columns[1:]:
                 undo.enter_context(column.register_forward_pre_hook(self._end_stream))
             for column in columns:
                 undo.enter_context(column.register_forward_hook(self._begin_stream))
             undo.enter_context(modules[region.row].register_forward_hook(self._end_stream))
 
-    def enter(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        self.is_running = True
+    def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if self.stream:
             self.stream.shared = None  # of a recomputation that stopped early
-        if not self.narrows_input:
-            return args
-        self.whole, self.narrowed = args[0], args[0][..., : args[0].shape[-1] // self.ranks]
-        return (self.narrowed, *args[1:])
-
-    def leave(self) -> None:
-        self.is_running, self.whole, self.narrowed = False, None, None
-        if self.stream and self.stream.shared is not None:  # the call has raised
-            self.stream.end()
-
-    def _widen(self, _module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        return (self.whole, *args[1:]) if args[0] is self.narrowed else args
+        self.is_running = True
+        try:
+            if self.shapes is None:
+                return forward(*args, **kwargs)
+            with self.shapes:
+                return forward(*args, **kwargs)
+        finally:
+            self.is_running = False
+            self._end_stream()  # if the call has raised
 
     def _begin_stream(self, module: nn.Module, *_: Any) -> None:
         if self.stream and module.training and self.applies:

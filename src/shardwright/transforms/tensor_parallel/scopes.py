@@ -5,7 +5,7 @@ It changes only their classes, and adds attributes. So `unsharded`, which takes 
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from typing import Any
 
 from torch import nn
@@ -24,12 +24,12 @@ class Scope:
             _change_class(owner, _scoped_class(type(owner)), undo)  # type: ignore[arg-type]
         _put(owner, "_shardwright_scopes", (*vars(owner).get("_shardwright_scopes", ()), self), undo)
 
-    def enter(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+    def run(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self.is_running = True
-        return args
-
-    def leave(self) -> None:
-        self.is_running = False
+        try:
+            return forward(*args, **kwargs)
+        finally:
+            self.is_running = False
 
     @property
     def applies(self) -> bool:
@@ -49,13 +49,10 @@ def _scoped_class(kind: type[nn.Module]) -> type[nn.Module]:
 
     @wraps(inner)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        call = inner
         for scope in self._shardwright_scopes:
-            args = scope.enter(args)
-        try:
-            return inner(self, *args, **kwargs)
-        finally:
-            for scope in self._shardwright_scopes:
-                scope.leave()
+            call = partial(scope.run, call)
+        return call(self, *args, **kwargs)
 
     return look_alike(kind, {"forward": forward})
 
