@@ -1,6 +1,8 @@
 """`tensor_parallel=N` trains as one process does."""
 
 import copy
+from functools import partial
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -47,18 +49,32 @@ def test_lora_starts_from_rank_0_and_trains_as_in_one_process(job):
         torch.testing.assert_close(model(**batch).logits, alone(**batch).logits)
 
 
+def of_logits_changed_in_place(model, batch):
+    return model(batch["input_ids"]).logits.div_(2).square().mean()
+
+
 @pytest.mark.slow
 @on_ranks(2, FSDP, ["cpu"])
 def test_adapters_and_other_options_combine_with_it(job):
     job.assert_trains_as_alone(splittable.dora, tensor_parallel=2)
     job.assert_trains_as_alone(lambda: adapted(real.gpt2, fan_in_fan_out=True), tensor_parallel=2)
     job.assert_trains_as_alone(tied_llama, tensor_parallel=2, chunked_loss=True)
-    job.assert_trains_as_alone(real.llama, tensor_parallel=2)  # whose vocabulary is odd
+    job.assert_trains_as_alone(tied_llama, tensor_parallel=2, loss=of_logits_changed_in_place)
     for make in (qwen3, Plain):
         job.assert_trains_as_alone(make, tensor_parallel=2, activation_checkpointing=True, accumulate=2)
     model, opt = job.start(tied_llama, tensor_parallel=2, precision="bf16")
     job.run(model, opt)
     job.assert_weights(model, train_alone(tied_llama, 1, autocast=torch.bfloat16), tolerance=5e-3)
+
+
+@pytest.mark.slow
+@on_ranks(2, FSDP, ["cpu"], timeout=120)
+def test_compiled_blocks_pass_gradients_to_a_split_embedding(job):
+    def make():
+        return qwen3(attention_bias=True, num_hidden_layers=1)
+
+    with patch("torch.compile", partial(torch.compile, backend="aot_eager")):  # which needs no C++ compiler
+        job.assert_trains_as_alone(make, tensor_parallel=2, compile=True, activation_checkpointing=True)
 
 
 @pytest.mark.slow

@@ -96,7 +96,7 @@ class ModelPlan:
     layouts: dict[str, Any] = field(default_factory=dict)  # how context parallelism splits a block, by its FQN
     regions: list[Region] = field(default_factory=list)
     unsplit: dict[str, str] = field(default_factory=dict)  # why tensor parallelism leaves a layer replicated
-    overwritten: set[str] = field(default_factory=set)  # split layers whose outputs the model changes in place
+    overwritten: set[str] = field(default_factory=set)  # columns whose outputs the model changes in place
     keeps_device_map: bool = False
     overlaps: list[Overlap] = field(default_factory=list)  # those that stay in place
     warnings: list[str] = field(default_factory=list)

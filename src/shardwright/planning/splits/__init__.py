@@ -134,7 +134,7 @@ class _Planner:
 
     def _give(self, layer: Layer, style: str, sections: tuple[int, ...]) -> None:
         self.model.styles[layer.base] = style
-        if self.flows[layer.fqn].is_overwritten(layer.fqn):
+        if style == "column" and self.flows[layer.fqn].is_overwritten(layer.fqn):
             self.model.overwritten.add(layer.base)
         params = self.params[layer.base]
         params["weight"].split = Split(int((style in ROWS) != layer.is_transposed), sections)

@@ -112,8 +112,10 @@ class Flow(TorchFunctionMode):
         if not results:  # the model's code decides something by it
             self.inputs[INPUT] = self.inputs.get(INPUT, frozenset()) | sources
         self._note_operands(operands)
-        if name in _RESHAPES and results[0].dim() > operands[0].dim() > 0:
-            self.head_counts.add((sources, tuple(results[0].shape[operands[0].dim() - 1 : -1])))
+        if name in _RESHAPES:
+            leading, shape = operands[0].shape[:-1], results[0].shape
+            if len(shape) > len(leading) + 1 and shape[: len(leading)] == leading:
+                self.head_counts.add((sources, tuple(shape[len(leading) : -1])))
         for tensor in results:
             self._add(tensor, sources)
         return result

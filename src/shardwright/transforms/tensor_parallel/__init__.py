@@ -20,7 +20,7 @@ from shardwright.planning.tensor_info import TensorInfo
 def split_layers(model: ModelPlan, mesh: Mesh) -> None:
     """Gives the layers their styles. Their split parameters, which are on the meta device, become DTensors."""
     from shardwright.transforms.tensor_parallel.regions import adapt_region
-    from shardwright.transforms.tensor_parallel.styles import SharedInput, copy_output, give_style, sum_gradient
+    from shardwright.transforms.tensor_parallel.styles import SharedInput, give_style, make_plain, sum_gradient
 
     modules, tensor_mesh = model.survey.by_fqn, mesh.tensor_mesh
     dims = {
@@ -31,8 +31,8 @@ def split_layers(model: ModelPlan, mesh: Mesh) -> None:
             SharedInput([getattr(modules[fqn], "base_layer", modules[fqn]) for fqn in region.columns], tensor_mesh)
     for fqn, style in model.styles.items():
         give_style(modules[fqn], style, dims[modules[fqn]], tensor_mesh)
-        if fqn in model.overwritten:
-            modules[fqn].register_forward_hook(copy_output)
+        if style != "column" or fqn in model.overwritten:
+            modules[fqn].register_forward_hook(make_plain)
     for region in model.regions:
         adapt_region(region, modules, mesh, partial(sum_gradient, tensor_mesh), ExitStack())
     _guard_attention_weights(model)

@@ -73,9 +73,23 @@ def sum_gradient(mesh: DeviceMesh, tensor: torch.Tensor) -> torch.Tensor:
     return _replicated(mesh, tensor).to_local(grad_placements=[Partial()])
 
 
-def copy_output(_layer: nn.Module, _args: Any, output: torch.Tensor) -> torch.Tensor:
-    """Autograd refuses an in-place change to a DTensor's local tensor."""
-    return output.clone()
+def make_plain(_layer: nn.Module, _args: Any, output: torch.Tensor) -> torch.Tensor:
+    """Returns a style's output as an ordinary tensor, without a copy.
+
+    Autograd takes it for a view that may not be changed in place. And while it stands for a running collective, a
+    compiled function that is given it returns no gradient for it.
+    """
+    return output.clone() if torch.compiler.is_compiling() else _Plain.apply(output)
+
+
+class _Plain(torch.autograd.Function):
+    @staticmethod
+    def forward(_context: Any, tensor: Any) -> torch.Tensor:
+        return (tensor.wait() if hasattr(tensor, "wait") else tensor).detach()
+
+    @staticmethod
+    def backward(_context: Any, gradient: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+        return gradient
 
 
 class SharedInput:
