@@ -203,11 +203,6 @@ def as_dict(plan: Plan) -> dict[str, Any]:
         "reason": plan.reason,
         "precision": plan.options.precision,
         "world_size": plan.ranks,
-        "mesh": _mesh(plan),
-        "context_parallel": plan.mesh.context.size,
-        "tensor_parallel": plan.mesh.tensor.size,
-        "split": {fqn: style for model in plan.models for fqn, style in model.styles.items()},
-        "replicated": {fqn: reason for model in plan.models for fqn, reason in model.unsplit.items()},
         "device": plan.device.type,
         "device_memory": plan.capacity,
         "parameters": sum(map(_count, params)),
@@ -224,6 +219,11 @@ def as_dict(plan: Plan) -> dict[str, Any]:
         "forecast": plan.forecast and {**asdict(plan.forecast), "estimates": list(plan.forecast.estimates)},
         "engines": {k: {"refused": v} if isinstance(v, str) else _memory(v) for k, v in plan.alternatives.items()},
         "warnings": [warning for model in plan.models for warning in model.warnings],
+        "mesh": _mesh(plan),
+        "context_parallel": plan.mesh.context.size,
+        "tensor_parallel": plan.mesh.tensor.size,
+        "split": {fqn: style for model in plan.models for fqn, style in model.styles.items()},
+        "replicated": {fqn: reason for model in plan.models for fqn, reason in model.unsplit.items()},
     }
 
 
