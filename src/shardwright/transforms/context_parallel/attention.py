@@ -1,7 +1,8 @@
 """A *region* is the forward of a split block. Inside one, attention runs on all tokens of some heads."""
 
+import math
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -14,6 +15,8 @@ from torch.overrides import TorchFunctionMode
 
 from shardwright._compat.attention import attention_functions_wrapped
 from shardwright._compat.checkpointing import recomputation_wrapped
+from shardwright._compat.patching import patched
+from shardwright._compat.tensors import version_of
 from shardwright.errors import ShardwrightError
 from shardwright.transforms.context_parallel.collectives import Partition
 from shardwright.transforms.context_parallel.heads import Heads
@@ -26,6 +29,19 @@ class Region:
     tokens: Partition
     indices: list[tuple[torch.Tensor, torch.Tensor, int]]  # split positions and masks: part, whole and dimension
     returns_weights: bool  # the script has asked for the attention weights
+    masks: list[torch.Tensor]  # the block's inputs that are over pairs of tokens
+    copies: dict[Hashable, tuple[torch.Tensor, torch.Tensor]]  # that the blocks of one call share, with their sources
+
+    def additive(self, mask: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
+        """Converts a mask once. torch would in each block, and keep each copy, which no rank's share makes smaller."""
+        if torch.compiler.is_compiling() or mask.requires_grad or not any(mask is each for each in self.masks):
+            return mask
+        device_type = query.device.type
+        dtype = torch.get_autocast_dtype(device_type) if torch.is_autocast_enabled(device_type) else query.dtype
+        key = (id(mask), version_of(mask), dtype)
+        if key not in self.copies:
+            self.copies[key] = (mask, _as_bias(~mask, dtype) if mask.dtype == torch.bool else mask.to(dtype))
+        return self.copies[key][1]
 
     def is_split(self, query: torch.Tensor) -> bool:
         """A query has all tokens where one attention function calls another."""
@@ -36,6 +52,10 @@ class Region:
                 "Express the pattern as a mask that is built outside the blocks, or leave context_parallel out.",
             )
         return query.shape[-2] == self.tokens.own_size
+
+
+def _as_bias(is_hidden: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    return torch.zeros_like(is_hidden, dtype=dtype).masked_fill_(is_hidden, -math.inf)
 
 
 class _Running(threading.local):
@@ -78,6 +98,8 @@ class _Redirect(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if function is _SDPA:
             return _scaled_dot_product_attention(*args, **(kwargs or {}))
+        if function is F.multi_head_attention_forward:
+            return _multi_head_attention(*args, **(kwargs or {}))
         return function(*args, **(kwargs or {}))
 
 
@@ -90,6 +112,8 @@ def _scaled_dot_product_attention(
     **kwargs: Any,
 ) -> torch.Tensor:
     region = _running.region
+    if region is not None and attn_mask is not None:
+        attn_mask = region.additive(attn_mask, query)
     if region is None or not region.is_split(query):
         return _SDPA(query, key, value, attn_mask, *args, **kwargs)
     heads = Heads(query.shape[-3], region.tokens)
@@ -97,6 +121,31 @@ def _scaled_dot_product_attention(
     query, key, value = heads.take(query, key, value)
     output = _SDPA(query, key, value, mask, *args, **kwargs)
     return heads.give_back(output.transpose(-3, -2)).transpose(-3, -2)
+
+
+def _multi_head_attention(
+    *args: Any,
+    attn_mask: torch.Tensor | None = None,
+    key_padding_mask: torch.Tensor | None = None,
+    is_causal: bool = False,
+    **kwargs: Any,
+) -> Any:
+    """Runs `nn.MultiheadAttention`, which would refuse a mask that is longer than its input. It gives no weights."""
+
+    def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, _: None, dropout: float, *__: Any) -> Any:
+        assert _running.region is not None
+        if is_causal and key_padding_mask is None:
+            return _scaled_dot_product_attention(query, key, value, None, dropout, True)
+        masks = []
+        if attn_mask is not None:
+            masks.append(attn_mask if attn_mask.dim() == 2 else attn_mask.unflatten(0, query.shape[:2]))
+        if key_padding_mask is not None:
+            masks.append(Heads(query.shape[1], _running.region.tokens).own_mask(key_padding_mask[..., None, None, :]))
+        biases = [_as_bias(each, query.dtype) if each.dtype == torch.bool else each for each in masks]
+        return _scaled_dot_product_attention(query, key, value, sum(biases[1:], biases[0]) if biases else None, dropout)
+
+    with patched(F, scaled_dot_product_attention=attend):
+        return F.multi_head_attention_forward(*args, **{**kwargs, "need_weights": False})
 
 
 def _wrap_interface(function: Callable[..., Any]) -> Callable[..., Any]:

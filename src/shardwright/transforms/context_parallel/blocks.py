@@ -1,6 +1,6 @@
 """Runs a block on this rank's tokens. Outside its forward, and so in its hooks, tensors have their whole shape."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -11,6 +11,7 @@ from shardwright._compat.attention import is_cache
 from shardwright._compat.module_calls import CALL
 from shardwright._compat.tensors import version_of
 from shardwright.errors import ShardwrightError
+from shardwright.log import warn
 from shardwright.transforms.context_parallel.attention import Region, entered
 from shardwright.transforms.context_parallel.by_products import (
     caching_whole,
@@ -33,12 +34,13 @@ class Splitting:
     def __init__(self, ranks: Ranks) -> None:
         self.ranks: Ranks | None = ranks  # None while the model runs whole, and in a copy of it
         self.has_split = False  # a block has run on a part of the sequence since a chunked loss cleared this
+        self.has_warned = False
         # These two last for one call of the module that runs the blocks.
         self.empty_caches: list[Any] | None = None
-        self.parts: dict[tuple[int, int, TokenDim], tuple[torch.Tensor, torch.Tensor]] | None = None
+        self.copies: dict[Hashable, tuple[torch.Tensor, torch.Tensor]] | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"ranks": None, "has_split": False, "empty_caches": None, "parts": None}
+        return {**vars(self), "ranks": None, "empty_caches": None, "copies": None}
 
     @contextmanager
     def paused(self) -> Iterator[None]:
@@ -66,12 +68,12 @@ class Splitting:
 
     def part_of(self, tensor: torch.Tensor, tokens: Partition, where: TokenDim) -> torch.Tensor:
         """Returns this rank's tokens of an input. All blocks get one copy of a table, since each keeps it."""
-        if self.parts is None or tensor.requires_grad:
+        if self.copies is None or tensor.requires_grad:
             return _part_of(tensor, tokens, where)
         key = (id(tensor), version_of(tensor), where)
-        if key not in self.parts:
-            self.parts[key] = (tensor, _part_of(tensor, tokens, where))
-        return self.parts[key][1]
+        if key not in self.copies:
+            self.copies[key] = (tensor, _part_of(tensor, tokens, where))
+        return self.copies[key][1]
 
 
 def _part_of(tensor: torch.Tensor, tokens: Partition, where: TokenDim) -> torch.Tensor:
@@ -86,6 +88,11 @@ def _whole_of(part: torch.Tensor, tokens: Partition, where: TokenDim) -> torch.T
     if not where.is_flat:
         return as_whole(part, tokens, where.dim)
     return tokens.join(part.unflatten(where.dim, (-1, tokens.own_size)), where.dim).flatten(where.dim - 1, where.dim)
+
+
+def _may_be_states(tensor: torch.Tensor) -> bool:
+    """Whether it is no mask, and so may hold earlier keys and values, or a vector for each token."""
+    return tensor.is_floating_point() and tensor.dim() > 2 and tensor.shape[-2] not in (1, tensor.shape[-1])
 
 
 def split_block(block: nn.Module, layout: Layout, splitting: Splitting) -> None:
@@ -114,11 +121,17 @@ class _BlockForward(Override):
         given = {slot: self.split_input(slot, tensor, tokens) for slot, tensor in inputs.items()}
         args, kwargs = map_inputs(self.module, args, kwargs, lambda slot, _: given[slot])
         indices = [
-            (given[slot], joined(tensor), where.dim)
+            (given[slot], tensor, where.dim)
             for slot, tensor in inputs.items()
-            if (where := self.layout.inputs.get(slot)) and not tensor.is_floating_point()
+            if (where := self.layout.inputs.get(slot)) and given[slot] is not tensor and not tensor.is_floating_point()
         ]
-        region = Region(tokens=tokens, indices=indices, returns_weights=wants_attention_weights(kwargs))
+        region = Region(
+            tokens=tokens,
+            indices=indices,
+            returns_weights=wants_attention_weights(kwargs),
+            masks=[each for each in given.values() if each.shape[-2:] == (tokens.length, tokens.length)],
+            copies={} if self.splitting.copies is None else self.splitting.copies,
+        )
         hidden = inputs[self.layout.hidden]
         with ExitStack() as stack:
             for cache in caches:
@@ -142,11 +155,23 @@ class _BlockForward(Override):
     def tokens_to_split(self, ranks: Ranks, inputs: dict[Slot, torch.Tensor], caches: list[Any]) -> Partition | None:
         """Returns None for a call that goes on from earlier tokens, or has too few. All ranks then run it whole."""
         hidden = inputs.get(self.layout.hidden)
-        if hidden is None or hidden.shape[self.hidden_dim] < _FEWEST_TOKENS * ranks.size:
+        if hidden is None or hidden.is_nested or hidden.shape[self.hidden_dim] < _FEWEST_TOKENS * ranks.size:
             return None
+        for slot, tensor in inputs.items():
+            if slot not in self.layout.inputs and _may_be_states(tensor):
+                self.warn_of_whole_call(slot)
+                return None
         if not all(self.splitting.began_empty(cache) for cache in caches):
             return None
         return Partition(ranks, hidden.shape[self.hidden_dim])
+
+    def warn_of_whole_call(self, slot: Slot) -> None:
+        if torch.is_grad_enabled() and not self.splitting.has_warned:
+            self.splitting.has_warned = True
+            warn(
+                f"{type(self.module).__name__} is given `{slot[0]}`, which it was not when prepare() ran it, so each "
+                "rank runs it on all tokens in spite of context_parallel. Give prepare() such a batch as example=."
+            )
 
     def split_input(self, slot: Slot, tensor: torch.Tensor, tokens: Partition) -> torch.Tensor:
         where = self.layout.inputs.get(slot)
@@ -194,13 +219,13 @@ class Holder(Override):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         splitting = self.splitting
-        if splitting.ranks is None or splitting.parts is not None:
+        if splitting.ranks is None or splitting.copies is not None:
             return self.__wrapped__(*args, **kwargs)
-        splitting.parts, splitting.empty_caches = {}, []
+        splitting.copies, splitting.empty_caches = {}, []
         try:
             output = self.__wrapped__(*args, **kwargs)
         finally:
-            splitting.parts = splitting.empty_caches = None
+            splitting.copies = splitting.empty_caches = None
         return _joined_outside_compiler(output)
 
 
