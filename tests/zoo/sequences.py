@@ -1,5 +1,7 @@
 """Causal language models and batches for context parallelism, and a comparison of one step with one process's."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -64,10 +66,17 @@ class Pair:
         self.opt_alone = sgd(self.alone, lr=0.05)
         model = job.build_alone(make)
         self.model, self.opt = job.prepare(model, sgd(model, lr=0.05), **{"context_parallel": job.size, **options})
+        self.is_split, self.sizes = False, {}
+        for each in (self.model, self.alone):
+            layers = [inner for name, inner in each.named_modules() if ".1." in name and hasattr(inner, "weight")]
+            for layer in layers:
+                layer.register_forward_pre_hook(partial(_note_size, self.sizes, each is self.alone))
 
     def step(self, batch, loss=lambda model, batch: loss_of(model(**batch)), tolerance=1e-5):
+        self.sizes.clear()
         got, expected = loss(self.model, to_device(batch, self.job.device)), loss(self.alone, batch)
         assert_equal(got, expected, tolerance)
+        self.is_split |= self.sizes[False] < self.sizes[True]
         for value, opt in ((got, self.opt), (expected, self.opt_alone)):
             value.backward()
             opt.step()
@@ -76,7 +85,12 @@ class Pair:
     def train(self, batches, tolerance=1e-5, **settings):
         for batch in batches:
             self.step(batch, tolerance=tolerance, **settings)
+        assert self.is_split, "a layer of the second block got all tokens"
         self.job.assert_weights(self.model, self.alone, tolerance)
+
+
+def _note_size(sizes, is_alone, _layer, args):
+    sizes.setdefault(is_alone, args[0].numel())
 
 
 def assert_equal(got, expected, tolerance=1e-5):

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -99,6 +101,13 @@ def split_block(block: nn.Module, layout: Layout, splitting: Splitting) -> None:
     _BlockCall(block, _BlockForward(block, layout, splitting))
 
 
+@dataclass(frozen=True, kw_only=True)
+class _SplitCall:
+    tokens: Partition
+    contexts: ExitStack
+    sources: dict[int, tuple[torch.Tensor, torch.Tensor]]  # a further input as given and as it came, by the first's id
+
+
 class _BlockForward(Override):
     def __init__(self, block: nn.Module, layout: Layout, splitting: Splitting) -> None:
         super().__init__(block, "forward")
@@ -107,16 +116,27 @@ class _BlockForward(Override):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if self.is_called and self.splitting.ranks is not None:
-            return self.run(self.splitting.ranks, args, kwargs)
+            return self.run(args, kwargs)
         return self.__wrapped__(*args, **kwargs)
 
+    @torch.compiler.disable(recursive=False)  # so that a compiled model still compiles the block's own forward
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        args, kwargs, call = self.begin(args, kwargs)
+        if call is None:
+            return self.__wrapped__(*args, **kwargs)
+        try:
+            output = self.__wrapped__(*args, **kwargs)
+        except BaseException as error:
+            torch.compiler.disable(call.contexts.__exit__)(type(error), error, None)
+            raise
+        return self.end(call, output)
+
     @torch.compiler.disable
-    def run(self, ranks: Ranks, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def begin(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any, _SplitCall | None]:
         inputs = inputs_of(self.module, args, kwargs)
         caches = [each for each in (*args, *kwargs.values()) if is_cache(each)]
-        if (tokens := self.tokens_to_split(ranks, inputs, caches)) is None:
-            args, kwargs = joined((args, kwargs))
-            return self.__wrapped__(*args, **kwargs)
+        if (tokens := self.tokens_to_split(inputs, caches)) is None:
+            return joined(args), joined(kwargs), None
         self.splitting.has_split = True
         given = {slot: self.split_input(slot, tensor, tokens) for slot, tensor in inputs.items()}
         args, kwargs = map_inputs(self.module, args, kwargs, lambda slot, _: given[slot])
@@ -133,18 +153,19 @@ class _BlockForward(Override):
             copies={} if self.splitting.copies is None else self.splitting.copies,
         )
         hidden = inputs[self.layout.hidden]
+        sources = {id(given[slot]): (given[slot], each) for slot, each in inputs.items() if slot != self.layout.hidden}
         with ExitStack() as stack:
             for cache in caches:
                 stack.enter_context(caching_whole(cache, tokens))
             stack.enter_context(collecting_whole(hidden.shape[: self.hidden_dim], tokens))
-            stack.enter_context(own_stream(self.module, hidden.device, ranks.rank))
+            stack.enter_context(own_stream(self.module, hidden.device, tokens.ranks.rank))
             stack.enter_context(entered(region))
-            output = self.__wrapped__(*args, **kwargs)
-        # An input that is only passed on, such as a mask, is returned as it came.
-        passed_on = {id(given[slot]): tensor for slot, tensor in inputs.items() if slot != self.layout.hidden}
-        return map_outputs(
-            output, lambda slot, part: passed_on[id(part)] if id(part) in passed_on else self.whole(slot, part, tokens)
-        )
+            return args, kwargs, _SplitCall(tokens=tokens, contexts=stack.pop_all(), sources=sources)
+
+    @torch.compiler.disable
+    def end(self, call: _SplitCall, output: Any) -> Any:
+        call.contexts.close()
+        return map_outputs(output, partial(self.whole_output, call))
 
     @property
     def hidden_dim(self) -> int:
@@ -152,9 +173,10 @@ class _BlockForward(Override):
         assert where is not None
         return where.dim
 
-    def tokens_to_split(self, ranks: Ranks, inputs: dict[Slot, torch.Tensor], caches: list[Any]) -> Partition | None:
+    def tokens_to_split(self, inputs: dict[Slot, torch.Tensor], caches: list[Any]) -> Partition | None:
         """Returns None for a call that goes on from earlier tokens, or has too few. All ranks then run it whole."""
-        hidden = inputs.get(self.layout.hidden)
+        hidden, ranks = inputs.get(self.layout.hidden), self.splitting.ranks
+        assert ranks is not None
         if hidden is None or hidden.is_nested or hidden.shape[self.hidden_dim] < _FEWEST_TOKENS * ranks.size:
             return None
         for slot, tensor in inputs.items():
@@ -183,7 +205,10 @@ class _BlockForward(Override):
                 return self.splitting.part_of(tensor, tokens, where)
         return share(joined(tensor), tokens.ranks)
 
-    def whole(self, slot: Slot, output: torch.Tensor, tokens: Partition) -> torch.Tensor:
+    def whole_output(self, call: _SplitCall, slot: Slot, output: torch.Tensor) -> torch.Tensor:
+        tokens = call.tokens
+        if id(output) in call.sources:  # an input that is only passed on, such as a bias
+            return call.sources[id(output)][1]
         if where := self.layout.outputs.get(slot):
             return _whole_of(output, tokens, where)
         if slot in self.layout.outputs or output.shape[-2:] == (tokens.length, tokens.length):

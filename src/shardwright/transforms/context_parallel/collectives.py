@@ -29,7 +29,8 @@ class Ranks:
     def all_gather(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns the ranks' tensors, stacked."""
         gathered = tensor.new_empty(self.size * tensor.numel())
-        dist.all_gather_into_tensor(gathered, tensor.contiguous().view(-1), group=self.group)
+        gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor  # its name in older releases
+        gather(gathered, tensor.contiguous().view(-1), group=self.group)
         return gathered.view(self.size, *tensor.shape)
 
     def all_reduce(self, tensor: torch.Tensor) -> torch.Tensor:

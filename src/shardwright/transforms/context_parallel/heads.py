@@ -51,7 +51,7 @@ class Heads:
         parts = received.view(self.tokens.length, *batch, width).split(widths, -1)
         taken = []
         for part, like in zip(parts, given, strict=True):
-            heads = part.unflatten(-1, (-1, like.shape[-1])).movedim(0, -2).to(like.dtype)
+            heads = torch.unflatten(part, -1, (-1, like.shape[-1])).movedim(0, -2).to(like.dtype)
             taken.append(self._evenly_grouped(heads, like.shape[-3]))
         return taken
 
