@@ -120,7 +120,6 @@ def test_a_step_takes_four_collectives_a_block_and_never_waits_for_the_device(jo
 
     before = counted()
     split, chunked = counted(context_parallel=2), counted(context_parallel=2, chunked_loss=True)
-    print(before, split, chunked, file=open("/tmp/ctx_out", "a"))
     # One joins the last hidden states, and one the embeddings' gradient. A chunked loss adds a sum and a gradient.
     assert split["collectives"] - before["collectives"] == 2 * 4 + 2
     assert chunked["collectives"] - split["collectives"] == 2
@@ -145,7 +144,6 @@ def assert_activations_are_divided(job):
     whole = [activations(job, batch, activation_checkpointing=recomputes) for batch, recomputes in cases]
     for (batch, recomputes), one_rank in zip(cases, whole, strict=True):
         share = activations(job, batch, activation_checkpointing=recomputes, context_parallel=job.size) / one_rank
-        print("SHARE", job.size, share, one_rank, file=open("/tmp/ctx_out", "a"))
         assert share <= 1 / job.size + 0.1, (share, recomputes)
 
 

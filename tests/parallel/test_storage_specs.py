@@ -39,7 +39,9 @@ def test_a_rank_holds_fsdps_chunk_of_its_part_of_every_section(sizes):
         for mesh in meshes(*sizes):
             spec = spec_on(mesh, shape, split, cut)
             sections = full.split(split.sections, split.dim)
-            part = torch.cat([each.chunk(mesh.tensor.size, split.dim)[mesh.tensor.rank] for each in sections], split.dim)
+            part = torch.cat(
+                [each.chunk(mesh.tensor.size, split.dim)[mesh.tensor.rank] for each in sections], split.dim
+            )
             chunks = part.chunk(mesh.shard.size, spec.part.dim)
             expected = chunks[mesh.shard.rank] if mesh.shard.rank < len(chunks) else part.narrow(spec.part.dim, 0, 0)
             assert torch.equal(spec.by_part(mesh).select(full), part)

@@ -8,7 +8,6 @@ import shardwright as sw
 from harness import adamw, assert_close, on_ranks, refusal, sgd, train_alone
 from harness.oracle import batches_for
 from zoo.fused import Fused
-from zoo.optimizers import ClipsGlobally, Orthogonal
 
 SPLIT = {"tensor_parallel": 2}
 

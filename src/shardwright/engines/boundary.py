@@ -45,7 +45,7 @@ class Boundary:
         self.inside = self.autocast_now = False
         self.evaluating = self.has_run_without_grad = False
         self.has_peers = engine.mesh.job.size > 1
-        self.gathers = engine.capabilities.shards_params and engine.mesh.shard.size > 1
+        self.gathers = engine.capabilities.shards_params and max(engine.mesh.model.size, engine.mesh.batch.size) > 1
         self.state_dicts: StateDicts | None = None  # made when a method is first given a mapping
         self.method_has_gathered = False
         shares_batches = engine.mesh.batch.size > 1 and engine.options.audit

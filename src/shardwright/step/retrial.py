@@ -7,7 +7,6 @@ from torch.optim import Optimizer
 from shardwright.engines.base import param_info_of
 from shardwright.planning.optimizers import plain_settings, requirements_of
 from shardwright.planning.suitability import optimizer_obstacle, other_engines, refusal
-from shardwright.step import audit
 from shardwright.step.owners import Owners
 
 _RATES = ("lr", "initial_lr")

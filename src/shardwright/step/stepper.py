@@ -15,8 +15,8 @@ from shardwright._compat.optimizers import (
     take_over_unscaling,
 )
 from shardwright.distributed.progress import STEP, tracker
-from shardwright.engines.base import Engine, ParamInfo, param_info_of
 from shardwright.distributed.same_batch import is_due
+from shardwright.engines.base import Engine, ParamInfo, param_info_of
 from shardwright.errors import ShardwrightError
 from shardwright.log import warn
 from shardwright.planning.known_optimizers import known_as

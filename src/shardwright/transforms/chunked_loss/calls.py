@@ -13,6 +13,7 @@ from shardwright._compat.subclasses import name_of
 from shardwright.errors import ShardwrightError, listing
 from shardwright.log import warn
 from shardwright.paths import display_path
+from shardwright.planning.doubles.copies import is_quantized
 from shardwright.transforms.chunked_loss.absent import Operands, unchunkable
 from shardwright.transforms.chunked_loss.chunks import Splitting
 from shardwright.transforms.chunked_loss.lazy import LazyLogits, Recording, project
@@ -20,7 +21,6 @@ from shardwright.transforms.chunked_loss.record import Leaf, leaves_of, operatio
 from shardwright.transforms.chunked_loss.sites import (
     CHUNKING,
     Sites,
-    is_quantized,
     label_positions,
     labels_in,
     layers_of,

@@ -9,12 +9,12 @@ from torch import nn
 
 from shardwright.errors import listing
 from shardwright.paths import ancestors, display_path
-from shardwright.planning.four_bit import is_four_bit
+from shardwright.planning.doubles.copies import is_quantized
+from shardwright.planning.doubles.probes import LABELS
 from shardwright.planning.plan import ModelPlan
 from shardwright.transforms.chunked_loss.absent import unchunkable
 
 CHUNKING = "_shardwright_chunking"  # the attribute of a module that takes labels
-LABELS = ("labels", "shift_labels", "label", "targets", "target", "y")  # the arguments that count as labels
 _WRAPPED = ("base_layer", "original_module")  # the children under which peft keeps the layer that it adapts
 
 
@@ -73,11 +73,6 @@ def _linear_layers(module: nn.Module) -> list[nn.Module]:
         return [module]
     inner = [layer for child in children.values() for layer in _linear_layers(child)]
     return [module, *inner] if isinstance(module, nn.Linear) else inner
-
-
-def is_quantized(layer: nn.Module) -> bool:
-    weights = layer.parameters(recurse=False)
-    return isinstance(layer, nn.Linear) and any(is_four_bit(each) or not each.is_floating_point() for each in weights)
 
 
 def label_positions(forward: Callable[..., Any]) -> dict[str, int | None]:

@@ -23,7 +23,7 @@ from shardwright.transforms.context_parallel.by_products import (
 )
 from shardwright.transforms.context_parallel.collectives import Partition, Ranks, share
 from shardwright.transforms.context_parallel.layout import Layout, Slot, TokenDim, inputs_of, map_inputs, map_outputs
-from shardwright.transforms.context_parallel.split_tensor import as_whole, joined, own_part
+from shardwright.transforms.context_parallel.split_tensor import SplitTensor, as_whole, joined, own_part
 from shardwright.transforms.context_parallel.streams import own_stream
 from shardwright.transforms.override import Override
 
@@ -70,7 +70,7 @@ class Splitting:
 
     def part_of(self, tensor: torch.Tensor, tokens: Partition, where: TokenDim) -> torch.Tensor:
         """Returns this rank's tokens of an input. All blocks get one copy of a table, since each keeps it."""
-        if self.copies is None or tensor.requires_grad:
+        if self.copies is None or tensor.requires_grad or isinstance(tensor, SplitTensor):
             return _part_of(tensor, tokens, where)
         key = (id(tensor), version_of(tensor), where)
         if key not in self.copies:

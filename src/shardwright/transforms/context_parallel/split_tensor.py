@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from shardwright._compat.dispatch import without_memory, writes_to
+from shardwright._compat.operators import COMPUTED_ATTRIBUTES, METADATA
 from shardwright._compat.subclasses import name_of, reads_attribute, subclasses_disabled
 from shardwright.nested import map_tensors, tensors_in
 from shardwright.transforms.context_parallel.collectives import Partition, share
@@ -45,7 +46,7 @@ class SplitTensor(torch.Tensor):
     @torch.compiler.disable
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, kwargs = name_of(function), kwargs or {}
-        if name in _ABOUT_AUTOGRAD or (reads_attribute(function) and name not in _VALUES):
+        if name in _WITHOUT_VALUES or (reads_attribute(function) and name not in COMPUTED_ATTRIBUTES):
             with subclasses_disabled():
                 return function(*args, **kwargs)
         rule = _RULES.get(name)
@@ -270,9 +271,5 @@ _RULES: dict[str, Callable[..., Any]] = {
     "__getitem__": _window,
 }
 # These need no values, or are about the tensor's place in autograd's graph.
-_ABOUT_AUTOGRAD = frozenset(
-    "size dim ndimension numel nelement element_size stride is_contiguous is_floating_point is_complex is_inference "
-    "get_device __len__ __hash__ requires_grad requires_grad_ register_hook retain_grad grad backward".split()
-)
-_VALUES = ("data", "T", "mT", "H", "mH", "real", "imag")  # the attributes that do need them
+_WITHOUT_VALUES = (METADATA - {"untyped_storage", "record_stream"}) | {"__hash__", "requires_grad", "grad", "backward"}
 _LINEAR = (torch.ops.aten.add.Tensor, torch.ops.aten.detach.default, torch.ops.aten.clone.default)
