@@ -21,6 +21,7 @@ MODULES = (
     "trainers",
     "room",
     "peaks",
+    "parallel",
 )
 GROUPS = ("import", "explain", "scaling", "overhead", "step", "prepare", "host", "checkpoint", "counts", *MODULES)
 

@@ -42,7 +42,7 @@ class Progress:
         self.done += 1
         if self.done % self.every == 0 or self.done in (self.first + 1, self.total):
             self.pause()
-            rate = sw.mean(float(self.tokens) / self.seconds) * self.here.size
+            rate = sw.mean(float(self.tokens) / self.seconds) * self.here.data_size
             self._draw(f"loss {sw.mean(loss):.3f}, {rate:,.0f} tokens/s")
             self.tokens, self.seconds = 0, 0.0
         elif self.bar is not None:

@@ -8,7 +8,9 @@ from pydoc_data.topics import topics
 
 import psutil
 import pytest
+import torch
 from safetensors.torch import load_file
+from torch.nn.utils import parameters_to_vector
 
 from harness.programs import ROOT, SHARDWRIGHT, finish, python, run, started, until
 from harness.ranks import require
@@ -117,3 +119,28 @@ def test_trls_sft_trainer_learns_and_resumes_on_another_engine_and_rank_count(tm
     first, second = reported(run(*LAUNCH, "--engine", "fsdp", *command, 2), 1, 2), reported(python(*command, 3), 3)
     assert first[2] < first[0] and list(second) == [2, 3] and second[2] == pytest.approx(first[2], abs=1e-3)
     assert all("lora_" in key for key in load_file(tmp_path / "adapter/adapter_model.safetensors"))
+
+
+def test_packed_documents_split_between_two_ranks_train_as_each_does_alone_in_one_process(tmp_path):
+    name, chapters = "HuggingFaceTB/SmolLM2-135M-Instruct", [text for text in topics.values() if len(text) > 1000]
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    lengths = (250, 101, 63, 88)  # the first fills the held-out sequence, and the others the one that is trained on
+    texts = [tokenizer.decode(tokenizer(text).input_ids[:n]) for text, n in zip(chapters, lengths, strict=False)]
+    for number, text in enumerate(texts):
+        (tmp_path / f"{number}.txt").write_text(text, "utf-8-sig", newline="\r\n")
+    flags = ("--data", tmp_path, "--out", tmp_path / "run", "--length", 256, "--steps", 2, "--precision", "fp32")
+    found = reported(run(*LAUNCH, EXAMPLES / "long_context.py", *flags, timeout=600), 1, 2)
+
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    opt, start = torch.optim.AdamW(model.parameters(), lr=5e-5), parameters_to_vector(model.parameters()).detach()
+    held_out, *documents = (torch.tensor([[*tokenizer(text).input_ids, tokenizer.eos_token_id]]) for text in texts)
+    targets = sum(tokens.numel() - 1 for tokens in documents)
+    for _ in range(2):
+        sum(model(tokens, labels=tokens).loss * (tokens.numel() - 1) / targets for tokens in documents).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+        opt.step()
+        opt.zero_grad()
+    assert found[2] == pytest.approx(model(held_out, labels=held_out).loss.item(), abs=2e-4)
+    tuned = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "run/tuned")
+    ours, expected = (parameters_to_vector(each.parameters()).detach() for each in (tuned, model))
+    assert (ours - expected).norm() < 1e-3 * (expected - start).norm()
