@@ -12,6 +12,7 @@ from torch import nn
 
 import shardwright as sw
 from harness import ALL, adamw, batches_for, on_ranks, refusal, run_on_ranks, sgd
+from harness.oracle import loss_of
 from harness.programs import ROOT
 from shardwright import cli
 from shardwright.options.schema import NAMES
@@ -164,6 +165,8 @@ CAPABILITIES = {
     '`offload="optimizer"`': [Case(optimizer=adamw, options={"offload": "optimizer"})],
     '`offload="all"`': [Case(optimizer=adamw, options={"offload": "all"})],
     "`shard_size`": [Case(options={"shard_size": 1})],
+    "[`context_parallel`](context-parallel.md)": [Case(real.llama, options={"context_parallel": 2})],
+    "[`tensor_parallel`](tensor-parallel.md)": [Case(real.llama, options={"tensor_parallel": 2})],
     "`reshard`": [Case(options={"reshard": "step"})],
     "`comm_hook`": [Case(options={"comm_hook": "fp16"}, tolerance=5e-4)],
 }
@@ -175,7 +178,7 @@ def train(model, opt, batches_of):
 
         def closure(step=step):
             opt.zero_grad()
-            loss = torch.stack([model(**batch) for batch in batches_of(step)]).mean()
+            loss = torch.stack([loss_of(model(**batch)) for batch in batches_of(step)]).mean()
             loss.backward()
             return loss
 
@@ -188,11 +191,11 @@ def train(model, opt, batches_of):
 
 def assert_trains(job, case):
     alone = job.build_alone(case.make)
+    model, opt = job.start(case.make, case.optimizer, **case.options)
     start = [weight.detach().clone() for weight in alone.parameters()]
-    train(alone, case.optimizer(alone), lambda step: batches_for(alone, step, job.size)[0])
+    train(alone, case.optimizer(alone), lambda step: batches_for(alone, step, job.data_size)[0])
     moved = max((weight - before).abs().max() for weight, before in zip(alone.parameters(), start, strict=True))
     assert moved > 10 * case.tolerance, "a model that took no step would pass"
-    model, opt = job.start(case.make, case.optimizer, **case.options)
     train(model, opt, lambda step: [job.batch(model, step)])
     job.assert_weights(model, alone, case.tolerance)
 

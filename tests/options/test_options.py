@@ -12,6 +12,7 @@ from harness import on_ranks, refusal, run_on_ranks, train_alone
 from harness.programs import ROOT
 from shardwright.options import resolve
 from zoo.plain import Net
+from zoo.real import llama
 
 OURS = "engine: fsdp\nprecision: bf16\naccumulate: 4\nmax_grad_norm: 1.0\ncompile: false\ndtypes:\n  Head.*: fp32\n"
 OLD_ACCELERATE = """
@@ -231,9 +232,11 @@ def test_what_accelerate_launch_exports_is_obeyed(monkeypatch):
 
 def train_with(job, config):
     job.options, job.shards_weights = {"config": config}, True
-    model, opt = job.start(Net)
+    make = llama if "parallel" in config.name else Net
+    model, opt = job.start(make)
+    assert job.data_size == (1 if make is llama else job.size)
     job.run(model, opt)
-    job.assert_weights(model, train_alone(Net, job.size, autocast=torch.bfloat16), 5e-3)
+    job.assert_weights(model, train_alone(make, job.data_size, autocast=torch.bfloat16), 5e-3)
 
 
 @pytest.mark.parametrize("config", sorted(ROOT.glob("configs/*")), ids=lambda path: path.name)
