@@ -29,6 +29,8 @@ def assert_trains_evaluates_and_resumes_as_stock(job, first, second):
     resumed = pair.ours("resumed", options=second)
     resumed.train(resume_from_checkpoint=str(job.folder / "ours/checkpoint-2"))
     pair.assert_same(resumed, stock, KEYS)
+    with refusal("was prepared with", "tensor_parallel=2", "same sizes"):
+        sw.trainer(pair.cls, **job.options)(resumed.model, resumed.args)
 
 
 @on_ranks(2, ["fsdp"], ["cpu"])

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from shardwright.distributed.world import world_size
 from shardwright.errors import ShardwrightError
 from shardwright.imports import after_import
 
@@ -42,7 +43,8 @@ def _is_our_split(config: Any) -> bool:
         return False
     if any((getattr(config, name, None) or 1) > 1 for name in ("pp_size", "ep_size")):
         return False
-    return _tensor_parallel is not None and size == _tensor_parallel()
+    ours = _tensor_parallel() if _tensor_parallel else 1
+    return ours > 1 and size in (ours, world_size())  # transformers takes all ranks if it is given no size
 
 
 def require_not_split(model: nn.Module) -> None:

@@ -20,7 +20,7 @@ from shardwright.errors import ShardwrightError
 from shardwright.integrations.accelerate import dummies, epochs, state
 from shardwright.integrations.accelerate.meetings import Meetings
 from shardwright.integrations.accelerate.settings import report_idle
-from shardwright.integrations.accelerate.sharing import Sharing
+from shardwright.integrations.accelerate.sharing import Sharing, require_same_layout
 from shardwright.integrations.tp_plan import require_not_split
 from shardwright.options import Options
 from shardwright.pipeline import prepare_with
@@ -222,6 +222,8 @@ class Preparing(Sharing):
             return ()
         for model in models:
             require_not_split(model)
+            if settings is self._settings:
+                require_same_layout(model, self._mesh)
         results = prepare_with([*models, *optimizers, None], settings, self._defaults)
         self._keep_layout()
         for stepper in filter(None, map(stepper_of, optimizers)):

@@ -31,6 +31,8 @@ from shardwright.distributed.layout import set_layout
 from shardwright.distributed.mesh import Mesh, MeshDim
 from shardwright.distributed.world import World
 from shardwright.engines import ENGINES
+from shardwright.engines.boundary import engine_of
+from shardwright.errors import ShardwrightError
 from shardwright.integrations.accelerate import loaders, parallelism
 from shardwright.integrations.accelerate.state import StateAmong
 from shardwright.integrations.tp_plan import leave_splitting_to_prepare
@@ -258,6 +260,16 @@ class Sharing(accelerate.Accelerator):
         if not self._shares_batches:
             return super().split_between_processes(inputs, apply_padding)
         return PartialState.split_between_processes(StateAmong(self._mesh.data), inputs, apply_padding)
+
+
+def require_same_layout(model: nn.Module, mesh: Mesh) -> None:
+    """The loaders would deal out batches for other groups than those in which the model runs."""
+    engine = engine_of(model)
+    if engine and (before := layout_of(engine.mesh)) != layout_of(mesh):
+        raise ShardwrightError(
+            f"this {type(engine.module).__name__} was prepared with {before}, and now there is {layout_of(mesh)}.",
+            "Give the same sizes both times, or save the model and start from a new one.",
+        )
 
 
 def _gather_among(tensor: torch.Tensor, ranks: MeshDim) -> torch.Tensor:

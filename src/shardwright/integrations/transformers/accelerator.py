@@ -22,6 +22,7 @@ from shardwright.checkpoint.stand_in import own_class
 from shardwright.engines.boundary import engine_of
 from shardwright.integrations.accelerate import Accelerator
 from shardwright.integrations.accelerate.preparing import UNSHARDED
+from shardwright.integrations.accelerate.sharing import require_same_layout
 from shardwright.integrations.transformers import stages
 from shardwright.integrations.transformers.arguments import LEFT_TO_TRAINER, may_shard_weights
 from shardwright.integrations.transformers.models import make_plain
@@ -124,6 +125,7 @@ class TrainerAccelerator(Accelerator):
             return []
         for thing in things:
             if isinstance(thing, nn.Module):
+                require_same_layout(thing, self.mesh)
                 stages.require_no_prepared_part(thing)
                 make_plain(thing, self.device)
         is_new_policy = any(

@@ -13,6 +13,7 @@ from shardwright._compat.patching import patched
 from shardwright.distributed.world import world_size
 from shardwright.engines.boundary import engine_of
 from shardwright.errors import ShardwrightError
+from shardwright.integrations.accelerate.sharing import require_same_layout
 from shardwright.integrations.tp_plan import require_not_split
 from shardwright.integrations.transformers import arguments, sections, sharing
 from shardwright.integrations.transformers.accelerator import TrainerAccelerator
@@ -45,6 +46,7 @@ def construct(trainer: Any, inner: Method, /, *args: Any, **kwargs: Any) -> None
     # Trainer refuses `fsdp` in one process. What it stands for is in `fsdp_plugin_args` too.
     with patched(given["args"], fsdp=given["args"].fsdp if world_size() > 1 else None):
         inner(**given)
+    require_same_layout(trainer.model, trainer.accelerator.mesh)
     sections.leave_given_ones(trainer)
     trainer.accelerator.policy = unwrap(trainer.model)
 
