@@ -22,6 +22,7 @@ from shardwright.loading.fresh import check_fresh
 from shardwright.loading.place import Staged, stage
 from shardwright.log import logger, warn
 from shardwright.options import NORMALIZE_OPTIONS, Options, resolve, values
+from shardwright.options.parallelism import require_sizes_match
 from shardwright.planning.agree import agree
 from shardwright.planning.example import Example
 from shardwright.planning.plan import Plan
@@ -70,6 +71,7 @@ def prepare_with(
     options, world = start(settings, defaults)
     expect_engine()
     with world.control.propagating_errors("prepare()"):
+        require_sizes_match(options, world.size)
         given = Arguments(objects, "prepare")
         for optimizer in given.optimizers:
             thaw.thaw_normalized(optimizer)
@@ -80,6 +82,11 @@ def prepare_with(
         prove_chunking(plan)
     described = [*given.described(options), *(["an example"] if example is not None else [])]
     agree(plan, described, given.optimizers, world.control)
+    postponed = []
+    if plan.mesh.batch.size > 1:
+        from shardwright.transforms.proof import prove_splits
+
+        postponed = prove_splits(plan, example)
     if example is not None:
         from shardwright.fitting import fitted
 
@@ -94,6 +101,8 @@ def prepare_with(
     # Commit. The user's objects change from here on.
     given.forget_copies()
     _transform(plan, staged, given)
+    for proof in postponed:
+        proof.install()
     _wrap(plan, staged)
     _rebind(given, plan, settings)
     adopt_layout(data_mesh)

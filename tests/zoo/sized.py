@@ -121,4 +121,4 @@ def predicted_and_measured(model, batch, optimizer, **options):
             sw.backward(loss_of(model(**batch)))
             opt.step()
             opt.zero_grad()
-    return predicted, max(sw.gather([torch.accelerator.max_memory_allocated() - before]))
+    return predicted, max(sw.world().control.gather("peaks", torch.accelerator.max_memory_allocated() - before))

@@ -59,6 +59,11 @@ def storage_identity(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def is_faking() -> bool:
+    """Whether torch is running operators on its fake tensors."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
 def takes_device(operator: Operator) -> bool:
     return any(each.name == "device" and each.kwarg_only for each in operator._schema.arguments)
 
@@ -105,6 +110,7 @@ def check() -> None:
     meta = torch.empty(2, device="meta")
     require(storage_identity(meta) == storage_identity(meta[1:]), "a view on the meta device shares its storage")
     require(writes_to(torch.ops.aten.add_.Tensor, ("a", "b"), {}) == ["a"], "a schema says what is written")
+    require(not is_faking(), "no fake mode is on")
     changed = with_argument(torch.ops.aten.add.Tensor, ("a", "b"), {}, "other", "c")
     require(changed == (("a", "c"), {}), "a schema names the arguments")
     weight = torch.ones((), device="cpu", requires_grad=True)

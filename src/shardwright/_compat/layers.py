@@ -10,8 +10,9 @@ BatchNorm = _BatchNorm  # the base of batch norm in every dimension
 RunningNorm = _NormBase  # and that of instance norm too
 
 COMPILED_CHILD = "_orig_mod"  # under which `torch.compile` holds a module, and which it puts into every key
+COMPILED_CALL = "_compiled_call_impl"  # what `module.compile()` sets
 # Second references that torch keeps up to date: an RNN's to its parameters, and `module.compile()`'s to its call.
-DERIVED_ATTRIBUTES = frozenset({"_flat_weights", "_flat_weight_refs", "_compiled_call_impl"})
+DERIVED_ATTRIBUTES = frozenset({"_flat_weights", "_flat_weight_refs", COMPILED_CALL})
 INITIALIZERS = ("reset_parameters", "_reset_parameters")  # attention layers have the second
 
 

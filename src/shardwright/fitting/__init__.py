@@ -111,6 +111,7 @@ def _plain_way(plan: Plan, predictor: Predictor, recomputed: tuple[str, ...]) ->
         chunked_loss=options.chunked_loss,
         offload=options.offload,
         accumulate=predictor.example.accumulate or options.accumulate,
+        context=options.context_parallel,
     )
 
 

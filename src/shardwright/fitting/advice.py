@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from itertools import combinations
 from typing import NamedTuple
 
@@ -12,10 +12,12 @@ from shardwright.errors import ShardwrightError
 from shardwright.fitting.examples import batch_size_of
 from shardwright.fitting.predictor import Predictor, Way
 from shardwright.log import size_text
+from shardwright.planning.capabilities import Capabilities
 from shardwright.planning.report import capacity_text, peak_parts
 from shardwright.transforms.chunked_loss import has_head
 
 _RANKS = (*range(1, 9), *range(16, 4097, 8))
+_CONTEXT_SIZES = (2, 3, 4, 8, 16, 32)
 
 
 class _Change(NamedTuple):
@@ -40,27 +42,54 @@ def advice(predictor: Predictor, way: Way) -> str:
     changes = list(_changes(predictor, way))
     for count in range(1, len(changes) + 1):
         for chosen in combinations(changes, count):
-            if len({change.subject for change in chosen}) < count:
+            subjects = {change.subject for change in chosen}
+            # A sequence is split only if it does not fit by itself.
+            skips_batch = "batch" not in subjects and any(change.subject == "batch" for change in changes)
+            if len(subjects) < count or ("context" in subjects and skips_batch):
                 continue
             changed = reduce(lambda way, change: change.apply(way), chosen, way)
-            if _fits(predictor, changed):
+            if _fits(predictor, changed) and ("context" not in subjects or predictor.can_split_sequence):
                 words = [_smaller_batch(predictor, way, changed) if c.subject == "batch" else c.words for c in chosen]
-                return f"It would fit with {' and '.join(words)}."
+                return f"It would fit with {' and '.join(words)}.{_on_sharing(changed.context, way.context)}"
     return _with_more_ranks(
-        predictor, way, [change for change in changes if change.subject not in ("offload", "engine")]
+        predictor, way, [change for change in changes if change.subject not in ("offload", "engine", "context")]
     )
 
 
+def _on_sharing(context: int, before: int) -> str:
+    if context == before:
+        return ""
+    return f" Then {context} ranks share each sequence, so fewer are read in a step unless accumulate is raised."
+
+
 def _with_more_ranks(predictor: Predictor, way: Way, changes: list[_Change]) -> str:
+    """Splits the sequence further only if no number of ranks is enough without that."""
     changes = [change for change in changes if _saves_memory(predictor, way, change.apply(way))]
-    counts = [count for count in _RANKS if count > predictor.chooser.world.size]
     if sharding := predictor.chooser.fully_sharding():
         least = reduce(lambda way, change: change.apply(way), changes, replace(way, capabilities=sharding))
-        index = bisect_left(counts, True, key=lambda count: _fits(predictor, replace(least, ranks=count)))
-        if index < len(counts):
-            words = [f"{sharding.spelled} on {counts[index]} ranks", *(change.words for change in changes)]
-            return f"It would fit with {' and '.join(words)}."
+        larger = [size for size in _CONTEXT_SIZES if size > way.context and _may_split(predictor)]
+        for context in (way.context, *larger):
+            ranks = _fewest_ranks(predictor, replace(least, context=context))
+            if ranks and (context == way.context or predictor.can_split_sequence):
+                words = [f"{sharding.spelled} on {ranks} ranks", *(change.words for change in changes)]
+                if context != way.context:
+                    words.append(f"context_parallel={context}")
+                if predictor.options.shard_size:
+                    words.append("no shard_size")
+                return f"It would fit with {' and '.join(words)}.{_on_sharing(context, way.context)}"
     return "No option makes it fit. Use smaller samples, train fewer weights, or use precision='bf16-true'."
+
+
+def _fewest_ranks(predictor: Predictor, way: Way) -> int | None:
+    group = way.context * predictor.options.tensor_parallel
+    counts = [count for count in _RANKS if count > predictor.chooser.world.size and count % group == 0]
+    index = bisect_left(counts, True, key=lambda count: _fits(predictor, replace(way, ranks=count)))
+    return counts[index] if index < len(counts) else None
+
+
+def _may_split(predictor: Predictor) -> bool:
+    sharding = predictor.chooser.fully_sharding()
+    return bool(predictor.model.blocks and sharding and "context_parallel" in sharding.supported_options)
 
 
 def _fits(predictor: Predictor, way: Way) -> bool:
@@ -85,11 +114,21 @@ def _changes(predictor: Predictor, way: Way) -> Iterator[_Change]:
     if size > 1:
         words = predictor.example.smaller_batch.format(size=1, accumulate=way.accumulate * size)
         yield _Change("batch", words, lambda w: replace(w, batch_size=1, accumulate=w.accumulate * size))
+    if sharding and _may_split(predictor):
+        sharing = chooser.world.size // options.tensor_parallel
+        for context in (each for each in _CONTEXT_SIZES if each > way.context and sharing % each == 0):
+            words = f"context_parallel={context}" + ("" if sharding == way.capabilities else f" on {sharding.spelled}")
+            yield _Change("context", words, partial(_with_context, sharding, context))
     if sharding and (chooser.world.device.type != "cpu" or predictor.tracer.like_a_gpu):
         for offload in ("optimizer", "all")[(None, "optimizer", "all").index(way.offload) :]:
             if chooser.can_offload(sharding, offload):
                 words = f"offload={offload!r}" + ("" if sharding == way.capabilities else f" on {sharding.spelled}")
                 yield _Change("offload", words, lambda w, to=offload: replace(w, capabilities=sharding, offload=to))  # type: ignore[misc]
+
+
+def _with_context(sharding: Capabilities, context: int, way: Way) -> Way:
+    """It counts on the accumulation that keeps the global batch, which holds gradients for longer."""
+    return replace(way, capabilities=sharding, context=context, accumulate=way.accumulate * context // way.context)
 
 
 def _saves_memory(predictor: Predictor, way: Way, changed: Way) -> bool:

@@ -3,7 +3,8 @@
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
 
 from torch.optim import AdamW, Optimizer
 
@@ -21,6 +22,9 @@ from shardwright.planning.timeline import Event, Span, Temporaries, Timeline
 from shardwright.tracing.optimizer import StepCost, cost_of
 from shardwright.tracing.step import Tracer
 
+if TYPE_CHECKING:
+    from shardwright.transforms.proof import Unproved
+
 MARGIN = 1.1  # times the peak, for fragmentation and the prediction's error
 
 
@@ -34,6 +38,7 @@ class Way:
     chunked_loss: bool
     offload: str | None
     accumulate: int
+    context: int  # the ranks that split the sequence
     batch_size: int | None = None  # if it is not the example's
     ranks: int | None = None  # if they are not this job's
 
@@ -79,11 +84,26 @@ class Predictor:
         return steps
 
     def timeline(self, way: Way) -> Timeline:
-        key = way.recomputed, way.chunked_loss, way.batch_size
+        key = way.recomputed, way.chunked_loss, way.batch_size, way.context
         if key not in self.timelines:
             example = self.example.batch if way.batch_size is None else resized(self.example.batch, way.batch_size)
-            self.timelines[key] = self.tracer.trace(example, way.recomputed, way.chunked_loss)
+            layouts = self._layouts() if way.context > 1 else {}
+            self.timelines[key] = self.tracer.trace(example, way.recomputed, way.chunked_loss, way.context, layouts)
         return self.timelines[key]
+
+    def _layouts(self) -> dict[str, Any]:
+        """In `prepare` with `context_parallel`, the proof has found them."""
+        return self.model.layouts or self._unproved.layouts
+
+    @cached_property
+    def _unproved(self) -> "Unproved":
+        from shardwright.transforms.proof import Unproved
+
+        return Unproved(self.model, self.example)
+
+    @cached_property
+    def can_split_sequence(self) -> bool:
+        return bool(self.model.layouts) or self._unproved.would_pass(self.chooser.world)
 
     def memory(self, way: Way) -> Memory:
         key = repr(way)

@@ -27,14 +27,15 @@ from shardwright.tracing.ghosts import LARGEST_VALUE, Allocation, Ghost, Layout,
 _STATEFUL = (random.Random, numpy.random.Generator, numpy.random.RandomState, numpy.ndarray, itertools.count)
 
 
-def ghosts_for(model: ModelPlan, device: torch.device) -> dict[TensorInfo, Ghost]:
-    """Returns each of the model's tensors as it will be once it is prepared and gathered."""
+def ghosts_for(model: ModelPlan, device: torch.device, parts: int) -> dict[TensorInfo, Ghost]:
+    """Returns each of the model's tensors as it will be once it is gathered. A split one has that many `parts`."""
     ghosts = {}
     for info in model.tensors:
         if info.kind != "parameter":
             ghosts[info] = ghost_of(info.tensor, info.dtype, device)
             continue
-        ghost = ghosts[info] = Ghost.make(Layout.dense(info.shape, info.dtype, device), Allocation())
+        shape = info.split.part_shape(info.shape, parts) if info.split else info.shape
+        ghost = ghosts[info] = Ghost.make(Layout.dense(shape, info.dtype, device), Allocation())
         ghost.allocation.is_narrowable = is_always_autocast(info, model.compute)
         ghost.requires_grad_(info.trains)
         mark_as_parameter(ghost)

@@ -60,6 +60,8 @@ class Operators(DispatchMode):
         self.latest_guess: Site | None = None
 
     def __torch_dispatch__(self, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(_wraps_ghosts, types)):
+            return NotImplemented
         return self.run(operator, args, kwargs or {})
 
     def run(self, operator: Operator, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -159,6 +161,11 @@ class Operators(DispatchMode):
                 yield from self.run(aten.unbind.int, (found, 1), {})
             else:
                 yield index
+
+
+def _wraps_ghosts(kind: type) -> bool:
+    """Whether it is a tensor class of the transforms', whose operators on its parts then come to the mode."""
+    return kind.__module__.startswith("shardwright.transforms.")
 
 
 def site_among(frames: Iterable[tuple[FrameType, int]]) -> Site | None:

@@ -2,7 +2,7 @@
 
 import traceback
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
@@ -16,12 +16,14 @@ from shardwright._compat.compiler import compiler_is_imported
 from shardwright._compat.dispatch import is_memory_access, run_backward
 from shardwright.distributed import rng
 from shardwright.distributed.device import CPU
+from shardwright.distributed.mesh import Mesh
 from shardwright.distributed.world import World
 from shardwright.errors import ShardwrightError, listing
 from shardwright.nested import map_tensors, tensors_in
 from shardwright.options import Options
 from shardwright.paths import ancestors, display_path
 from shardwright.planning.dtypes import HALVES
+from shardwright.planning.example import as_call
 from shardwright.planning.plan import ModelPlan
 from shardwright.planning.tensor_info import TensorInfo
 from shardwright.planning.timeline import Event, Timeline
@@ -42,6 +44,7 @@ class Tracer:
 
     def __init__(self, model: ModelPlan, options: Options, world: World, like_a_gpu: bool) -> None:
         self.model, self.options, self.like_a_gpu = model, options, like_a_gpu
+        self.mesh = Mesh(world, tensor=options.tensor_parallel)
         self.device = CPU if like_a_gpu else world.device
         self.synchronizes = options.sync_batchnorm and world.size > 1
         self.calls: dict[Any, Any] = {}
@@ -50,11 +53,14 @@ class Tracer:
         self.contrary: set[Site] = set()
         self.pairs: set[type] = set()  # those that return a tuple, as attention does
 
-    def trace(self, example: Any, recomputed: tuple[str, ...], chunked_loss: bool) -> Timeline:
-        """Tries again with a stand-in for each module that needs real tensors."""
+    def trace(
+        self, example: Any, recomputed: tuple[str, ...], chunked_loss: bool, context: int, layouts: dict[str, Any]
+    ) -> Timeline:
+        """Tries again with a stand-in for each module that needs real tensors. `context` ranks split the sequence."""
+        model = replace(self.model, recomputed=recomputed, keeps_device_map=False, layouts=layouts)
         stop: tuple[str, Exception] | None = None  # where and why the latest stand-in became necessary
         while True:
-            run = _Run(self, replace(self.model, recomputed=recomputed, keeps_device_map=False), chunked_loss)
+            run = _Run(self, model, chunked_loss, context)
             try:
                 return run.timeline(example)
             except ShardwrightError:
@@ -106,21 +112,17 @@ def _refusal(fqn: str, error: Exception) -> ShardwrightError:
 class _Run:
     """One trace."""
 
-    def __init__(self, tracer: Tracer, model: ModelPlan, chunked_loss: bool) -> None:
+    def __init__(self, tracer: Tracer, model: ModelPlan, chunked_loss: bool, context: int) -> None:
         self.tracer, self.model, self.device, self.chunked_loss = tracer, model, tracer.device, chunked_loss
-        self.ledger = Ledger()
+        self.context, self.ledger = context, Ledger()
         self.operators = Operators(self.ledger, self.device, tracer.calls, tracer.contrary)
-        self.ghosts = ghosts_for(model, self.device)
+        self.ghosts = ghosts_for(model, self.device, tracer.mesh.tensor.size)
         self.accumulators: list[torch.autograd.graph.Node] = []  # which keep their hooks only while they are held
         self.estimates: list[str] = []
         self.autocast = model.compute.autocast
 
     def timeline(self, example: Any) -> Timeline:
-        example = map_tensors(example, self._admit, objects=True)
-        if isinstance(example, Mapping):
-            args, kwargs = (), dict(example)
-        else:
-            args, kwargs = tuple(example) if isinstance(example, (tuple, list)) else (example,), {}
+        args, kwargs = as_call(map_tensors(example, self._admit, objects=True))
         with self._haunted():
             with torch.autocast(self.device.type, self.model.compute.dtype if self.autocast else None, self.autocast):
                 output = self.model.survey.root(*args, **kwargs)
@@ -162,6 +164,8 @@ class _Run:
                 stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(borrowed(model, by_id, self.device))
             self._transform()
+            if model.styles or model.layouts:
+                self._split(stack)
             if self.tracer.like_a_gpu:
                 stack.enter_context(LikeAGpu())
             if self.tracer.gives_values:
@@ -194,6 +198,14 @@ class _Run:
                 module
             ) in model.survey.modules.values():  # `train()` may do more, as swap a transformers model's kernels
                 module.training = True
+
+    def _split(self, stack: ExitStack) -> None:
+        from shardwright.tracing.splits import AbsentRanks, imitate_split_layers
+        from shardwright.transforms.context_parallel import split_sequence
+
+        if self.model.layouts:
+            split_sequence(self.model, AbsentRanks(self.context))
+        stack.enter_context(imitate_split_layers(self.model, self.tracer.mesh))
 
     def _watch(self) -> None:
         watched = {owner for info in self.ghosts if info.kind == "parameter" for owner, _ in info.owners}
@@ -231,7 +243,7 @@ class _Run:
         (gradient,) = gradients
         if isinstance(gradient, Ghost):
             entry = gradient.allocation.entry
-            if entry and entry.nbytes == info.nbytes:
+            if entry and entry.nbytes == self.ghosts[info].form.nbytes:
                 entry.is_cast = self.ghosts[info].allocation.is_narrowable
                 gradient.allocation.release()
             self.ledger.mark(Event.GRADIENT, weight=info)

@@ -38,17 +38,21 @@ class Fsdp(Footprint):
         self.groups = {fqn: _Group(reshard) for fqn, reshard in setting.reshard.items()}
         self.gathered_bytes: dict[TensorInfo, int] = {}
         for info, fqn in setting.groups.items():
-            size = info.nbytes // 2 if is_always_autocast(info, setting.model.compute) else info.nbytes
+            size = self._part(info) // (2 if is_always_autocast(info, setting.model.compute) else 1)
             self.gathered_bytes[info] = info.four_bit.nbytes if info.four_bit else size
             self.groups[fqn].weights += self.gathered_bytes[info]
             self.groups[fqn].frozen += 0 if info.trains else self.gathered_bytes[info]
-            self.groups[fqn].gradients += info.nbytes if info.trains else 0
+            self.groups[fqn].gradients += self._part(info) if info.trains else 0
         self.root = self.groups[""]
         self.is_offloaded = setting.offload == "all"
         self.order: list[_Group] = []  # of the forward pass
         self.running: _Group | None = None  # the block whose backward has begun
         self.receiving = self.sending = 0  # the buffers of the latest all-gather and reduce-scatter
         self.backward_has_begun = False
+
+    def _part(self, info: TensorInfo) -> int:
+        """Returns the bytes that tensor parallelism leaves a rank, which are what FSDP shards."""
+        return info.nbytes // self.setting.options.tensor_parallel if info.split else info.nbytes
 
     def begin_window(self, timeline: Timeline) -> None:
         self.buffers = sum(group.kept for group in self.groups.values())
@@ -148,4 +152,4 @@ class Fsdp(Footprint):
 
     def stepped(self) -> dict[TensorInfo, int]:
         sharded = self.gathered_bytes
-        return {info: info.nbytes // (self.shards if info in sharded else 1) for info in self.trained}
+        return {info: self._part(info) // (self.shards if info in sharded else 1) for info in self.trained}

@@ -6,6 +6,5 @@ A *probe* is a small input for it.
 
 from shardwright.planning.doubles.arithmetic import running
 from shardwright.planning.doubles.model import Double
-from shardwright.planning.doubles.samples import SampleCall, sample_calls
 
-__all__ = ["Double", "SampleCall", "running", "sample_calls"]
+__all__ = ["Double", "running"]

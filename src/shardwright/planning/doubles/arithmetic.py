@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from shardwright._compat.compiler import compiler_is_imported
-from shardwright._compat.dispatch import DispatchMode, Operator, with_argument
+from shardwright._compat.dispatch import DispatchMode, Operator, is_faking, with_argument
 from shardwright.distributed import rng
 from shardwright.planning.doubles.made_up import correlate
 from shardwright.planning.doubles.model import SMALL
@@ -40,6 +40,8 @@ class Arithmetic(DispatchMode):
     """Takes from each operator what would make two right runs differ by more than fp32's rounding."""
 
     def __torch_dispatch__(self, operator: Operator, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if is_faking():  # as a DTensor works out the shape of its result
+            return operator(*args, **(kwargs or {}))
         if any(kind is not torch.Tensor and kind is not torch.nn.Parameter for kind in types):
             return NotImplemented  # a DTensor, whose operators on local tensors then come here
         return self.run(operator, args, kwargs or {})

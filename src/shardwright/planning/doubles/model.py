@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwright._compat.layers import COMPILED_CALL
 from shardwright._compat.modules import buffer_table, parameter_table
+from shardwright._compat.pretrained import is_dispatched
 from shardwright.planning.doubles.copies import Doubler
 from shardwright.planning.doubles.made_up import LARGE, Maker
 from shardwright.planning.plan import ModelPlan
@@ -112,8 +114,7 @@ class _FaithfulDoubler(Doubler):
         return copy
 
     def _patch(self, module: nn.Module, copy: nn.Module, name: str) -> None:
-        is_dispatched = "_hf_hook" in vars(module)  # accelerate's patch moves tensors between devices
-        if not (is_dispatched or _is_ours(vars(module)[name])):
+        if not (is_dispatched(module) or _is_ours(vars(module)[name])):  # accelerate's moves tensors between devices
             vars(copy)[name] = self.copy(vars(module)[name])
 
     def _hooks(self, module: nn.Module, copy: nn.Module, name: str) -> None:
@@ -124,7 +125,7 @@ class _FaithfulDoubler(Doubler):
     def _attribute(self, name: str, value: Any) -> Any:
         if type(value) is int:
             return self.setting(name, value)
-        if name == "_compiled_call_impl":
+        if name == COMPILED_CALL:
             return None
         return shallow_copy(value) if type(value) is set else self.copy(value)
 

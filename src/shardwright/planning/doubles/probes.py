@@ -1,9 +1,8 @@
 """Small inputs for a double: made up from what the model shows of itself, or cut from a batch."""
 
 import inspect
-import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -45,33 +44,37 @@ class Inputs:
     length: int
     width: int | None = None
     labels: str | None = None  # the argument that takes them
+    batch_first: bool = True
 
     def plain(self) -> Probe:
         """It asks for no cache, which would grow each time that a block is called."""
         return self._probe("a batch", self._values(2, self.length), use_cache=False)
 
     def padded(self) -> Probe:
+        """One row is padded on the left, and one on the right."""
         mask = torch.ones(2, self.length, dtype=torch.int64, device=CPU)
-        mask[0, : self.length // 3] = mask[1, -(self.length // 4) :] = 0
-        return self._probe("a padded batch", self._values(2, self.length), attention_mask=mask)
+        mask[0, : self.length // 3] = mask[1, self.length - self.length // 4 :] = 0
+        positions = (mask.cumsum(1) - 1).clamp(min=0)
+        values = self._values(2, self.length)
+        return self._probe("a padded batch", values, attention_mask=mask, position_ids=positions, use_cache=False)
 
     def packed(self) -> Probe:
-        """Two documents in one row. With a cache, transformers would take them for one."""
+        """Two documents share one row. With a cache, transformers would take them for one."""
         positions, first = torch.arange(self.length, device=CPU)[None], self.length // 3
         positions[:, first:] -= first
         return self._probe("a packed batch", self._values(1, self.length), position_ids=positions, use_cache=False)
 
-    def crowded(self, ranks: int) -> Probe:
-        """Mostly one token, so that a router fills an expert. The ranks divide its length."""
-        values = self._values(3, ranks * (_SHORT if self.length >= LENGTH else math.ceil(self.length / ranks) - 1))
+    def crowded(self) -> Probe:
+        """Most tokens are the same, so that a router fills an expert."""
+        values = self._values(3, self.length)
         values[:2] = values[0, 0].clone()
-        return self._probe("a batch that repeats one token", values)
+        return self._probe("a batch that repeats one token", values, use_cache=False)
 
     def _values(self, rows: int, length: int) -> torch.Tensor:
         generator = torch.Generator().manual_seed(length)
         if self.width:
             return torch.randn(rows, length, self.width, generator=generator, dtype=torch.float32, device=CPU)
-        ids = max(each.num_embeddings for each in self.module.modules() if isinstance(each, nn.Embedding))
+        ids = next(each.num_embeddings for each in self.module.modules() if isinstance(each, nn.Embedding))
         return torch.randint(min(ids - 1, 3), min(ids, _TOKEN_IDS), (rows, length), generator=generator, device=CPU)
 
     def _probe(self, name: str, values: torch.Tensor, **extras: Any) -> Probe:
@@ -80,7 +83,10 @@ class Inputs:
             kwargs[self.labels] = values.clone()
             if "attention_mask" in kwargs and self.labels == "labels":
                 kwargs[self.labels][kwargs["attention_mask"] == 0] = -100
-        return Probe(name=name, args=(values,), kwargs=kwargs, length=values.shape[1])
+        if not any(isinstance(kwargs.get(key), torch.Tensor) for key in extras) and len(values) < 3:
+            name = "a batch"
+        first = values if self.batch_first else values.transpose(0, 1).contiguous()
+        return Probe(name=name, args=(first,), kwargs=kwargs, length=values.shape[1])
 
 
 def _arguments(module: nn.Module) -> list[inspect.Parameter]:
@@ -107,34 +113,55 @@ def guesses(module: nn.Module, length: int = LENGTH) -> Iterator[Inputs]:
             yield Inputs(module=module, length=each, width=width)
 
 
-def corners(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], length: int = LENGTH) -> Iterator[Probe]:
-    """Yields ever larger parts of a batch: some tokens of two samples, those samples, and all of it."""
-    tensors = tensors_in((args, kwargs), objects=True)
-    rows, whole = next((tensor.shape[:2] for tensor in tensors if tensor.dim() > 1), (0, 0))
+@dataclass(frozen=True, kw_only=True)
+class Corner:
+    """Two samples of a batch, at a length of our choice. Without one, they keep their own."""
 
-    def samples(tensor: torch.Tensor) -> torch.Tensor:
-        return tensor[:2] if tensor.shape[:1] == (rows,) else tensor
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    length: int | None
+    everywhere: bool = False  # every dimension that is as long as the sequence is one, as in a square mask
+    rows: int | None = 2
+    batch_first: bool = True
 
-    def tokens(tensor: torch.Tensor) -> torch.Tensor:
-        return samples(tensor)[:, :length] if tensor.shape[:2] == (rows, whole) else samples(tensor)
+    def plain(self) -> Probe:
+        tensors = tensors_in((self.args, self.kwargs), objects=True)
+        sizes = next((tensor.shape[:2] for tensor in tensors if tensor.dim() > 1), (0, 0))
+        rows, whole = sizes if self.batch_first else sizes[::-1]
 
-    def everywhere(tensor: torch.Tensor) -> torch.Tensor:  # as in a square mask
-        return samples(tensor)[tuple(slice(length if size == whole else None) for size in tensor.shape)]
+        def cut(tensor: torch.Tensor) -> torch.Tensor:
+            is_turned = not self.batch_first and tensor.shape[:2] == sizes
+            tensor = tensor.detach().transpose(0, 1) if is_turned else tensor.detach()
+            shape = tensor.shape
+            if shape[:1] == (rows,) and not (self.everywhere and rows == whole):
+                tensor = tensor[: self.rows]
+            for dim, size in enumerate(shape):
+                if self.length and size == whole and (self.everywhere or (dim == 1 and shape[0] in (1, rows))):
+                    tensor = tensor.index_select(dim, torch.arange(self.length, device=tensor.device) % whole)
+            return _on_host(tensor.transpose(0, 1) if is_turned else tensor)
 
-    def part(cut: Any, kept: int) -> Probe:
-        def on_host(tensor: torch.Tensor) -> torch.Tensor:
-            tensor = cut(tensor).detach()
-            if tensor.is_meta:
-                return torch.ones(tensor.shape, dtype=tensor.dtype, device=CPU)
-            tensor = tensor.to(CPU, memory_format=torch.contiguous_format, copy=True)
-            is_ignored = tensor.dtype == torch.int64 and bool((tensor[..., 1:] < 0).all() if tensor.dim() else False)
-            return tensor.clamp(min=0) if is_ignored else tensor  # a loss of 0 / 0 would prove nothing
+        args, kwargs = map_tensors((self.args, self.kwargs), cut, objects=True)
+        return Probe(name=self.name, args=args, kwargs=kwargs, length=self.length or whole)
 
-        new_args, new_kwargs = map_tensors((args, kwargs), on_host, objects=True)
-        return Probe(name=name, args=new_args, kwargs=new_kwargs, length=kept)
+    def crowded(self) -> Probe:
+        """The first sample repeats its first token."""
+        probe = self.plain()
+        first = next(iter(tensors_in((probe.args, probe.kwargs), objects=True)), None)
+        if first is not None and first.dim() > 1 and first.numel():
+            (first if self.batch_first else first.transpose(0, 1))[0] = first[0, 0].clone()
+        return probe
 
-    if whole > length:
-        yield part(tokens, length)
-        yield part(everywhere, length)
-    yield part(samples, whole)
-    yield part(lambda tensor: tensor, whole)
+
+def corners(name: str, args: Any, kwargs: Any, length: int, batch_first: bool) -> list[Corner]:
+    """Returns ever larger parts of a batch. Running them shows which is a batch itself."""
+    small = Corner(name=name, args=args, kwargs=kwargs, length=length, batch_first=batch_first)
+    return [small, replace(small, everywhere=True), replace(small, length=None), replace(small, length=None, rows=None)]
+
+
+def _on_host(tensor: torch.Tensor) -> torch.Tensor:
+    if tensor.is_meta:
+        return torch.ones(tensor.shape, dtype=tensor.dtype, device=CPU)
+    tensor = tensor.to(CPU, memory_format=torch.contiguous_format, copy=True)
+    is_ignored = tensor.dtype == torch.int64 and tensor.dim() > 1 and bool((tensor[:, 1:] < 0).all())
+    return tensor.clamp(min=0) if is_ignored else tensor  # labels for a loss of 0 / 0 would prove nothing

@@ -16,7 +16,6 @@ from shardwright.planning.plan import ModelPlan
 from shardwright.transforms.chunked_loss.sites import CHUNKING
 from shardwright.transforms.context_parallel.blocks import Holder, Splitting, split_block
 from shardwright.transforms.context_parallel.collectives import Ranks
-from shardwright.transforms.context_parallel.layout import Layout, TokenDim
 from shardwright.transforms.context_parallel.split_tensor import joined
 
 __all__ = ["Ranks", "joined", "split_sequence", "whole_sequence"]
@@ -25,20 +24,13 @@ __all__ = ["Ranks", "joined", "split_sequence", "whole_sequence"]
 def split_sequence(model: ModelPlan, ranks: Ranks) -> None:
     """Splits the blocks that the plan has a layout for, and the rows of a chunked loss."""
     modules, splitting = model.survey.by_fqn, Splitting(ranks)
-    layouts = model.layouts or dict.fromkeys(model.blocks, _assumed())
-    for fqn, layout in layouts.items():
+    for fqn, layout in model.layouts.items():
         split_block(modules[fqn], layout, splitting)
-    for fqn in dict.fromkeys(_holder_of(fqn, modules) for fqn in layouts):
+    for fqn in dict.fromkeys(_holder_of(fqn, modules) for fqn in model.layouts):
         Holder(modules[fqn], splitting)
     for module in modules.values():
         if CHUNKING in vars(module):
             vars(module)[CHUNKING].splitting = splitting
-
-
-def _assumed() -> Layout:
-    names = [("hidden_states", 0), ("position_embeddings", 0), ("position_embeddings", 1)]
-    inputs: dict = {**dict.fromkeys(names, TokenDim(-2)), ("position_ids", 0): TokenDim(-1)}
-    return Layout(hidden=names[0], inputs=inputs, outputs={(0, 0): TokenDim(-2)})
 
 
 def _holder_of(block: str, modules: dict[str, nn.Module]) -> str:

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import torch
 from torch import nn
 
+from shardwright._compat.dispatch import real_tensors
 from shardwright.distributed.control import digest
 
 
@@ -16,14 +17,16 @@ def own_stream(block: nn.Module, device: torch.device, rank: int) -> Iterator[No
 
     The shared stream then moves on equally on all ranks, unless the block is not random.
     """
-    shared = _state(device)
-    _seed(device, digest((zlib.crc32(shared.numpy().tobytes()), rank)))
-    seeded = _state(device).numpy().tobytes()
+    with real_tensors():  # also while a step is traced
+        shared = _state(device)
+        _seed(device, digest((zlib.crc32(shared.numpy().tobytes()), rank)))
+        seeded = _state(device).numpy().tobytes()
     try:
         yield
     finally:
-        has_drawn = _state(device).numpy().tobytes() != seeded
-        _restore(device, shared)
+        with real_tensors():
+            has_drawn = _state(device).numpy().tobytes() != seeded
+            _restore(device, shared)
     # A rank may draw nothing where another does, if no token of its own goes to an expert with dropout.
     if has_drawn or any(isinstance(each, nn.Dropout) and each.training and each.p > 0 for each in block.modules()):
         torch.rand(1, device=device)
