@@ -8,6 +8,7 @@ import shardwright as sw
 from harness import adamw, assert_close, on_ranks, refusal, sgd, train_alone
 from harness.oracle import batches_for
 from zoo.fused import Fused
+from zoo.optimizers import ClipsGlobally, PerTensor
 
 SPLIT = {"tensor_parallel": 2}
 
@@ -48,8 +49,8 @@ def fused_adamw(model):
     return torch.optim.AdamW(model.parameters(), lr=0.01, eps=1e-3, fused=True)
 
 
-def foreach_adagrad(model):
-    return torch.optim.Adagrad(model.parameters(), lr=0.01, eps=1e-3, foreach=True)
+def foreach_adam(model):
+    return torch.optim.Adam(model.parameters(), lr=0.01, eps=1e-3, foreach=True)
 
 
 def adafactor(model):
@@ -61,7 +62,7 @@ def adafactor(model):
 def test_parts_that_fsdp_shards_unevenly_or_replicates_train_as_in_one_process(job):
     check_norms(job, **SPLIT)
     job.assert_trains_as_alone(Fused, fused_adamw, **SPLIT, reshard="step", accumulate=2, max_grad_norm=0.1)
-    job.assert_trains_as_alone(Fused, foreach_adagrad, **SPLIT, shard_size=1, max_grad_norm=0.1)
+    job.assert_trains_as_alone(Fused, foreach_adam, **SPLIT, shard_size=1, max_grad_norm=0.1)
     job.assert_trains_as_alone(Fused, adafactor, **SPLIT, reshard="backward")
 
 
@@ -91,6 +92,21 @@ def test_an_optimizer_that_needs_whole_tensors_gets_them_or_is_refused(job):
     model(**job.batch(model)).backward()
     with refusal("tensor_parallel splits model.blocks.0.attention.qkv.weight", "Pass it to prepare()"):
         adafactor(model).step()
+    with refusal("ClipsGlobally needs whole", "max_grad_norm="):
+        job.start(Fused, lambda model: ClipsGlobally(model.parameters()), **SPLIT)
+
+
+class Noisy(PerTensor):
+    def direction(self, param, group, place):
+        return param.grad + 0.01 * torch.randn_like(param)
+
+
+@on_ranks(2, ["fsdp"], ["cpu"])
+def test_an_optimizer_that_draws_leaves_the_groups_streams_and_replicas_equal(job):
+    model, opt = job.start(Fused, lambda model: Noisy([p for p in model.parameters() if p.ndim]), **SPLIT)
+    job.run(model, opt, range(2))
+    first, second = sw.world().control.gather("draw", torch.rand(1).item())
+    assert first == second and replicas_are_equal(model)
 
 
 class Routed(Fused):

@@ -20,6 +20,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwright._compat.optimizers import with_hooks_outside
+from shardwright.distributed import rng
 from shardwright.distributed.control import digest
 from shardwright.distributed.device import CPU
 from shardwright.distributed.sharding import Owned, ShardSpec
@@ -80,6 +81,7 @@ class Owners:
         self.requirements: dict[int, OptimizerRequirements] = {}  # by group
         self.stand_ins: dict[int, torch.Tensor] = {}  # by the id of each tensor that has been the parameter
         self.is_audited = False  # the step under way
+        self.steps = 0  # that the optimizer has taken
         self.on_shards = False  # it has been bound to FSDP's parameters without owners, which cannot change
 
     def __bool__(self) -> bool:
@@ -252,6 +254,7 @@ class Owners:
                 refusing_edits(split, type(self.optimizer).__name__, by_value=self.is_audited or not in_step),
                 self._holding_stand_ins(slots, in_step),
                 identities.in_lists(self.optimizer, self.stand_ins),
+                self._drawing_apart(slots),
             ):
                 yield
             dropped = self._dropped(slots, filled, in_step)
@@ -263,6 +266,20 @@ class Owners:
                 _empty(bucket)
         finally:
             _empty(slots)
+
+    @contextmanager
+    def _drawing_apart(self, slots: list[Slot]) -> Iterator[None]:
+        """Ranks that share a batch must keep equal random streams, which an owner's draws would part."""
+        mesh = next((slot.info.engine.mesh for slot in slots if slot.info.spec.is_sharded), None)
+        if mesh is None or mesh.batch.size == 1:
+            yield
+            return
+        shared = rng.capture(mesh.device)
+        rng.seed_everything(digest((torch.initial_seed(), self.steps, [slot.info.fqn for slot in slots])))
+        try:
+            yield
+        finally:
+            rng.restore(shared, mesh.device)
 
     @contextmanager
     def _holding_stand_ins(self, filled: list[Slot], in_step: bool) -> Iterator[None]:

@@ -4,6 +4,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
+from shardwright.distributed.same_batch import is_due
 from shardwright.engines.base import param_info_of
 from shardwright.planning.optimizers import plain_settings, requirements_of
 from shardwright.planning.suitability import optimizer_obstacle, other_engines, refusal

@@ -140,6 +140,7 @@ class Stepper:
         if self.retrial:
             self.retrial.before_step(window.steps)
         if self.owners:
+            self.owners.steps = window.steps
             self.owners.is_audited = is_due(window.steps + 1) and bool(self.retrial or self.patch)
             inner = self.owners.around(inner, is_patched=self.patch is not None, has_closure=closure is not None)
         stepped, result = self.real_step(inner, closure, args, kwargs)
