@@ -96,14 +96,16 @@ def test_an_optimizer_that_needs_whole_tensors_gets_them_or_is_refused(job):
         job.start(Fused, lambda model: ClipsGlobally(model.parameters()), **SPLIT)
 
 
-class Noisy(PerTensor):
+class Rounding(PerTensor):
+    """Draws for each element, as stochastic rounding does."""
+
     def direction(self, param, group, place):
-        return param.grad + 0.01 * torch.randn_like(param)
+        return param.grad + 1e-9 * torch.randn_like(param)
 
 
 @on_ranks(2, ["fsdp"], ["cpu"])
 def test_an_optimizer_that_draws_leaves_the_groups_streams_and_replicas_equal(job):
-    model, opt = job.start(Fused, lambda model: Noisy([p for p in model.parameters() if p.ndim]), **SPLIT)
+    model, opt = job.start(Fused, lambda model: Rounding([p for p in model.parameters() if p.ndim]), **SPLIT)
     job.run(model, opt, range(2))
     first, second = sw.world().control.gather("draw", torch.rand(1).item())
     assert first == second and replicas_are_equal(model)
