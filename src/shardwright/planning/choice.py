@@ -26,10 +26,12 @@ class Chooser:
         self, models: list[ModelPlan], options: Options, world: World, engines: Sequence[Capabilities]
     ) -> None:
         self.models, self.options, self.world, self.engines = models, options, world, engines
-        _require_whole_groups(options, world.size)
         self.tensors = list({id(t.tensor): t for model in models for t in model.tensors}.values())
         self.classes, self.owned = count_classes(self.tensors), OwnedMemory(self.tensors)
         self.obstacles = {capabilities: self._obstacle(capabilities) for capabilities in engines}
+        if options.engine != "auto" and options.context_parallel * options.tensor_parallel > 1:
+            self._named()  # more ranks would not help an engine that lacks the option
+        _require_whole_groups(options, world.size)
 
     def plan(self) -> Plan:
         capabilities, reason = (
