@@ -341,7 +341,7 @@ def test_each_group_resumes_its_own_streams_and_data(job):
 
 
 @pytest.mark.slow
-@on_ranks(4, ["fsdp"], ["sim"])
+@on_ranks(4, ["fsdp"], ["cpu"])
 def test_data_parallelism_and_hybrid_sharding_train_beside_shared_batches(job):
     for mesh in (CONTEXT, CONTEXT | {"shard_size": 2}, CONTEXT | {"shard_size": 1}, TENSOR | {"shard_size": 1}):
         job.assert_trains_as_alone(Tiny, loss=next_token, accumulate=2, max_grad_norm=0.3, **mesh)
