@@ -110,7 +110,7 @@ def test_weights_go_in_and_come_out_whole_from_shards_of_parts(job):
 
 
 @on_ranks(2, ["fsdp"])
-def test_a_rank_is_sent_only_its_own_part_and_the_plan_says_so(job):
+def test_a_rank_holds_only_its_own_part_and_the_plan_says_so(job):
     model = job.build_alone(Fused)
     plan = sw.explain(model, sgd(model), **job.options, **SPLIT)
     model = job.prepare(model, **SPLIT)

@@ -112,7 +112,7 @@ def test_an_optimizer_that_draws_leaves_the_groups_streams_and_replicas_equal(jo
 
 
 class Routed(Fused):
-    """Some batches skip a block, and one layer of the other is read from outside it."""
+    """Some batches skip a block."""
 
     def forward(self, input_ids, labels=None):
         x = self.blocks[0](self.embed(input_ids))
@@ -179,6 +179,19 @@ def test_a_method_of_the_model_uses_a_split_weight_as_a_whole_one(job):
         return model(**batch) + model.penalty(torch.ones(2, 7))
 
     job.assert_trains_as_alone(WithMethods, loss=loss, **SPLIT)
+
+
+@on_ranks(2, ["fsdp"], ["cpu"])
+def test_an_edit_that_a_split_layer_makes_to_its_own_weight_is_kept(job):
+    def shrink(layer, _args):
+        layer.weight.data.mul_(0.9)
+
+    model, opt = job.start(Fused, **SPLIT)
+    alone = job.build_alone(Fused)
+    for each in (model, alone):
+        each.blocks[0].attention.qkv.register_forward_pre_hook(shrink)
+    job.run(model, opt, range(2))
+    job.assert_weights(model, job.run_alone(alone, sgd(alone), range(2)))
 
 
 class Jitter(torch.autograd.Function):

@@ -30,9 +30,9 @@ def agree_on_gradients(window: Window) -> None:
     for engine, usage in window.members.items():
         if engine.mesh.tensor.size == 1:
             continue
-        if engine not in _unsteady and engine.options.audit and is_due(window.steps + 1):
-            if _differ_by_rounding(engine, engine.gradients(_replicated(usage.params))):
-                _unsteady.add(engine)
+        compares = engine not in _unsteady and engine.options.audit and is_due(window.steps + 1)
+        if compares and _differ_by_rounding(engine, engine.gradients(_replicated(usage.params))):
+            _unsteady.add(engine)
         if engine in _unsteady:
             average(engine.gradients(_replicated(usage.params)), engine.mesh, engine.mesh.tensor)
 
