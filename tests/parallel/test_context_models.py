@@ -38,7 +38,7 @@ def test_other_kinds_of_attention(job, name):
 
 @pytest.mark.slow
 @on_ranks(4, FSDP, ["cpu"])
-def test_on_four_ranks_alone_and_beside_data_parallelism_and_hybrid_sharding(job):
+def test_on_four_ranks(job):
     make = partial(causal_lm, "Mistral", heads=6, key_heads=2, sliding_window=3)
     Pair(job, make, chunked_loss=True).train([padded(), packed(), plain(9), plain(2, rows=1)])
 
@@ -105,3 +105,20 @@ def test_a_block_that_makes_positions_or_a_mask_from_its_own_length_is_refused(j
         Pair(job, partial(zoo.GPT, zoo.CountsItsTokens))
     with refusal("blocks.0", "Build the mask outside the blocks"):
         Pair(job, partial(zoo.GPT, zoo.BuildsItsMask))
+
+
+@pytest.mark.slow
+@on_ranks(2, FSDP, ["cpu"], timeout=120)
+def test_a_compiled_block_is_one_graph(job):
+    graphs = []
+
+    def backend(graph, _inputs):
+        graphs.append(graph)
+        return graph
+
+    torch.compiler.reset()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch, "compile", partial(torch.compile, backend=backend, fullgraph=True))
+        job.assert_trains_as_alone(partial(real.llama, use_cache=False), context_parallel=2, compile=True)
+    torch.compiler.reset()
+    assert len(graphs) == 1
