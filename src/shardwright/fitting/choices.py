@@ -78,7 +78,8 @@ def _keep(predictor: Predictor, way: Way, groups: Sequence[str], until: str) -> 
 
 def largest_batch(predictor: Predictor, way: Way, size: int) -> int | None:
     """Returns the largest batch size with room to spare, given the example's. Each load grows in step with it."""
-    larger = replace(way, batch_size=8 * size)
+    factor = 8 if way.context == 1 else 2  # a long sequence has many chunks of logits to trace
+    larger = replace(way, batch_size=factor * size)
     try:
         small, large = predictor.timeline(way), predictor.timeline(larger)
     except ShardwrightError:  # not all of the example grows with its first dimension
@@ -96,5 +97,5 @@ def largest_batch(predictor: Predictor, way: Way, size: int) -> int | None:
             return 0
     if not growths:
         return None
-    found = int(size + 7 * size * min(growths))
+    found = int(size + (factor - 1) * size * min(growths))
     return found if found > 0 and predictor.step_needs(way) * MARGIN <= predictor.room else 0

@@ -73,5 +73,6 @@ def correlate(input: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
     length = sum(weight.shape) - 1
     padded = 1024 * math.ceil(length / 1024)  # since a length with large prime factors is slow
     vector = weight.as_strided((length,), (1,)).cpu()  # not every accelerator has complex numbers
-    spectrum = torch.fft.rfft(vector, padded) * torch.fft.rfft(input.cpu(), padded).conj()
+    # Inside a dispatch mode, the lazy `conj()` would be ignored.
+    spectrum = torch.fft.rfft(vector, padded) * torch.fft.rfft(input.cpu(), padded).conj_physical()
     return torch.fft.irfft(spectrum, padded)[..., : len(weight)].contiguous().to(input.device)
