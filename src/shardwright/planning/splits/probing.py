@@ -121,9 +121,9 @@ def _calls(module: nn.Module, first: Layer, last: Layer) -> Iterator[Call]:
         for kwargs in keywords:
             yield Call((x, *[x] * others), kwargs)
         if others:
-            rows = x.shape[:-1] if x.is_floating_point() else x.shape
-            targets = [torch.zeros(*shape, last.outputs) for shape in (rows, rows[:1])]
-            targets += [torch.zeros(shape, dtype=torch.int64) for shape in (rows, rows[:1])]
+            leading = x.shape[:-1] if x.is_floating_point() else x.shape
+            targets = [torch.zeros(*shape, last.outputs) for shape in (leading, leading[:1])]
+            targets += [torch.zeros(shape, dtype=torch.int64) for shape in (leading, leading[:1])]
             for other in (*targets, None):
                 yield Call((x, *[other] * others), {})
     for guess in guesses(module):  # which have other lengths

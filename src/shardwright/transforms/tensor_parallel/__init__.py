@@ -20,6 +20,7 @@ from shardwright.planning.tensor_info import TensorInfo
 def split_layers(model: ModelPlan, mesh: Mesh) -> None:
     """Gives the layers their styles. Their split parameters, which are on the meta device, become DTensors."""
     from shardwright.transforms.tensor_parallel.regions import adapt_region
+    from shardwright.transforms.tensor_parallel.streams import keeping_draws
     from shardwright.transforms.tensor_parallel.styles import SharedInput, give_style, make_plain, sum_gradient
 
     modules, tensor_mesh = model.survey.by_fqn, mesh.tensor_mesh
@@ -35,6 +36,8 @@ def split_layers(model: ModelPlan, mesh: Mesh) -> None:
             modules[fqn].register_forward_hook(make_plain)
     for region in model.regions:
         adapt_region(region, modules, mesh, partial(sum_gradient, tensor_mesh), ExitStack())
+    for fqn in {above for layer in model.styles for above in ancestors(layer)} & modules.keys():
+        vars(modules[fqn])["_shardwright_context_fn"] = keeping_draws  # which transforms/recompute.py looks for
     _guard_attention_weights(model)
 
 

@@ -3,9 +3,23 @@
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 from shardwright.distributed.control import digest
 from shardwright.distributed.mesh import Mesh
+
+
+def keeping_draws() -> Any:
+    """A checkpoint's `context_fn` for the compiler, under which it keeps the results of operators that may draw.
+
+    To repeat them it would save a random state, which torch 2.13 then mistakes for a DTensor's mesh.
+    """
+    return create_selective_checkpoint_contexts(_keep_if_seeded)
+
+
+def _keep_if_seeded(_context: Any, operator: Any, *_: Any, **__: Any) -> CheckpointPolicy:
+    is_seeded = torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
+    return CheckpointPolicy.MUST_SAVE if is_seeded else CheckpointPolicy.PREFER_RECOMPUTE
 
 
 class OwnStream:

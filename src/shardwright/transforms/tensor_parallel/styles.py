@@ -88,7 +88,7 @@ class _Plain(torch.autograd.Function):
         return (tensor.wait() if hasattr(tensor, "wait") else tensor).detach()
 
     @staticmethod
-    def backward(_context: Any, gradient: torch.Tensor) -> torch.Tensor:  # type: ignore[override]
+    def backward(_context: Any, gradient: torch.Tensor) -> torch.Tensor:
         return gradient
 
 
