@@ -69,7 +69,9 @@ def _recomputed(owner: nn.Module, function: Callable[..., Any], /, *args: Any, *
     from torch.utils.checkpoint import checkpoint
 
     if torch.compiler.is_compiling():  # which traces the block once, and replays no side effect
-        return checkpoint(lambda *given: function(*given, **kwargs), *args, use_reentrant=False)
+        context_fn = getattr(owner, "_shardwright_context_fn", None)  # under tensor parallelism
+        settings = {"context_fn": context_fn} if context_fn else {}
+        return checkpoint(lambda *given: function(*given, **kwargs), *args, use_reentrant=False, **settings)
     # torch keeps the random state of the devices that positional arguments are on, so keywords are shown to it too.
     count, arguments = len(args), (*args, *tensors_in(kwargs))
 
