@@ -122,3 +122,12 @@ def test_a_compiled_block_is_one_graph(job):
         job.assert_trains_as_alone(partial(real.llama, use_cache=False), context_parallel=2, compile=True)
     torch.compiler.reset()
     assert len(graphs) == 1
+
+
+@pytest.mark.slow
+@on_ranks(2, FSDP, ["cpu"])
+def test_positions_that_matter_only_in_a_long_sequence_are_refused_too(job):
+    """Llama 4 numbers the tokens inside a block, and scales queries from position `floor_scale` on."""
+    sizes = {"intermediate_size_mlp": 64, "num_local_experts": 2, "no_rope_layers": [1, 0], "floor_scale": 64}
+    with refusal("layers.1", "floor_scale"):
+        Pair(job, partial(causal_lm, "Llama4", **sizes))

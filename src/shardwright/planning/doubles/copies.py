@@ -45,7 +45,7 @@ class Doubler:
             elif type(value) is tuple and len(value) <= _LONGEST_ENTERED:
                 return tuple(map(self.copy, value))
             elif isinstance(value, MethodType):
-                return MethodType(value.__func__, self.copy(value.__self__))
+                return MethodType(self.copy(value.__func__), self.copy(value.__self__))
             elif type(value) is partial:
                 return partial(self.copy(value.func), *self.copy(value.args), **self.copy(value.keywords))
         return self.copies.get(id(value), value)

@@ -24,6 +24,7 @@ from shardwright.planning.plan import ModelPlan
 aten = torch.ops.aten
 Setting = tuple[str, int]  # the name and value of an integer attribute, such as a window or a capacity
 _COMPARISONS = (aten.lt.Scalar, aten.le.Scalar, aten.gt.Scalar, aten.ge.Scalar)
+_DIVISIONS = (aten.div, aten.floor_divide, aten.remainder, aten.fmod)
 _SIMPLE = (type(None), bool, int, float, str)
 
 
@@ -87,7 +88,7 @@ def observe(model: ModelPlan, entry: str, probe: Probe, device: torch.device, po
         kind = structures[fqn], _arguments(call), watcher.operators_of(fqn)
         result.first_of_kind[fqn] = firsts.setdefault(kind, fqn)
     sizes = {size for info in model.tensors for size in info.shape}  # a count of experts is compared with tensors too
-    compared = [each for each in watcher.settings if each[1] in watcher.bounds - sizes]
+    compared = [each for each in watcher.settings if each[1] in (watcher.bounds - sizes) | watcher.periods]
     result.limits = list(dict.fromkeys([*watcher.met, *compared]))
     return result
 
@@ -136,6 +137,8 @@ class _Watcher(Arithmetic):
         self.settings: dict[Setting, None] = {}  # ordered sets
         self.met: dict[Setting, None] = {}
         self.bounds: set[int] = set()
+        self.counting: set[str] = set()  # the blocks that have numbered their tokens
+        self.periods: set[int] = set()  # what those then divide by
 
     def enter(self, fqn: str, *_: Any) -> None:
         self.block = fqn
@@ -146,6 +149,10 @@ class _Watcher(Arithmetic):
             self.operators[self.block].add((operator, repr(numbers)))
             if operator in _COMPARISONS:
                 self.bounds.add(args[1])
+            if operator.overloadpacket is aten.arange and self.length in args:
+                self.counting.add(self.block)
+            if operator.overloadpacket in _DIVISIONS and self.block in self.counting and isinstance(args[1], int):
+                self.periods.add(args[1])
         return super().run(operator, args, kwargs)
 
     def operators_of(self, fqn: str) -> Hashable:
