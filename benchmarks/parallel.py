@@ -62,10 +62,10 @@ def predicted(length, context, layers):
     width, inner, shared, _, vocabulary = SHAPES["8B"]
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(llama_config(width, inner, shared, layers, vocabulary, 128)))
-        flags = f"--batch 1x{length} --context-parallel {context} --world-size 8 --device-memory 80GB --engine fsdp"
+        flags = f"--batch 1x{length} --context-parallel {context} --world-size 8 --device-memory 80 --engine fsdp"
         flags += " --precision bf16 --chunked-loss --activation-checkpointing --reshard forward --json"
         command = [sys.executable, "-m", "shardwright", "explain", folder, *flags.split()]
-        plan = json.loads(subprocess.run(command, capture_output=True, timeout=300).stdout)
+        plan = json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE, timeout=300).stdout)
     return {"activations": plan["memory"]["activations"], "peak": plan["memory"]["peak"], "fits": plan["fits"]}
 
 
