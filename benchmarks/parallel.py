@@ -126,7 +126,7 @@ def measure(run, ranks, tiny):
     counts = [count for count in ((1, 2) if tiny else (1, 2, 4)) if count <= (devices or count)]
     meshes = [(LONG[0], 8)] if tiny else [(length, context) for length in LONG for context in (1, 8)]
     found = {
-        "activations": {count: run(count, scenario, *((2, 128) if tiny else (32, 2048))) for count in counts},
+        "activations": {count: run(count, scenario, *((2, 128) if tiny else (16, 1024))) for count in counts},
         "predicted": [[*mesh, predicted(*mesh, layers=2 if tiny else 32)] for mesh in meshes],
         "step": run(ranks, "parallel.step", "small", 2 if tiny else 48),
     }
