@@ -257,3 +257,15 @@ def test_a_sampled_stack_keeps_no_local_alive():
 
     reference, stack = work()
     assert reference() is None and "work" in [call.code.co_name for call in stack]
+
+
+@on_ranks(2, ["ddp"], ["cpu"])
+def test_a_long_wait_in_a_collective_keeps_none_of_its_callers_tensors(job):
+    def wait():
+        activations = torch.ones(1)
+        dist.all_reduce(torch.ones(1))
+        return weakref.ref(activations)
+
+    job.start(Net)
+    time.sleep(1.6 * job.rank)  # three heartbeats
+    assert wait()() is None

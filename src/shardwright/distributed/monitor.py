@@ -13,7 +13,6 @@ import sys
 import threading
 import time
 from dataclasses import replace
-from types import FrameType
 
 import torch.distributed as dist
 
@@ -61,7 +60,6 @@ class Monitor:
         self.lock = threading.Lock()  # of the fields that `_sample` writes
         self.moves, self.instruction = -1, (0, 0)
         self.moved_at = self.stirred_at = time.monotonic()
-        self.frame: FrameType | None = None
         self.latest = RankStatus()
         self.failed: RankStatus | None = None  # where this rank was when a collective failed
         self.closing, self.wake = False, threading.Event()
@@ -77,11 +75,6 @@ class Monitor:
         """Seconds between heartbeats. A store in a file keeps every one of them."""
         longest = 10.0 if self.statuses.in_file else min(max(self.statuses.size / 256, 0.5), 2.0)
         return max(min(longest, self.timeout / 20, self.backend_timeout / 20), 0.05)
-
-    def drop_frame(self) -> None:
-        """Lets go of the frame in which this rank last waited, and so of its callers' variables."""
-        with self.lock:
-            self.frame = None
 
     def set_timeout(self, timeout: float) -> None:
         self.timeout = self.backend_timeout = timeout
@@ -103,12 +96,12 @@ class Monitor:
                 running.pop(BACKWARD, None)  # nothing tells the tracker when a plain `loss.backward()` raises
             blocked = bool(tracker.barrier) or stacks.in_collective(stack, any(running.values()))
             instruction = stack[0].instruction if stack else (0, 0)
+            # A new frame may get an old one's id, and a loop of collectives must not pass for one long wait.
+            is_new_wait = blocked and stacks.mark_innermost(threads[0])
             if moves != self.moves:
                 self.moved_at = self.stirred_at = now
-            elif instruction != self.instruction:
+            elif is_new_wait or instruction != self.instruction:
                 self.stirred_at = now
-            # While the frame is held no other gets its id, so a loop of collectives cannot pass for one long wait.
-            self.frame = stacks.innermost_frame(threads[0]) if blocked and moves == self.moves else None
             self.moves, self.instruction = moves, instruction
             self.latest = RankStatus(
                 phase=next(reversed(running), None),
@@ -228,7 +221,6 @@ class Monitor:
         how = "reached the end of its script or called exit()" if error is None else f"raised {type(error).__name__}"
         self._publish(replace(self.failed or mine, gone=how, ended=True))
         self.statuses.close()
-        self.frame = None
         tracker.reset(None)
 
 

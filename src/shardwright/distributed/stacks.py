@@ -40,14 +40,27 @@ def stack_of(*threads: int) -> list[Call]:
     """Returns the calls of these threads, one thread after the other, each from its innermost call outwards."""
     calls = []
     for thread in dict.fromkeys(threads):
-        frame = innermost_frame(thread)
+        frame = _innermost_frame(thread)
         while frame is not None:
             calls.append(Call.of(frame))
             frame = frame.f_back
     return calls
 
 
-def innermost_frame(thread: int) -> FrameType | None:
+def mark_innermost(thread: int) -> bool:
+    """Marks the thread's innermost frame, and returns whether it had no mark.
+
+    Holding the frame would tell as much, but would keep its callers' variables alive, such as a block's activations.
+    The mark is a flag that only a debugger reads, so a frame that is being traced gets none.
+    """
+    frame = _innermost_frame(thread)
+    if frame is None or frame.f_trace is not None or not frame.f_trace_lines:
+        return False
+    frame.f_trace_lines = False
+    return True
+
+
+def _innermost_frame(thread: int) -> FrameType | None:
     return sys._current_frames().get(thread)
 
 

@@ -260,8 +260,6 @@ def _let_go_of_failed_step(world: World) -> None:
     for member in reached:  # the script may keep its model for the next try, whose step would be refused
         if isinstance(member, GradientState):
             member.zero_grad(set_to_none=True)
-    if world.control.monitor:
-        world.control.monitor.drop_frame()
     # The device's autograd thread holds the error, and through it the script's variables, until it takes up other work.
     with torch.inference_mode(False), torch.enable_grad():
         torch.zeros((), device=world.device, requires_grad=True).clone().backward()
