@@ -1,15 +1,17 @@
 """`prepare` refuses a block that a split sequence would change, by its path, and no other."""
 
 from functools import partial
+from types import MethodType
 
 import pytest
 import torch
 from torch import nn
 
+import shardwright as sw
 from harness import on_ranks, refusal, sgd, train_alone
 from zoo import mixing
 from zoo.mixing import Language
-from zoo.real import TEXT, _build
+from zoo.real import SMALL, TEXT, _build
 
 SPLIT = {"context_parallel": 2}
 DEEP = {**TEXT, "num_hidden_layers": 4, "num_key_value_heads": 2}
@@ -57,6 +59,7 @@ def test_lfm2_is_refused_at_its_convolution(job):
     assert_refused(job, lambda: lfm2().bfloat16().requires_grad_(True), "layers.2.conv", chunked_loss=True)
 
 
+@pytest.mark.slow
 @on_ranks(2, ["fsdp"], ["cpu"])
 def test_blocks_that_stay_exact_are_not_refused(job):
     for make in (partial(Language, mixing.Routed), mixing.MixesBetweenBlocks, mixing.SequenceFirst):
@@ -73,6 +76,15 @@ def test_a_hook_is_proved_with_its_block_and_sees_nothing_of_the_proof(job):
     with refusal("model.blocks.3.norm"):
         job.prepare(model, **SPLIT)
     assert not seen
+
+
+@on_ranks(2, ["fsdp"], ["cpu"])
+def test_a_patched_forward_that_closes_over_the_models_own_is_proved(job):
+    model = Language(mixing.Pooling)
+    original = model.forward
+    model.forward = MethodType(lambda _self, *args, **kwargs: original(*args, **kwargs), model)
+    with refusal("model.blocks.2.mixer"):
+        job.prepare(model, **SPLIT)
 
 
 @on_ranks(2, ["fsdp"], ["cpu"])
@@ -136,3 +148,27 @@ def test_an_attention_implementation_that_cannot_run_here_is_proved_through_anot
     with refusal("layers.2.conv"):
         job.prepare(wrong, **SPLIT)
     assert job.prepare(right, **SPLIT).config._attn_implementation == "needs_a_gpu"
+
+
+@pytest.mark.slow
+@on_ranks(2, ["fsdp"], ["cpu"])
+def test_a_meta_model_is_refused_before_its_weights_are_read(job):
+    sw.export(job.prepare(job.build(lfm2)), job.folder / "weights")
+    with torch.device("meta"):
+        model = lfm2()
+    with refusal("layers.2.conv"):
+        job.prepare(model, weights=job.folder / "weights", **SPLIT)
+    assert all(param.is_meta for param in model.parameters())
+
+
+@pytest.mark.slow
+@on_ranks(2, ["fsdp"], ["cpu"])
+def test_a_model_of_one_length_is_proved_on_its_example(job):
+    model = _build("ViTForImageClassification", **SMALL, image_size=12, patch_size=4)
+    images, lengths = torch.ones(2, 3, 12, 12), set()
+    expected = model(pixel_values=images).logits
+    model = job.prepare(model, example={"pixel_values": images}, **SPLIT)
+    for norm in (each for name, each in model.named_modules() if name.endswith("layernorm_before")):
+        norm.register_forward_hook(lambda _module, args, _output: lengths.add(args[0].shape[1]))
+    torch.testing.assert_close(model(pixel_values=images).logits, expected)
+    assert lengths == {5}

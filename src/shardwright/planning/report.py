@@ -158,6 +158,8 @@ def report(plan: Plan) -> str:
         kinds = [type(model.survey.by_fqn[fqn]).__name__ for fqn in model.blocks]
         lines += [f"  {'blocks':<12}{kinds.count(kind)} × {kind}" for kind in dict.fromkeys(kinds)]
         lines += [f"  {'warning':<12}{warning}" for warning in model.warnings]
+    if plan.mesh.batch.size > 1:
+        lines.append(f"  {'proof':<12}prepare() runs each kind of block whole and split, and refuses one that differs")
     if (four_bit := _four_bit(plan))["parameters"]:
         kinds = list(dict.fromkeys(info.four_bit.kind for info in _params(plan) if info.four_bit))
         trained = sum(_count(info) for info in _params(plan) if info.trains)

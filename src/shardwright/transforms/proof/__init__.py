@@ -61,15 +61,16 @@ class Unproved:
     def __init__(self, model: ModelPlan, example: Example) -> None:
         self.model = model
         finder = Finder(model, CPU, RANKS)
-        self.subjects = _with_made_up(finder, finder.on_batch(_EXAMPLE, *example.call))
+        self.subject = finder.on_batch(_EXAMPLE, *example.call) or finder.on_made_up()
+        candidates = candidate_layouts([self.subject], CPU) if self.subject else {}
         # Those that the proof would try first.
-        self.layouts = {fqn: found[0] for fqn, found in candidate_layouts(self.subjects, CPU).items()}
+        self.layouts = {fqn: found[0] for fqn, found in candidates.items()}
 
     def would_pass(self, world: World) -> bool:
-        """Compares outputs alone, on the last subject, which has padding if any has."""
-        if not self.layouts:
+        """Compares outputs alone, on one probe."""
+        subject = self.subject
+        if subject is None or not self.layouts:
             return False
-        subject = self.subjects[-1]
         trial = Trial(
             model=self.model,
             entry="",
