@@ -172,3 +172,15 @@ def test_a_model_of_one_length_is_proved_on_its_example(job):
         norm.register_forward_hook(lambda _module, args, _output: lengths.add(args[0].shape[1]))
     torch.testing.assert_close(model(pixel_values=images).logits, expected)
     assert lengths == {5}
+
+
+@pytest.mark.slow
+@on_ranks(2, ["fsdp"], ["cpu"])
+def test_what_short_random_tokens_would_miss(job):
+    ids = torch.ones(2, 48, dtype=torch.int64)
+    assert_refused(job, partial(Language, mixing.LongerScaled), "blocks.2.mixer", example=(ids, ids))
+    assert_refused(job, partial(mixing.Penalized, mixing.KeepsLoss), "keeps beside its output")
+    peft = pytest.importorskip("peft")
+    activated = peft.LoraConfig(r=2, task_type="CAUSAL_LM", alora_invocation_tokens=[49, 50])
+    with refusal("layers.0"):
+        job.prepare(peft.get_peft_model(_build("LlamaForCausalLM", **DEEP), activated), **SPLIT)

@@ -74,6 +74,19 @@ class Tokenwise(nn.Linear):
         super().__init__(WIDTH, WIDTH)
 
 
+class LongerScaled(Tokenwise):
+    """Its threshold is no attribute."""
+
+    def forward(self, x):
+        return super().forward(x) * max(1, x.shape[1] / 32)
+
+
+class KeepsLoss(Tokenwise):
+    def forward(self, x):
+        self.penalty = x.square().cumsum(1).mean()
+        return super().forward(x)
+
+
 class Pooling(Tokenwise):
     def forward(self, x):
         return super().forward(x) * x.mean(1, keepdim=True).sigmoid()
@@ -181,6 +194,11 @@ class Language(nn.Module):
 class MixesBetweenBlocks(Language):
     def between(self, x):
         return x - x.cumsum(1) / 9
+
+
+class Penalized(Language):
+    def forward(self, ids, labels):
+        return super().forward(ids, labels) + self.blocks[2].mixer.penalty
 
 
 class TakesRecords(Language):

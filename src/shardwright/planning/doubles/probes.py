@@ -75,7 +75,11 @@ class Inputs:
         if self.width:
             return torch.randn(rows, length, self.width, generator=generator, dtype=torch.float32, device=CPU)
         ids = next(each.num_embeddings for each in self.module.modules() if isinstance(each, nn.Embedding))
-        return torch.randint(min(ids - 1, 3), min(ids, _TOKEN_IDS), (rows, length), generator=generator, device=CPU)
+        tokens = torch.randint(min(ids - 1, 3), min(ids, _TOKEN_IDS), (rows, length), generator=generator, device=CPU)
+        for config in getattr(self.module, "peft_config", {}).values():  # activated LoRA is off before these tokens
+            invocation = (getattr(config, "alora_invocation_tokens", None) or [])[: length - length // 3]
+            tokens[:, length // 3 : length // 3 + len(invocation)] = torch.tensor(invocation, device=CPU)
+        return tokens
 
     def _probe(self, name: str, values: torch.Tensor, **extras: Any) -> Probe:
         kwargs = {key: value for key, value in extras.items() if _takes(self.module, key)}

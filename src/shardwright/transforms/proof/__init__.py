@@ -14,10 +14,13 @@ ranks. The model itself does not run. Only a job with one of the two options imp
 | `rehearsal` | tries a split sequence in one process, for advice |
 """
 
+from dataclasses import replace
+
 from shardwright.distributed.device import CPU
 from shardwright.distributed.mesh import Mesh
 from shardwright.distributed.world import World
 from shardwright.garbage import without_collections
+from shardwright.paths import ancestors
 from shardwright.planning.example import Example
 from shardwright.planning.plan import ModelPlan, Plan
 from shardwright.transforms.proof.first_call import Postponed
@@ -35,7 +38,8 @@ def prove_splits(plan: Plan, example: Example | None) -> list[Postponed]:
     """Fills in each model's `layouts`, or raises on every rank. Returns the proofs that need a first batch to end."""
     mesh, postponed = plan.mesh, []
     _start_groups(mesh)
-    for model in plan.models:
+    for planned in plan.models:
+        model = _without_blocks_in_pairs(planned)
         if not (model.styles or (model.blocks and mesh.context.size > 1)):
             continue
         finder = Finder(model, mesh.device, mesh.context.size)
@@ -45,7 +49,7 @@ def prove_splits(plan: Plan, example: Example | None) -> list[Postponed]:
             alone = finder.blocks_alone(blocks_with_unproved_layers(model, whole) if whole else model.blocks)
         prover = Prover(model, mesh, plan.options.chunked_loss)
         if whole:
-            model.layouts = prover.prove(whole)
+            planned.layouts = model.layouts = prover.prove(whole)
             prover.prove(alone, splits_sequence=False)
         else:
             prover.prove(alone)
@@ -53,6 +57,13 @@ def prove_splits(plan: Plan, example: Example | None) -> list[Postponed]:
     if not postponed:
         require_something_split(plan)
     return postponed
+
+
+def _without_blocks_in_pairs(model: ModelPlan) -> ModelPlan:
+    """Where a pair reaches across blocks, as in a Sequential of layers, no one of them has whole inputs and outputs."""
+    owners = {region.owner for region in model.regions}
+    blocks = tuple(fqn for fqn in model.blocks if owners.isdisjoint(ancestors(fqn)[1:]))
+    return model if blocks == model.blocks else replace(model, blocks=blocks)
 
 
 class Unproved:

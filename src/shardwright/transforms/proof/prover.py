@@ -18,7 +18,12 @@ T = TypeVar("T")
 _SEEDS = 3  # for a trial in which rounding may have changed a router's choice
 _CONTEXT_FIX = (
     "A block may mix tokens only in scaled_dot_product_attention or transformers' attention interface, and must get "
-    "positions and masks as arguments. Change it so, or leave context_parallel out."
+    "positions and masks as arguments. If the block is yours, change it so. Otherwise leave context_parallel out."
+)
+_BESIDE_OUTPUT_FIX = (
+    "Its blocks' outputs are equal, so the model may read what a block keeps beside its output, such as a balancing "
+    "loss on self. That is of one rank's tokens. Have the block return a score for each token, and reduce it outside "
+    "the blocks, or leave context_parallel out."
 )
 _TENSOR_FIX = (
     "Between a column layer and its row layer each rank has some of the features, and nothing there may mix them. "
@@ -144,11 +149,12 @@ class Prover:
         module, block = self.model.survey.by_fqn.get(finding.fqn), self._block_of(finding.fqn)
         where = f"{display_path(finding.fqn)} ({type(module).__name__})"
         where += f", in the block {display_path(block)}" if block not in ("", finding.fqn) else ""
+        context_fix = _CONTEXT_FIX if block else _BESIDE_OUTPUT_FIX
         changed = "".join(f", with {name} lowered to {value}" for (name, _), value in trial.settings.items())
         return ShardwrightError(
             f"{'context' if blames_context else 'tensor'}_parallel={size} cannot split {where}.",
             f"It was run whole and split on {trial.probe.name}{changed}. When split, {finding.what.rstrip('.')}.",
-            _CONTEXT_FIX if blames_context else _TENSOR_FIX,
+            context_fix if blames_context else _TENSOR_FIX,
         )
 
 

@@ -19,6 +19,8 @@ from shardwright.transforms.proof.lockstep import PLACE
 from shardwright.transforms.proof.observation import Observation, SampleCall, first_float, observe
 
 _MOST_TOKENS = 1 << 13  # of a batch that cannot be cut
+_COPIES = 16  # of its widest activation, that a run is taken to hold
+_NEGLIGIBLE = 1 << 24  # elements
 _MOST_BYTES = 1 << 24  # of a batch that is sent to the other ranks as it is
 
 
@@ -64,10 +66,21 @@ class Finder:
             if batch_first and self._has_sequence_first(subject):
                 return self.on_batch(name, args, kwargs, batch_first=False)
             if corner.length:
+                subject.probes += self._at_own_length(corner)
                 subject.probes.append(replace(corner, length=self._divisible(corner.length)).crowded())
                 subject.shorter = self._calls(subject, replace(corner, length=corner.length - 2).plain())
             return subject
         return None
+
+    def _at_own_length(self, corner: Corner) -> list[Probe]:
+        """A real sample may reach code that a short one does not. It is run if it takes less memory than a block."""
+        probe = replace(corner, length=None, rows=1).plain()
+        sizes = [size for info in self.model.tensors for size in info.shape]
+        block = max((sum(each.numel() for each in block.parameters()) for block in self.model.block_modules), default=0)
+        activations = _COPIES * probe.length * max([probe.length, *sizes])
+        return (
+            [probe] if self.ranks > 1 and self.length < probe.length and activations <= max(block, _NEGLIGIBLE) else []
+        )
 
     def on_made_up(self, entry: str = "", vectors: bool = True) -> Subject | None:
         for inputs in guesses(self.model.survey.by_fqn[entry], self.length):
