@@ -10,6 +10,7 @@ from torch import nn
 
 from shardwright.distributed.mesh import Mesh
 from shardwright.planning.plan import ModelPlan
+from shardwright.planning.splits.declared import COLUMNS
 from shardwright.transforms.context_parallel import Ranks
 from shardwright.transforms.tensor_parallel import adapt_modules
 
@@ -37,7 +38,11 @@ def imitate_split_layers(model: ModelPlan, mesh: Mesh) -> ExitStack:
         layer = model.survey.by_fqn[fqn]
         if style == "row_scattered":
             layer.register_forward_pre_hook(partial(_scatter, ranks))
-        if style == "column_gathered":
+        if style in COLUMNS and "nf" in vars(layer):  # Conv1D shapes its output by this, which a DTensor divides
+            vars(layer)["nf"] //= ranks
+        if style == "vocabulary":
+            layer.register_forward_hook(partial(_embed, ranks))
+        elif style == "column_gathered":
             layer.register_forward_hook(partial(_gather, ranks))
         elif style != "column" or fqn in model.overwritten:
             layer.register_forward_hook(_copy)
@@ -49,12 +54,31 @@ def _copy(_layer: nn.Module, _args: Any, output: torch.Tensor) -> torch.Tensor:
     return output.clone()
 
 
+def _embed(ranks: int, layer: Any, _args: Any, output: torch.Tensor) -> torch.Tensor:
+    return _Embedded.apply(output, layer.weight, ranks)
+
+
 def _gather(ranks: int, _layer: nn.Module, _args: Any, output: torch.Tensor) -> torch.Tensor:
     return _Gather.apply(output, ranks)
 
 
 def _scatter(ranks: int, _layer: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
     return (args[0].chunk(ranks, -1)[0].contiguous(), *args[1:])
+
+
+class _Embedded(torch.autograd.Function):
+    """An all-reduce. torch then computes the gradient of the whole vocabulary, and copies the rank's rows from it."""
+
+    @staticmethod
+    def forward(ctx: Any, output: torch.Tensor, weight: torch.Tensor, ranks: int) -> torch.Tensor:
+        ctx.shape, ctx.ranks = weight.shape, ranks
+        return output.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        if ctx.needs_input_grad[1]:
+            gradients[0].new_zeros(ctx.ranks, *ctx.shape)[0].clone()
+        return gradients[0], None, None
 
 
 class _Gather(torch.autograd.Function):
