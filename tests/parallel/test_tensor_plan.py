@@ -54,6 +54,15 @@ def test_tied_embeddings_are_split_together_or_not_at_all():
     assert "chunked_loss" in plan_of(tied_llama(), chunked_loss=True).to_dict()["replicated"]["lm_head"]
 
 
+def test_a_4_bit_layer_stays_replicated():
+    bitsandbytes = pytest.importorskip("bitsandbytes")
+    model = Plain()
+    model.blocks[0].feed[0] = bitsandbytes.nn.Linear4bit(WIDTH, 24, quant_type="nf4").to("cpu")
+    plan = plan_of(model).to_dict()
+    assert plan["replicated"]["blocks.0.feed.0"] == plan["replicated"]["blocks.0.feed.2"] == "its weight is 4-bit"
+    assert "blocks.0.attention.mix" in plan["split"]
+
+
 class Feed(nn.Module):
     def __init__(self, code):
         super().__init__()
