@@ -67,9 +67,14 @@ class Feed(nn.Module):
     def __init__(self, code):
         super().__init__()
         self.up, self.down, self.code = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH), code
+        self.ramp = 0.0
 
     def forward(self, x):
         return self.code(self, x)
+
+
+def centered(x, strength):
+    return x - strength * x.mean(-1, keepdim=True)
 
 
 def keeps_its_activations(feed, x):
@@ -85,6 +90,9 @@ def keeps_its_activations(feed, x):
         (lambda feed, x: feed.down(feed.up(x) * x.mean(-1, keepdim=True)), "enter the pair"),
         (lambda feed, x: feed.down(feed.up(x)) + F.linear(x, feed.up.weight), "reads its weight directly"),
         (lambda feed, x: feed.down(feed.up(x) * feed.up(-x)), "more than once"),
+        (lambda feed, x: feed.down(centered(feed.up(x), feed.ramp)), "mixes features"),
+        (lambda feed, x: feed.down(centered(feed.up(x), float(feed.training))), "mixes features"),
+        (lambda feed, x: feed.down(centered(feed.up(x), float(not feed.training))), "mixes features"),
         (keeps_its_activations, "returns or keeps"),
     ],
 )
@@ -111,6 +119,22 @@ def test_a_declared_plan_is_followed_and_refused_if_it_is_wrong():
         plan_of(model)
     model.tp_plan = {"blocks.*.feed.0": "colwise_gather_output", "blocks.*.feed.2": "rowwise_split_input"}
     assert plan_of(model).to_dict()["split"]["blocks.1.feed.2"] == "row_scattered"
+
+
+def test_mistakes_in_a_declared_plan_are_named():
+    from torch.distributed.tensor import Shard
+    from torch.distributed.tensor.parallel import RowwiseParallel, SequenceParallel
+
+    model = Plain()
+    model.tp_plan = {"blocks.*.feed.0": "colwise", "blocks.*.feed.2": RowwiseParallel(output_layouts=Shard(1))}
+    model.tp_plan |= {"blocks.*.nrom": "colwise", "blocks.*.norm": SequenceParallel()}
+    by_token, misspelt, unsupported = plan_of(model).to_dict()["warnings"]
+    assert "stay whole" in by_token
+    assert "'blocks.*.nrom' matches no module" in misspelt
+    assert "'SequenceParallel'" in unsupported
+    model.tp_plan = {"blocks.*.feed.0": "rowwise", "blocks.*.feed.2": "colwise"}
+    with refusal("Make model.blocks.0.feed.0 'colwise' and model.blocks.0.feed.2 'rowwise'"):
+        plan_of(model)
 
 
 def test_a_model_of_which_nothing_can_be_split_is_refused():

@@ -153,6 +153,29 @@ def test_the_script_sees_a_whole_model(job):
     torch.testing.assert_close(model(ids).logits, alone(ids).logits)
 
 
+def perceptron():
+    """Each of its layers is a block, so its pairs reach from one block into another."""
+    model = nn.Sequential(*(layer for _ in range(4) for layer in (nn.Linear(8, 8), nn.Tanh())))
+    model.batch = lambda generator: {"input": torch.randn(3, 8, generator=generator)}
+    return model
+
+
+@on_ranks(2, FSDP, ["cpu"])
+def test_a_sequence_of_layers_trains_as_in_one_process(job):
+    def loss(model, batch):
+        return model(batch["input"]).square().mean()
+
+    for recompute in (False, True):
+        job.assert_trains_as_alone(perceptron, loss=loss, tensor_parallel=2, activation_checkpointing=recompute)
+
+
+@on_ranks(2, FSDP, ["cpu"])
+def test_a_token_beyond_a_split_vocabulary_raises_as_in_one_process(job):
+    model = job.prepare(job.build(partial(tied_llama, num_hidden_layers=1)), tensor_parallel=2)
+    with pytest.raises(IndexError):
+        model(torch.tensor([[1, splittable.VOCABULARY]]))
+
+
 def by_hand(model, job):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard

@@ -20,7 +20,7 @@ from shardwright.planning.splits.flow import Flow
 from shardwright.planning.splits.layers import Layer, is_patched, storage_obstacle
 from shardwright.planning.splits.pairs import Unsplittable, examined, find_pairs, undivided_heads
 from shardwright.planning.splits.probing import Probe, on_the_host
-from shardwright.planning.splits.trial import Differs, Trial
+from shardwright.planning.splits.trial import Differs, find_way
 from shardwright.planning.tensor_info import TensorInfo
 
 
@@ -36,6 +36,7 @@ def require_splits(models: list[ModelPlan], ranks: int) -> None:
         raise ShardwrightError(
             f"tensor_parallel={ranks} can split no layer of the model, so its ranks would all do the same work.",
             *(f"{listing(paths, limit=4)}: {reason}." for reason, paths in reasons),
+            *(doubt for model in models for doubt in model.warnings if "tp_plan" in doubt),
             "Remove tensor_parallel, or use a size that divides the heads and the feed-forward width.",
         )
 
@@ -69,6 +70,7 @@ class _Planner:
             if style in ("column_gathered", "row_scattered", "vocabulary") and not self._is_split(fqn):
                 self._split_alone(fqn)
         self._explain_the_rest()
+        self.model.warnings += self.declared.doubts
 
     def _is_split(self, fqn: str) -> bool:
         return (self.layers[fqn].base if fqn in self.layers else fqn) in self.model.styles
@@ -84,6 +86,8 @@ class _Planner:
         columns, row = [self.layers[fqn] for fqn in pair.columns], self.layers[pair.row]
         declared = [self.declared.styles.get(layer.fqn) for layer in (*columns, row)]
         if self.declared.governs(pair.row) and not (set(declared[:-1]) <= set(COLUMNS) and declared[-1] in ROWS):
+            if any(declared):
+                self.declared.note_incomplete(pair.columns, pair.row)
             return
         for layer in (*columns, row):
             if obstacle := self._obstacle(layer.fqn, pair.owner):
@@ -127,7 +131,7 @@ class _Planner:
         if kind in self.failures:
             raise self.failures[kind]
         try:
-            return Trial(pair, flow, self.ranks).search()
+            return find_way(pair, flow, self.ranks)
         except Unsplittable as failure:
             self.failures[kind] = failure
             raise

@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import nn
 
-from shardwright.paths import ancestors, join
+from shardwright.errors import listing, suggest
+from shardwright.paths import ancestors, display_path, join
 
 COLUMNS = ("column", "column_gathered")
 ROWS = ("row", "row_scattered")
@@ -29,25 +30,58 @@ class Declared:
         self.styles: dict[str, str] = {}  # by FQN
         self.names: dict[str, str] = {}  # of the same styles, as the plan spells them
         self.complete: set[str] = set()  # the modules whose plans name pairs, so that we look for no others
+        self.doubts: list[str] = []  # about the script's own plans; transformers' name parts that a model may lack
+        self.own: set[str] = set()  # the modules that have such a plan
+        self.has_incomplete_pair = False
         planned: set[str] = set()
         for fqn, module in modules.items():
             if planned.isdisjoint(ancestors(fqn)) and (plan := _plan_of(module)):
                 planned.add(fqn)
+                if not isinstance(inspect.getattr_static(module, "tp_plan"), property):
+                    self.own.add(fqn)
                 for pattern, style in plan.items():
                     self._add(fqn, pattern, style, modules)
 
     def governs(self, fqn: str) -> bool:
         return not self.complete.isdisjoint(ancestors(fqn))
 
+    def note_incomplete(self, columns: tuple[str, ...], row: str) -> None:
+        """Warns of the first pair of which a plan names only some layers, or some in the wrong role."""
+        is_whole = all(self.styles.get(fqn) not in ("column", "row") for fqn in (*columns, row))
+        if not (is_whole or self.has_incomplete_pair or self.own.isdisjoint(ancestors(row))):
+            self.has_incomplete_pair = True
+            self.doubts.append(
+                f"the tp_plan does not name a whole pair, which stays replicated. Make "
+                f"{listing(map(display_path, columns))} 'colwise' and {display_path(row)} 'rowwise', or delete the "
+                "tp_plan so that pairs are found by structure."
+            )
+
     def _add(self, owner: str, pattern: str, style: Any, modules: dict[str, nn.Module]) -> None:
         regex = re.compile("[^.]*".join(map(re.escape, join(owner, pattern).split("*"))))
         name = style if isinstance(style, str) else _name_of(style)
         ours = _STYLES.get(name, OTHER)
-        for fqn in filter(regex.fullmatch, modules):
+        matched = list(filter(regex.fullmatch, modules))
+        if owner in self.own:
+            self._check(pattern, style, name, matched, modules)
+        for fqn in matched:
             is_embedding = isinstance(modules[fqn], nn.Embedding)
             self.styles[fqn], self.names[fqn] = "vocabulary" if is_embedding and ours in ROWS else ours, name
             if self.styles[fqn] in ("column", *ROWS):
                 self.complete.add(owner)
+
+    def _check(self, pattern: str, style: Any, name: str, matched: list[str], modules: dict[str, nn.Module]) -> None:
+        if not matched:
+            self.doubts.append(
+                f"the tp_plan's {pattern!r} matches no module. {suggest(pattern, filter(None, modules))}"
+            )
+        elif name not in _STYLES and name != "replicated_with_grad_allreduce":  # which is done without being asked for
+            self.doubts.append(f"the tp_plan's style {name!r} for {pattern!r} is not supported, and has no effect.")
+        elif any(each.is_shard() and each.dim != -1 for each in _layouts_of(style)):
+            self.doubts.append(f"the tp_plan splits activations at {pattern!r} by token, but they stay whole here.")
+
+
+def _layouts_of(style: Any) -> tuple[Any, ...]:
+    return () if isinstance(style, str) else (*style.input_layouts, *style.output_layouts)
 
 
 def _plan_of(module: nn.Module) -> Mapping[str, Any] | None:

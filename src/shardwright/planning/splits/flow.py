@@ -15,6 +15,7 @@ import torch
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
+from shardwright._compat.dispatch import real_tensors
 from shardwright._compat.subclasses import name_of
 from shardwright._compat.tensors import version_of
 from shardwright.nested import tensors_in
@@ -36,7 +37,8 @@ class Call:
 def noise(layer: Layer, x: torch.Tensor) -> torch.Tensor:
     """Returns what stands for the layer's output, which is the same at each call."""
     generator = torch.Generator().manual_seed(zlib.crc32(layer.fqn.encode()))
-    return torch.randn(*x.shape[:-1], layer.outputs, generator=generator, dtype=torch.float32)
+    with real_tensors():  # a trial makes the model's own draws constant
+        return torch.randn(*x.shape[:-1], layer.outputs, generator=generator, dtype=torch.float32)
 
 
 @contextmanager

@@ -57,13 +57,8 @@ class Probe:
         self.flows: list[Flow] = []
         for module in self.modules.values():
             _simplify(module)
-        self._set_training(True)
+            module.training = True
         self._follow("")
-        self._set_training(False)
-
-    def _set_training(self, training: bool) -> None:
-        for module in self.modules.values():
-            module.training = training
 
     def _follow(self, fqn: str) -> None:
         module = self.modules.get(fqn)

@@ -13,10 +13,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from shardwright._compat.modules import parameter_table
+from shardwright._compat.modules import buffer_table, parameter_table
 from shardwright.distributed.sharding import Split
 from shardwright.nested import map_tensors, tensors_in
 from shardwright.paths import ancestors
+from shardwright.planning.doubles.arithmetic import Arithmetic
 from shardwright.planning.plan import Region
 from shardwright.planning.splits.flow import Flow, noise, replacing_forward
 from shardwright.planning.splits.layers import Layer
@@ -24,6 +25,7 @@ from shardwright.planning.splits.local import LocalConfig, local_part, look_alik
 from shardwright.planning.splits.pairs import Unsplittable
 from shardwright.planning.splits.shapes import LocalShapes
 
+_RAISED = 0.25
 _MOST_TRIES = 200  # sets of changes to a pair's modules, the smallest first
 
 Sections = tuple[tuple[int, ...], ...]  # of each column's output
@@ -33,9 +35,16 @@ class Differs(Unsplittable):
     """The code runs on a rank's part, and computes something else."""
 
 
-class Trial:
-    def __init__(self, pair: Region, flow: Flow, ranks: int) -> None:
-        self.pair, self.flow, self.ranks = pair, flow, ranks
+def find_way(pair: Region, flow: Flow, ranks: int) -> Region:
+    """Returns the pair as it can be split in training, if that is right in evaluation too, or raises `Unsplittable`."""
+    way = _Trial(pair, flow, ranks, training=True).search()
+    _Trial(pair, flow, ranks, training=False).check(way)
+    return way
+
+
+class _Trial:
+    def __init__(self, pair: Region, flow: Flow, ranks: int, training: bool) -> None:
+        self.pair, self.flow, self.ranks, self.training = pair, flow, ranks, training
         self.modules = {fqn: module for fqn, module in flow.modules.items() if pair.owner in ancestors(fqn)}
         self.layers = {fqn: flow.layers[fqn] for fqn in self.modules if fqn in flow.layers}
         self.counts: dict[tuple[str, str], None] = {}  # those that the code reads, and that the ranks could share
@@ -59,14 +68,14 @@ class Trial:
                 for sections in self._sections():
                     way = replace(region, sections=sections, fits_shapes=fits_shapes)
                     try:
-                        self._check(way)
+                        self.check(way)
                     except Unsplittable as failure:
                         failures = failures or [failure]
                     else:
                         return way
         raise failures[0]
 
-    def _check(self, way: Region) -> None:
+    def check(self, way: Region) -> None:
         for rank in range(self.ranks):
             try:
                 self._run_as(rank, way)
@@ -152,7 +161,14 @@ class Trial:
         args, kwargs = map_tensors((call.args, call.kwargs), torch.clone)
         torch.default_generator.manual_seed(0)
         owner = self.modules[self.pair.owner]
-        with owner.register_forward_pre_hook(lambda *_: None):  # or torch's encoder layer would call none of its own
+        with ExitStack() as stack:
+            stack.enter_context(owner.register_forward_pre_hook(lambda *_: None))  # or torch's encoder layer calls none
+            for module in self.modules.values():
+                module.training = self.training
+                if self.training:
+                    _raise_zeros(module, stack)
+            if self.training:
+                stack.enter_context(Arithmetic())  # in which dropout keeps everything
             return tensors_in(owner(*args, **kwargs))
 
     def _whole_layer(self, layer: Layer, x: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
@@ -182,6 +198,16 @@ class Trial:
             yield
         finally:
             module.__class__ = kind
+
+
+def _raise_zeros(module: nn.Module, stack: ExitStack) -> None:
+    """A coefficient that a schedule raises from 0 would hide the code behind it."""
+    for table in (vars(module), buffer_table(module)):
+        for name, value in table.items():
+            is_scalar = isinstance(value, torch.Tensor) and value.is_floating_point() and value.numel() == 1
+            if (type(value) is float or is_scalar) and value == 0:
+                stack.callback(table.__setitem__, name, value)
+                table[name] = value + _RAISED
 
 
 def _require_equal(actual: Any, expected: torch.Tensor) -> None:

@@ -5,6 +5,7 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard, distribute_tensor
@@ -40,6 +41,8 @@ def give_style(layer: nn.Module, style: str, dim: int, mesh: DeviceMesh) -> None
     else:
         _style_other_class(layer, style, dim, mesh)
 
+    if style == "vocabulary":
+        layer.register_forward_pre_hook(_check_ids, prepend=True)
     buffers.update(plain_buffers)
     if plain_bias is not None:
         params["bias"] = plain_bias
@@ -63,6 +66,12 @@ def _style_other_class(layer: nn.Module, style: str, dim: int, mesh: DeviceMesh)
 
     layer.register_forward_pre_hook(take)
     layer.register_forward_hook(give)
+
+
+def _check_ids(embedding: Any, args: tuple[Any, ...]) -> None:
+    """An id that no rank has would embed as zeros. This lookup fails as the whole one does, without a host sync."""
+    ids = args[0]
+    F.embedding(ids, torch.empty(embedding.num_embeddings, 1, device=ids.device))
 
 
 def _replicated(mesh: DeviceMesh, tensor: torch.Tensor) -> DTensor:
