@@ -63,6 +63,19 @@ def test_a_4_bit_layer_stays_replicated():
     assert "blocks.0.attention.mix" in plan["split"]
 
 
+class Digits(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.hidden, self.out = nn.Conv2d(1, 2, 4, stride=4), nn.Linear(98, 8), nn.Linear(8, 10)
+
+    def forward(self, images):
+        return self.out(self.hidden(self.conv(images).flatten(1)).relu())
+
+
+def test_a_pair_is_found_behind_a_convolution():
+    assert plan_of(Digits()).to_dict()["split"] == {"hidden": "column", "out": "row"}
+
+
 class Feed(nn.Module):
     def __init__(self, code):
         super().__init__()

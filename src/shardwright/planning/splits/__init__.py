@@ -37,7 +37,9 @@ def require_splits(models: list[ModelPlan], ranks: int) -> None:
             f"tensor_parallel={ranks} can split no layer of the model, so its ranks would all do the same work.",
             *(f"{listing(paths, limit=4)}: {reason}." for reason, paths in reasons),
             *(doubt for model in models for doubt in model.warnings if "tp_plan" in doubt),
-            "Remove tensor_parallel, or use a size that divides the heads and the feed-forward width.",
+            "Remove tensor_parallel, or use a size that divides the heads and the feed-forward width."
+            if any("does not divide" in reason for reason, _ in reasons)
+            else "Remove tensor_parallel.",
         )
 
 

@@ -20,6 +20,7 @@ from shardwright.planning.plan import ModelPlan
 from shardwright.planning.splits.flow import Call, Flow
 from shardwright.planning.splits.layers import Layer, find_layers
 
+_IMAGE_SIDES = (28, 32, 64)
 _BATCH = (2, 7)  # samples and tokens, which no width is likely to be
 
 
@@ -90,7 +91,7 @@ def _simplify(module: nn.Module) -> None:
 
 
 def _calls(module: nn.Module, first: Layer, last: Layer) -> Iterator[Call]:
-    """Yields calls with tokens, and with features as wide as the module's first layer or first vector.
+    """Yields calls with tokens, with features as wide as the module's first layer or vector, and with images.
 
     Any further arguments are tried as more of the same, as targets and as None.
     """
@@ -105,6 +106,10 @@ def _calls(module: nn.Module, first: Layer, last: Layer) -> Iterator[Call]:
     vectors = [len(param) for param in module.parameters() if param.dim() == 1]
     for width in dict.fromkeys([first.inputs, *vectors[:1]]):
         inputs += [torch.randn(*batch, width, dtype=torch.float32) for batch in (_BATCH, _BATCH[:1])]
+
+    opening = next(inner for inner in module.modules() if next(inner.parameters(recurse=False), None) is not None)
+    if isinstance(opening, nn.Conv2d):
+        inputs += [torch.randn(1, opening.in_channels, side, side, dtype=torch.float32) for side in _IMAGE_SIDES]
 
     for x in inputs:
         keywords: list[dict[str, Any]] = [{}]
