@@ -52,6 +52,7 @@ class SideEntries:
         self.engine, self.gather = engine, gather
         self.starts = dict.fromkeys(modules, 0)  # of each one's latest call
         self.spans: list[Span] = []  # by their ends, so each comes after those inside it
+        self.called: set[nn.Module] = set()  # since the last backward pass
         self.kept = max(_KEPT_CALLS * len(self.starts), 1024)
         for module in self.starts:  # behind the engine's own hooks
             module.register_forward_pre_hook(self._begin)
@@ -76,7 +77,9 @@ class SideEntries:
             inside -= 1
             spans[inside].parent = spans[inside].parent or span
         if inside == len(spans):
-            inputs = _nodes_in((args, kwargs) if kwargs else args)
+            # A second call may go on from what the first has left in an object, such as a cache of keys and values.
+            inputs = _nodes_in((args, kwargs) if kwargs else args, objects=module in self.called)
+            self.called.add(module)
             # An input that was changed in place is no older than the output, and might be its very node.
             if all(number_of(node) < start for node in inputs):
                 for node in outputs.values():
@@ -95,6 +98,7 @@ class SideEntries:
     def hook_entries(self, roots: list[Node]) -> None:
         """Follows the graph, and hooks each node at which it comes into a span from the side."""
         pending: list[tuple[Node, Span | None]] = [(node, None) for node in roots]  # each with the span it is used in
+        self.called.clear()
         followed: set[Node] = set()
         entered: set[Span] = set()
         while pending:
@@ -126,8 +130,8 @@ class SideEntries:
         self.gather(module)
 
 
-def _nodes_in(value: Any) -> list[Node]:
-    tensors = [value] if type(value) is torch.Tensor else tensors_in(value)
+def _nodes_in(value: Any, objects: bool = False) -> list[Node]:
+    tensors = [value] if type(value) is torch.Tensor else tensors_in(value, objects)
     return [tensor.grad_fn for tensor in tensors if tensor.grad_fn is not None]
 
 
