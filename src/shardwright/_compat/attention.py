@@ -5,8 +5,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import torch
+
 from shardwright._compat.probes import require, require_attributes
 
+SDPA = torch._C._nn.scaled_dot_product_attention  # as a function mode sees it, even if its public name is patched
 Wrap = Callable[[Callable[..., Any]], Callable[..., Any]]
 
 

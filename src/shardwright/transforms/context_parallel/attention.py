@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,15 +13,13 @@ import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
 
-from shardwright._compat.attention import attention_functions_wrapped
+from shardwright._compat.attention import SDPA, attention_functions_wrapped
 from shardwright._compat.checkpointing import recomputation_wrapped
 from shardwright._compat.patching import patched
 from shardwright._compat.tensors import version_of
 from shardwright.errors import ShardwrightError
 from shardwright.transforms.context_parallel.collectives import Partition
 from shardwright.transforms.context_parallel.heads import Heads
-
-_SDPA = F.scaled_dot_product_attention
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +29,7 @@ class Region:
     returns_weights: bool  # the script has asked for the attention weights
     masks: list[torch.Tensor]  # the block's inputs that are over pairs of tokens
     copies: dict[Hashable, tuple[torch.Tensor, torch.Tensor]]  # that the blocks of one call share, with their sources
+    hooks: Callable[[], AbstractContextManager[None]]  # inside it, the script's hooks see whole tensors
 
     def additive(self, mask: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
         """Converts a mask once. torch would in each block, and keep each copy, which no rank's share makes smaller."""
@@ -65,6 +64,10 @@ class _Running(threading.local):
 _running = _Running()
 
 
+def current_region() -> Region | None:
+    return _running.region
+
+
 @contextmanager
 def entered(region: Region) -> Iterator[None]:
     """Redirects attention inside the block, and in the backward pass wherever a part of the block is recomputed."""
@@ -74,6 +77,7 @@ def entered(region: Region) -> Iterator[None]:
             if outer is None:
                 stack.enter_context(attention_functions_wrapped(_wrap_interface))
                 stack.enter_context(recomputation_wrapped(_bind_to_region))
+                stack.enter_context(region.hooks())
                 stack.enter_context(_Redirect())
             yield
     finally:
@@ -96,7 +100,7 @@ class _Redirect(TorchFunctionMode):
     """Sees torch's attention under whatever name a model has imported it."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function is _SDPA:
+        if function is SDPA:
             return _scaled_dot_product_attention(*args, **(kwargs or {}))
         if function is F.multi_head_attention_forward:
             return _multi_head_attention(*args, **(kwargs or {}))
@@ -109,17 +113,18 @@ def _scaled_dot_product_attention(
     value: torch.Tensor,
     attn_mask: torch.Tensor | None = None,
     *args: Any,
+    kernel: Callable[..., torch.Tensor] = SDPA,
     **kwargs: Any,
 ) -> torch.Tensor:
     region = _running.region
     if region is not None and attn_mask is not None:
         attn_mask = region.additive(attn_mask, query)
     if region is None or not region.is_split(query):
-        return _SDPA(query, key, value, attn_mask, *args, **kwargs)
+        return kernel(query, key, value, attn_mask, *args, **kwargs)
     heads = Heads(query.shape[-3], region.tokens)
     mask = None if attn_mask is None else heads.own_mask(attn_mask)
     query, key, value = heads.take(query, key, value)
-    output = _SDPA(query, key, value, mask, *args, **kwargs)
+    output = kernel(query, key, value, mask, *args, **kwargs)
     return heads.give_back(output.transpose(-3, -2)).transpose(-3, -2)
 
 
@@ -131,18 +136,19 @@ def _multi_head_attention(
     **kwargs: Any,
 ) -> Any:
     """Runs `nn.MultiheadAttention`, which would refuse a mask that is longer than its input. It gives no weights."""
+    attention = partial(_scaled_dot_product_attention, kernel=F.scaled_dot_product_attention)  # which may be patched
 
     def attend(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, _: None, dropout: float, *__: Any) -> Any:
         assert _running.region is not None
         if is_causal and key_padding_mask is None:
-            return _scaled_dot_product_attention(query, key, value, None, dropout, True)
+            return attention(query, key, value, None, dropout, True)
         masks = []
         if attn_mask is not None:
             masks.append(attn_mask if attn_mask.dim() == 2 else attn_mask.unflatten(0, query.shape[:2]))
         if key_padding_mask is not None:
             masks.append(Heads(query.shape[1], _running.region.tokens).own_mask(key_padding_mask[..., None, None, :]))
         biases = [_as_bias(each, query.dtype) if each.dtype == torch.bool else each for each in masks]
-        return _scaled_dot_product_attention(query, key, value, sum(biases[1:], biases[0]) if biases else None, dropout)
+        return attention(query, key, value, sum(biases[1:], biases[0]) if biases else None, dropout)
 
     with patched(F, scaled_dot_product_attention=attend):
         return F.multi_head_attention_forward(*args, **{**kwargs, "need_weights": False})

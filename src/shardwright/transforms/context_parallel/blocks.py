@@ -16,12 +16,17 @@ from shardwright.errors import ShardwrightError
 from shardwright.log import warn
 from shardwright.transforms.context_parallel.attention import Region, entered
 from shardwright.transforms.context_parallel.by_products import (
+    Container,
+    arguments_of,
     caching_whole,
     collecting_whole,
+    containers_in,
     is_empty,
     wants_attention_weights,
 )
 from shardwright.transforms.context_parallel.collectives import Partition, Ranks, share
+from shardwright.transforms.context_parallel.escapes import entering, leaving
+from shardwright.transforms.context_parallel.hooks import hooks_seeing_whole
 from shardwright.transforms.context_parallel.layout import Layout, Slot, TokenDim, inputs_of, map_inputs, map_outputs
 from shardwright.transforms.context_parallel.split_tensor import SplitTensor, as_whole, joined, own_part
 from shardwright.transforms.context_parallel.streams import own_stream
@@ -106,12 +111,16 @@ class _SplitCall:
     tokens: Partition
     contexts: ExitStack
     sources: dict[int, tuple[torch.Tensor, torch.Tensor]]  # a further input as given and as it came, by the first's id
+    containers: dict[int | str, Container]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
 
 
 class _BlockForward(Override):
     def __init__(self, block: nn.Module, layout: Layout, splitting: Splitting) -> None:
         super().__init__(block, "forward")
         self.layout, self.splitting = layout, splitting
+        self.enter = partial(entering, block, type(block).__name__)  # before an engine renames the class
         self.is_called = False  # through `_BlockCall`
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -139,7 +148,9 @@ class _BlockForward(Override):
             return joined(args), joined(kwargs), None
         self.splitting.has_split = True
         given = {slot: self.split_input(slot, tensor, tokens) for slot, tensor in inputs.items()}
+        came = arguments_of(args, kwargs)
         args, kwargs = map_inputs(self.module, args, kwargs, lambda slot, _: given[slot])
+        hidden = inputs[self.layout.hidden]
         indices = [
             (given[slot], tensor, where.dim)
             for slot, tensor in inputs.items()
@@ -151,8 +162,8 @@ class _BlockForward(Override):
             returns_weights=wants_attention_weights(kwargs),
             masks=[each for each in given.values() if each.shape[-2:] == (tokens.length, tokens.length)],
             copies={} if self.splitting.copies is None else self.splitting.copies,
+            hooks=partial(hooks_seeing_whole, self.module, self.enter, hidden.shape[: self.hidden_dim], tokens),
         )
-        hidden = inputs[self.layout.hidden]
         sources = {id(given[slot]): (given[slot], each) for slot, each in inputs.items() if slot != self.layout.hidden}
         with ExitStack() as stack:
             for cache in caches:
@@ -160,11 +171,23 @@ class _BlockForward(Override):
             stack.enter_context(collecting_whole(hidden.shape[: self.hidden_dim], tokens))
             stack.enter_context(own_stream(self.module, hidden.device, tokens.ranks.rank))
             stack.enter_context(entered(region))
-            return args, kwargs, _SplitCall(tokens=tokens, contexts=stack.pop_all(), sources=sources)
+            call = _SplitCall(
+                tokens=tokens,
+                contexts=stack.pop_all(),
+                sources=sources,
+                containers=containers_in(came, arguments_of(args, kwargs)),
+                args=args,
+                kwargs=kwargs,
+            )
+        return args, kwargs, call
 
     @torch.compiler.disable
     def end(self, call: _SplitCall, output: Any) -> Any:
         call.contexts.close()
+        if filled := {key: each for key, each in call.containers.items() if each.has_changed()}:
+            wholes = arguments_of(*map_inputs(self.module, call.args, call.kwargs, partial(self.whole_entry, call)))
+            for key, container in filled.items():
+                container.hand_back(wholes[key])
         return map_outputs(output, partial(self.whole_output, call))
 
     @property
@@ -198,12 +221,22 @@ class _BlockForward(Override):
     def split_input(self, slot: Slot, tensor: torch.Tensor, tokens: Partition) -> torch.Tensor:
         where = self.layout.inputs.get(slot)
         if where is not None and slot == self.layout.hidden:
-            return own_part(tensor, tokens, where.dim)
+            return self.enter(own_part(tensor, tokens, where.dim))
         if where is not None and tensor.dim() >= -where.dim:
             size = tensor.shape[where.dim]
             if size == tokens.length or (where.is_flat and size % tokens.length == 0):
                 return self.splitting.part_of(tensor, tokens, where)
         return share(joined(tensor), tokens.ranks)
+
+    def whole_entry(self, call: _SplitCall, slot: Slot, tensor: torch.Tensor) -> torch.Tensor:
+        """Returns what a block has left in an argument. The layout has it, since it was observed after the call."""
+        if id(tensor) in call.sources:
+            return call.sources[id(tensor)][1]
+        where = self.layout.inputs.get(slot)
+        if where is None or tensor.dim() < -where.dim or isinstance(tensor, SplitTensor):
+            return tensor
+        is_part = where.is_flat or tensor.shape[where.dim] == call.tokens.own_size
+        return _whole_of(tensor, call.tokens, where) if is_part else tensor
 
     def whole_output(self, call: _SplitCall, slot: Slot, output: torch.Tensor) -> torch.Tensor:
         tokens = call.tokens
@@ -212,7 +245,7 @@ class _BlockForward(Override):
         if where := self.layout.outputs.get(slot):
             return _whole_of(output, tokens, where)
         if slot in self.layout.outputs or output.shape[-2:] == (tokens.length, tokens.length):
-            return output
+            return leaving(output)
         raise ShardwrightError(
             f"{type(self.module).__name__} returns a tensor, at position {slot[0]}, that it did not return when "
             "prepare() ran it, so context_parallel cannot tell how to join it.",
