@@ -7,7 +7,6 @@ import math
 import subprocess
 import sys
 import tempfile
-from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -18,12 +17,12 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import shardwright as sw
 from benchmarks import report
-from benchmarks.contenders import optimizer, stepper, without_our_hooks
+from benchmarks.contenders import optimizer, stepper
 from benchmarks.models import SHAPES, Llama, seeded
-from benchmarks.timing import against, in_turns, seconds
+from benchmarks.timing import against
+from benchmarks.warm import OURS, WARM_UP, counted, timed
 
-BY_HAND, OURS = "hand-written", "shardwright"
-WARM_UP = 5  # steps, so that the next is not audited
+BY_HAND = "hand-written"
 RECOMPUTED = {"all kept": False, "blocks recomputed": True}
 LONG = (131072, 262144)  # tokens
 
@@ -50,8 +49,8 @@ def activations(depth, length):
         before = torch.accelerator.memory_allocated()
         torch.accelerator.reset_peak_memory_stats()
         model(tokens, labels=tokens, use_cache=False).loss.backward()
-        added = torch.tensor(torch.accelerator.max_memory_allocated() - before)
-        torch.distributed.all_reduce(added := added.to(world.device), torch.distributed.ReduceOp.MAX)
+        added = torch.tensor(torch.accelerator.max_memory_allocated() - before, device=world.device)
+        torch.distributed.all_reduce(added, torch.distributed.ReduceOp.MAX)
         found[label] = added.item()
         del model
     return found
@@ -99,23 +98,11 @@ def warm_steps(shape):
 
 
 def step(shape, rounds):
-    def timed(name, one):
-        with nullcontext() if name == OURS else without_our_hooks():
-            return seconds(one, sw.world().barrier)[0]
-
-    samples = in_turns({name: partial(timed, name, one) for name, one in warm_steps(shape).items()}, int(rounds))
-    return against(samples, BY_HAND)
+    return against(timed(warm_steps(shape), rounds), BY_HAND)
 
 
 def collectives(shape):
-    import simgpu
-
-    found = {}
-    for name, one in warm_steps(shape).items():
-        before = simgpu.books(sw.world().device).collectives
-        one()
-        found[name] = simgpu.books(sw.world().device).collectives - before
-    return found
+    return counted(warm_steps(shape), "collectives")
 
 
 def measure(run, ranks, tiny):
@@ -153,9 +140,9 @@ def tables(found):
     times = found["step"]
     base, verdict = times[BY_HAND]["seconds"]["median"], report.verdict(times[OURS]["ratio"]["median"], 1.02)
     costs = [("steady step", report.duration(base), report.ratio(times[OURS]), verdict)]
-    if counted := found.get("collectives"):
-        verdict = report.verdict(counted[OURS], counted[BY_HAND])
-        costs.append(("collectives of a step, on 4 ranks", counted[BY_HAND], counted[OURS], verdict))
+    if counts := found.get("collectives"):
+        verdict = report.verdict(counts[OURS], counts[BY_HAND])
+        costs.append(("collectives of a step, on 4 ranks", counts[BY_HAND], counts[OURS], verdict))
     return "\n".join(
         [
             report.table(("a rank's activations against one rank's", *RECOMPUTED, "target"), shares),

@@ -1,21 +1,20 @@
 """What FSDP makes of spare memory while it accumulates: ours, default `fully_shard`, and that tuned by hand."""
 
 import math
-from contextlib import nullcontext
 from functools import partial
 
 import torch
 
 import shardwright as sw
 from benchmarks import report
-from benchmarks.contenders import mesh, optimizer, shard, without_our_hooks
+from benchmarks.contenders import mesh, optimizer, shard
 from benchmarks.engines import require_engine
 from benchmarks.models import Llama, seeded
-from benchmarks.timing import against, in_turns, seconds
+from benchmarks.timing import against
+from benchmarks.warm import OURS, WARM_UP, counted, timed
 
 MICRO_BATCHES = 4
-DEFAULT, TUNED, OURS = "default", "tuned by hand", "shardwright"
-WARM_UP = 5  # steps, so that the next is not audited
+DEFAULT, TUNED = "default", "tuned by hand"
 
 
 def ours(model, batch):
@@ -72,24 +71,13 @@ def warm_steps(shape):
 
 
 def step(shape, rounds):
-    def timed(name, one):
-        with nullcontext() if name == OURS else without_our_hooks():
-            return seconds(one, sw.world().barrier)[0]
-
-    samples = in_turns({name: partial(timed, name, one) for name, one in warm_steps(shape).items()}, int(rounds))
+    samples = timed(warm_steps(shape), rounds)
     return {baseline: against(samples, baseline) for baseline in (DEFAULT, TUNED)}
 
 
 def counts(shape):
-    """The bytes that one step's collectives deliver to a rank. They are exact, on simulated devices."""
-    import simgpu
-
-    found = {}
-    for name, one in warm_steps(shape).items():
-        before = simgpu.books(sw.world().device).collective_bytes
-        one()
-        found[name] = simgpu.books(sw.world().device).collective_bytes - before
-    return found
+    """The bytes that one step's collectives deliver to a rank."""
+    return counted(warm_steps(shape), "collective_bytes")
 
 
 def measure(run, ranks, tiny):
