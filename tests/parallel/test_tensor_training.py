@@ -1,6 +1,7 @@
 """`tensor_parallel=N` trains as one process does."""
 
 import copy
+import warnings
 from functools import partial
 from unittest.mock import patch
 
@@ -217,3 +218,22 @@ def test_a_step_has_fewer_collectives_than_hand_written_code(job):
     # A block has two all-reduces forward. Backward it has two here, and by hand one for each of five columns.
     assert (ours["collectives"], theirs["collectives"]) == (2 * 4 + 3, 2 * 7 + 3)
     assert ours["syncs"] <= theirs["syncs"]
+
+
+@on_ranks(2, FSDP, ["cpu"])
+def test_a_column_that_is_called_alone_warns_and_a_module_swapped_into_a_pair_is_refused(job):
+    alone, x = job.build_alone(Plain), torch.ones(1, splittable.WIDTH)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*is called outside")
+        model, _ = job.start(Plain, tensor_parallel=2, activation_checkpointing=True)
+        model(**job.batch(model)).backward()
+    feed = model.blocks[0].feed
+    with torch.no_grad():
+        with pytest.warns(UserWarning, match="feed.0 is called outside .*sw.unsharded"):
+            feed[0](x)
+        with sw.unsharded(model):
+            torch.testing.assert_close(feed[0](x), alone.blocks[0].feed[0](x))
+    feed[1] = nn.Softmax(-1)
+    for mode in (torch.no_grad, torch.enable_grad):
+        with mode(), refusal("feed.1 cannot be added after prepare()"):
+            model(**job.batch(model))

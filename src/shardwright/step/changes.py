@@ -130,6 +130,7 @@ class Changes:
         self.present = set(self.owners)  # the weights that the model held at the last look
         # The modules inside which tensor-parallel ranks have different activations.
         self.split_regions = [model.survey.by_fqn[region.owner] for region in model.regions]
+        self.proved = {module for region in self.split_regions for module in region.modules()}
         engine.contents.refresh()
 
     def follow(self) -> None:
@@ -233,10 +234,18 @@ class Changes:
         for each in new:
             for owner, _ in each.owners:
                 self.refuse_in_split_region(owner, display_path(each.path))
+        self.refuse_unproved()
         self.refuse_replaced()
 
+    def refuse_unproved(self) -> None:
+        """A module without parameters may still mix the features of which a rank has only some."""
+        added = {module for region in self.split_regions for module in region.modules()} - self.proved
+        for fqn, module in self.engine.module.named_modules():
+            if module in added:
+                self.refuse_in_split_region(module, display_path(fqn))
+
     def refuse_in_split_region(self, module: nn.Module, added: str) -> None:
-        """Raises if a parameter that is added to this module would meet activations that are split."""
+        """Raises if what is added to this module, or the module itself, would meet activations that are split."""
         if any(module in region.modules() for region in self.split_regions):
             raise ShardwrightError(
                 f"{added} cannot be added after prepare(), among layers that tensor_parallel has split.",
@@ -246,6 +255,7 @@ class Changes:
     def require_in_place(self) -> None:
         """FSDP puts each weight back under its old name as it gathers it, also in a forward pass without gradients."""
         if self.engine.capabilities.uses_dtensors and self.engine.contents.have_changed():
+            self.refuse_unproved()
             self.refuse_replaced()
 
     def refuse_replaced(self) -> None:

@@ -8,11 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
+from shardwright._compat.autograd import in_backward
 from shardwright._compat.modules import parameter_table
 from shardwright.distributed.mesh import Mesh
 from shardwright.errors import ShardwrightError
-from shardwright.paths import ancestors
-from shardwright.planning.plan import ModelPlan
+from shardwright.log import warn
+from shardwright.paths import ancestors, display_path
+from shardwright.planning.plan import ModelPlan, Region
 from shardwright.planning.splits.local import local_part
 from shardwright.planning.tensor_info import TensorInfo
 
@@ -36,6 +38,7 @@ def split_layers(model: ModelPlan, mesh: Mesh) -> None:
             modules[fqn].register_forward_hook(make_plain)
     for region in model.regions:
         adapt_region(region, modules, mesh, partial(sum_gradient, tensor_mesh), ExitStack())
+        _watch_columns(region, modules)
     for fqn in {above for layer in model.styles for above in ancestors(layer)} & modules.keys():
         vars(modules[fqn])["_shardwright_context_fn"] = keeping_draws  # which transforms/recompute.py looks for
     _guard_attention_weights(model)
@@ -75,6 +78,28 @@ def adapt_modules(model: ModelPlan, mesh: Mesh) -> ExitStack:
     for region in model.regions:
         adapt_region(region, model.survey.by_fqn, mesh, lambda param: param, undo)
     return undo
+
+
+def _watch_columns(region: Region, modules: dict[str, nn.Module]) -> None:
+    """Warns of a column that is called outside its pair's module. A method may still hand its output to the row."""
+    is_inside = False
+
+    def note(entering: bool, *_: Any) -> None:
+        nonlocal is_inside
+        if not torch.compiler.is_compiling():
+            is_inside = entering and not in_backward()  # a recomputation may stop before the call ends
+
+    def check(fqn: str, *_: Any) -> None:
+        if not (torch.compiler.is_compiling() or is_inside or in_backward()):
+            warn(
+                f"{display_path(fqn)} is called outside {display_path(region.owner)}. Under tensor_parallel it returns "
+                "only this rank's features. For all of them, make the call inside `with sw.unsharded(model):`."
+            )
+
+    modules[region.owner].register_forward_pre_hook(partial(note, True))
+    modules[region.owner].register_forward_hook(partial(note, False))
+    for fqn in region.columns:
+        modules[fqn].register_forward_pre_hook(partial(check, fqn))
 
 
 def _guard_attention_weights(model: ModelPlan) -> None:
