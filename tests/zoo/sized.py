@@ -116,7 +116,6 @@ def predicted_and_measured(model, batch, optimizer, **options):
     before = torch.accelerator.memory_allocated()
     model, opt = sw.prepare(model.train(), opt, example=batch, **options)
     for _ in range(2):
-        gc.collect()  # a first step may leave tensors in cycles
         torch.accelerator.reset_peak_memory_stats()
         for _ in range(options.get("accumulate", 1)):
             sw.backward(loss_of(model(**batch)))
