@@ -8,64 +8,51 @@ import pytest
 from harness import on_ranks, refusal
 from shardwright._compat.train_mode import turn_off_dropout
 from zoo import sequences as zoo
-from zoo.sequences import Pair, assert_equal, causal_lm, padded, plain
+from zoo.sequences import Pair, causal_lm, padded, plain
 
 FSDP = ["fsdp"]
 
 
-def add_hooks(model):
-    """They reduce, keep, replace and edit what they get."""
-    kept, (first, second, third) = [], model.blocks
+def double_a_token(_layer, _args, output):
+    output[:, 2] *= 2
 
-    def edit(_layer, _args, output):
-        output[:, 2] *= 2
 
-    def keep(_layer, _args, output):
-        output.retain_grad()
-        kept.append(output)
-
-    first.out.register_forward_hook(lambda _, args, output: kept.append((output * args[0]).square().mean()))
-    first.mlp.register_forward_pre_hook(lambda _, args: args[0] - args[0].mean(1, keepdim=True))
-    second.qkv.register_forward_pre_hook(lambda _, args, kwargs: kept.append(args[0][:, -1]), with_kwargs=True)
-    second.mlp.register_forward_hook(lambda _, args, output: output.cumsum(1) / 4 + args[0])
-    third.out.register_forward_hook(edit)
-    third.mlp[1].register_forward_hook(keep)
-    return kept
+def centre(_layer, args):
+    return args[0] - args[0].mean(1, keepdim=True)
 
 
 @on_ranks(2, FSDP, ["cpu"])
-def test_hooks_inside_a_block_see_all_tokens(job):
-    for recomputes in (False, True):
-        pair = Pair(job, zoo.GPT, activation_checkpointing=recomputes)
-        kept, last = {model: add_hooks(model) for model in (pair.model, pair.alone)}, []
-
-        def loss(model, batch, kept=kept, last=last):
-            kept[model].clear()
-            value = model(**batch)
-            last.append(kept[model][-1])
-            return value + sum(each.square().mean() for each in kept[model])
-
-        for batch in (plain(11), plain(4), plain(24)):
-            pair.step(batch, loss)
-            assert_equal(last[-2].grad + 0, last[-1].grad)
-        job.assert_weights(pair.model, pair.alone, 1e-5)
-
-
-@on_ranks(2, FSDP, ["cpu"])
-def test_hooks_on_attention_and_on_a_norm_of_heads(job):
-    pair, kept = Pair(job, partial(causal_lm, "Gemma3"), chunked_loss=True), []
+def test_a_late_hook_inside_a_block_may_look_on_one_rank_and_one_on_the_block_may_edit(job):
+    pair, lengths = Pair(job, zoo.GPT, activation_checkpointing=True), set()
+    if job.rank == 0:
+        pair.model.blocks[0].mlp.register_forward_hook(lambda _, args, output: lengths.add(len(output[0].tolist())))
     for model in (pair.model, pair.alone):
-        attention = model.model.layers[0].self_attn
-        attention.register_forward_hook(lambda _, args, output: kept.append(output[0]))
-        attention.q_norm.register_forward_hook(lambda _, args, output: kept.append(output[:, :, 1:]))
+        model.blocks[1].register_forward_pre_hook(centre)
+    pair.train([plain(12)])
+    assert lengths == ({6} if job.rank == 0 else set())
 
-    def loss(model, batch):
-        kept.clear()
-        return model(**batch).loss + sum(each.sin().mean() for each in kept)
 
-    for batch in (plain(), plain(16)):
-        pair.step(batch, loss)
-    job.assert_weights(pair.model, pair.alone, 1e-5)
+@on_ranks(2, FSDP, ["cpu"])
+def test_a_late_hook_inside_a_block_neither_edits_nor_feeds_the_loss(job):
+    for register, hook in (("register_forward_hook", double_a_token), ("register_forward_pre_hook", centre)):
+        model = Pair(job, zoo.GPT).model
+        getattr(model.blocks[1].mlp, register)(hook)
+        with refusal("changes a tensor", "Register it before prepare(), or on the block itself"):
+            model(**plain())
+    model, kept = Pair(job, zoo.GPT).model, []
+    model.blocks[1].mlp.register_forward_hook(lambda _, args, output: kept.append(output.square().mean()))
+    with refusal("one rank's tokens"):
+        (model(**plain()) + kept[0]).backward()
+
+
+@on_ranks(2, FSDP, ["cpu"])
+def test_an_early_hook_that_edits_each_token_by_itself_is_proved(job):
+    def steered():
+        model = zoo.GPT()
+        model.blocks[1].mlp.register_forward_hook(lambda _, args, output: output.tanh() + 1)
+        return model
+
+    Pair(job, steered).train([plain()])
 
 
 class Keeps(zoo.Block):
@@ -99,11 +86,12 @@ class Remembers(zoo.Block):
 
 
 class WithTable(zoo.GPT):
-    def __init__(self):
+    def __init__(self, table):
         super().__init__(Remembers)
+        self.table = table
 
     def run_blocks(self, x):
-        earlier = UserDict()
+        earlier = self.table()
         for block in self.blocks:
             x = block(x, earlier)
         return x + earlier[0].flip(1)
@@ -111,7 +99,8 @@ class WithTable(zoo.GPT):
 
 @on_ranks(2, FSDP, ["cpu"])
 def test_blocks_fill_a_table_for_later_ones(job):
-    Pair(job, WithTable).train([plain(), plain(4)])
+    for table in (UserDict, dict):
+        Pair(job, partial(WithTable, table)).train([plain(), plain(4)])
 
 
 @pytest.mark.slow

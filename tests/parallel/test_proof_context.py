@@ -12,7 +12,6 @@ from harness import on_ranks, refusal, sgd, train_alone
 from zoo import mixing
 from zoo.mixing import Language
 from zoo.real import SMALL, TEXT, _build
-from zoo.sequences import own_part_of
 
 SPLIT = {"context_parallel": 2}
 DEEP = {**TEXT, "num_hidden_layers": 4, "num_key_value_heads": 2}
@@ -73,7 +72,7 @@ def test_blocks_that_stay_exact_are_not_refused(job):
 def test_a_hook_is_proved_with_its_block_and_sees_nothing_of_the_proof(job):
     model, seen = Language(), []
     model.blocks[0].register_forward_hook(lambda _module, _args, output: seen.append(output))
-    flat = model.blocks[3].norm = nn.Sequential(nn.Flatten(0, 1), model.blocks[3].norm)  # whose hooks get own tokens
+    flat = model.blocks[3].norm = nn.Sequential(nn.Flatten(0, 1), model.blocks[3].norm)
     flat[1].register_forward_hook(lambda _module, _args, output: output - output.mean(0))
     flat.register_forward_hook(lambda _module, args, output: output.view_as(args[0]))
     with refusal("model.blocks.3.norm"):
@@ -103,9 +102,7 @@ def test_a_model_with_unknown_inputs_is_proved_by_its_blocks_an_example_or_its_f
 
     model, opt = job.start(mixing.NothingToGuess, **SPLIT)
     lengths = set()
-    model.blocks[1].norm.register_forward_hook(
-        lambda _module, args, _output: lengths.add(own_part_of(args[0]).shape[1])
-    )
+    model.blocks[1].norm.register_forward_hook(lambda _module, args, _output: lengths.add(args[0].shape[1]))
     job.run(model, opt)
     assert lengths == {5 - job.rank}
     job.assert_weights(model, train_alone(mixing.NothingToGuess, 1))
@@ -174,7 +171,7 @@ def test_a_model_of_one_length_is_proved_on_its_example(job):
     expected = model(pixel_values=images).logits
     model = job.prepare(model, example={"pixel_values": images}, **SPLIT)
     for norm in (each for name, each in model.named_modules() if name.endswith("layernorm_before")):
-        norm.register_forward_hook(lambda _module, args, _output: lengths.add(own_part_of(args[0]).shape[1]))
+        norm.register_forward_hook(lambda _module, args, _output: lengths.add(args[0].shape[1]))
     torch.testing.assert_close(model(pixel_values=images).logits, expected)
     assert lengths == {5}
 

@@ -90,12 +90,7 @@ class Pair:
 
 
 def _note_size(sizes, is_alone, _layer, args):
-    sizes.setdefault(is_alone, own_part_of(args[0]).numel())
-
-
-def own_part_of(tensor):
-    """What the rank holds of a tensor that a hook is shown whole."""
-    return getattr(tensor, "part", tensor)
+    sizes.setdefault(is_alone, args[0].numel())
 
 
 def assert_equal(got, expected, tolerance=1e-5):

@@ -24,6 +24,7 @@ from shardwright.distributed.sharding import fsdp_shard
 from shardwright.engines.base import Engine, ParamInfo, register_alias
 from shardwright.engines.collective_order import CollectiveOrder, pass_kind
 from shardwright.engines.fsdp import former
+from shardwright.engines.fsdp.arguments import keeping_additions
 from shardwright.engines.fsdp.deferral import Deferral
 from shardwright.engines.fsdp.groups import Group
 from shardwright.engines.fsdp.loop import Loop
@@ -107,7 +108,8 @@ class Fsdp(Engine):
             if params:
                 block = model.survey.by_fqn[fqn]
                 block.register_forward_hook(_without_views)
-                shard(block, params)
+                with keeping_additions(block):
+                    shard(block, params)
                 if self.mesh.job.size > 1 and not self.options.find_unused:
                     block.register_forward_pre_hook(self._order_check(number, fqn), prepend=True)
 

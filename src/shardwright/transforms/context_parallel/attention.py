@@ -29,7 +29,7 @@ class Region:
     returns_weights: bool  # the script has asked for the attention weights
     masks: list[torch.Tensor]  # the block's inputs that are over pairs of tokens
     copies: dict[Hashable, tuple[torch.Tensor, torch.Tensor]]  # that the blocks of one call share, with their sources
-    hooks: Callable[[], AbstractContextManager[None]]  # inside it, the script's hooks see whole tensors
+    hooks: Callable[[], AbstractContextManager[None]]  # inside it, a hook that was not proved may only look
 
     def additive(self, mask: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
         """Converts a mask once. torch would in each block, and keep each copy, which no rank's share makes smaller."""

@@ -14,19 +14,17 @@ from shardwright._compat.module_calls import CALL
 from shardwright._compat.tensors import version_of
 from shardwright.errors import ShardwrightError
 from shardwright.log import warn
+from shardwright.transforms.containers import Container, arguments_of, containers_in
 from shardwright.transforms.context_parallel.attention import Region, entered
 from shardwright.transforms.context_parallel.by_products import (
-    Container,
-    arguments_of,
     caching_whole,
     collecting_whole,
-    containers_in,
     is_empty,
     wants_attention_weights,
 )
 from shardwright.transforms.context_parallel.collectives import Partition, Ranks, share
 from shardwright.transforms.context_parallel.escapes import entering, leaving
-from shardwright.transforms.context_parallel.hooks import hooks_seeing_whole
+from shardwright.transforms.context_parallel.hooks import LateHooks
 from shardwright.transforms.context_parallel.layout import Layout, Slot, TokenDim, inputs_of, map_inputs, map_outputs
 from shardwright.transforms.context_parallel.split_tensor import SplitTensor, as_whole, joined, own_part
 from shardwright.transforms.context_parallel.streams import own_stream
@@ -121,6 +119,7 @@ class _BlockForward(Override):
         super().__init__(block, "forward")
         self.layout, self.splitting = layout, splitting
         self.enter = partial(entering, block, type(block).__name__)  # before an engine renames the class
+        self.late_hooks = LateHooks(block)
         self.is_called = False  # through `_BlockCall`
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
@@ -162,7 +161,7 @@ class _BlockForward(Override):
             returns_weights=wants_attention_weights(kwargs),
             masks=[each for each in given.values() if each.shape[-2:] == (tokens.length, tokens.length)],
             copies={} if self.splitting.copies is None else self.splitting.copies,
-            hooks=partial(hooks_seeing_whole, self.module, self.enter, hidden.shape[: self.hidden_dim], tokens),
+            hooks=self.late_hooks.watched,
         )
         sources = {id(given[slot]): (given[slot], each) for slot, each in inputs.items() if slot != self.layout.hidden}
         with ExitStack() as stack:

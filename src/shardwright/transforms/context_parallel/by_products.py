@@ -1,7 +1,7 @@
 """What a block leaves beside its output: entries in a cache or an argument, and outputs that transformers collects."""
 
 import math
-from collections.abc import Iterator, MutableMapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -38,38 +38,6 @@ def caching_whole(cache: Any, tokens: Partition) -> Iterator[None]:
         del cache.update
     for keys, values, args, kwargs in updates.calls:
         cache.update(as_whole(keys, tokens, -2), as_whole(values, tokens, -2), *args, **kwargs)
-
-
-class Container:
-    """A dict or a list among a block's arguments, which it may fill for a later block, as with shared keys."""
-
-    def __init__(self, original: Any, given: Any) -> None:
-        self.original, self.given = original, given  # the block gets a copy if any tensor in it is split
-        self.before = _entries(given)
-
-    def has_changed(self) -> bool:
-        now = _entries(self.given)
-        return now.keys() != self.before.keys() or any(now[key] is not self.before[key] for key in now)
-
-    def hand_back(self, whole: Any) -> None:
-        entries = _entries(whole)
-        if isinstance(self.original, list):
-            self.original[:] = entries.values()
-        else:
-            self.original.clear()
-            self.original.update(entries)
-
-
-def _entries(container: Any) -> dict[Any, Any]:
-    return dict(enumerate(container) if isinstance(container, list) else container)
-
-
-def arguments_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[int | str, Any]:
-    return dict([*enumerate(args), *kwargs.items()])
-
-
-def containers_in(came: dict[int | str, Any], given: dict[int | str, Any]) -> dict[int | str, Container]:
-    return {key: Container(each, given[key]) for key, each in came.items() if isinstance(each, (list, MutableMapping))}
 
 
 def wants_attention_weights(kwargs: dict[str, Any]) -> bool:

@@ -70,8 +70,8 @@ def _refuse_escapes(roots: list[Node]) -> None:
             raise ShardwrightError(
                 f"the loss uses a tensor from inside a block ({node.metadata[_ENTRY]}) that it does not return, and "
                 "under context_parallel that tensor is of one rank's tokens only.",
-                "Have the block return a value for each token, or read one of the shape (batch, tokens, ...) with a "
-                "forward hook, and reduce it from there.",
+                "Have the block return a value for each token, or put a forward hook on the block itself, and reduce "
+                "that outside the blocks.",
             )
         if name in _MAKE_WHOLE or (is_whole and _EXIT in node.metadata):
             is_whole = False
