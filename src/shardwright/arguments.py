@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
 from shardwright.data import loader_facts
+from shardwright.distributed.batch_groups import fsdp_only
 from shardwright.engines.base import param_info_of
 from shardwright.engines.boundary import boundary_of, engine_of, uninstall
 from shardwright.errors import ShardwrightError
@@ -112,6 +113,7 @@ class Arguments:
                 raise ShardwrightError(
                     f"{where} also belongs to a model that is prepared already, and cannot be sharded or cast again.",
                     "Put both models in one nn.Module, or use engine='ddp' and one precision for both.",
+                    fsdp_only(engine.mesh) or fsdp_only(plan.mesh),
                 )
 
     def forget_copies(self) -> None:

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.autograd import backward
 
-from shardwright._compat.backward_roots import before_every_backward, extend_backward
+from shardwright._compat.backward_roots import before_every_backward, extend_backward, observe_backward
 
 
 @pytest.fixture(autouse=True)
@@ -23,6 +23,15 @@ def test_each_kind_of_backward_pass_shows_its_roots():
     extend_backward(lambda *_: nullcontext([added]))
     leaf.backward()
     assert seen == [[first.grad_fn], [second.grad_fn], [added.grad_fn]]
+
+
+def test_an_observer_sees_the_roots_and_gradients_of_backward_alone():
+    leaf, seen = torch.ones(2, requires_grad=True), []
+    observe_backward(lambda tensors: nullcontext(seen.append([each.tolist() for each in tensors])))
+    torch.autograd.grad(leaf.sum(), leaf)
+    leaf.sum().backward()
+    leaf.neg().backward(torch.tensor([3.0, 4.0]))
+    assert seen == [[2, 1], [[-1, -1], [3, 4]]]
 
 
 def test_backward_gains_roots_and_autograd_grad_does_not():

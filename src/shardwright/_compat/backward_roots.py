@@ -14,6 +14,7 @@ Root = torch.Tensor | GradientEdge
 # Given the roots and `retain_graph`, it returns a context for the pass, which yields further roots.
 Extension = Callable[[Sequence[Root], bool], AbstractContextManager[list[torch.Tensor]]]
 Watcher = Callable[[list[Node]], None]
+Observer = Callable[[Sequence[object]], AbstractContextManager[None]]
 
 
 class _Entry:
@@ -23,9 +24,12 @@ class _Entry:
         self.run = run
         self.extensions: list[Extension] = []
         self.watchers: list[Watcher] = []
+        self.observers: list[Observer] = []
 
     def __call__(self, roots: Any, gradients: Any, retain_graph: bool, *args: Any, **kwargs: Any) -> Any:
         with ExitStack() as stack:
+            for observer in self.observers if kwargs.get("accumulate_grad") else ():
+                stack.enter_context(observer((*roots, *gradients)))
             for extension in self.extensions if kwargs.get("accumulate_grad") else ():
                 more = stack.enter_context(extension(roots, retain_graph))
                 roots, gradients = (*roots, *more), (*gradients, *map(torch.zeros_like, more))
@@ -50,6 +54,11 @@ def extend_backward(extension: Extension) -> None:
 def before_every_backward(watcher: Watcher) -> None:
     """Shows `watcher` the nodes at which each later `backward()` or `autograd.grad()` starts, added ones included."""
     _entry().watchers.append(watcher)
+
+
+def observe_backward(observer: Observer) -> None:
+    """Runs each later `backward()` in the context that `observer` makes of its roots, followed by their gradients."""
+    _entry().observers.append(observer)
 
 
 def check() -> None:

@@ -16,6 +16,11 @@ def layout_of(mesh: Mesh) -> Layout:
     return Layout(context=mesh.context.size, tensor=mesh.tensor.size)
 
 
+def fsdp_only(mesh: Mesh) -> str:
+    """Returns the line that an error adds where it advises another engine, which is empty without batch groups."""
+    return f"With an engine other than 'fsdp', also remove {layout_of(mesh).names}." if mesh.batch.size > 1 else ""
+
+
 @functools.lru_cache(maxsize=1)
 def data_mesh(world: World, layout: Layout) -> Mesh:
     """Returns a mesh for data, which shards no parameter."""
@@ -39,6 +44,7 @@ def share_streams(mesh: Mesh, place: str) -> None:
     """Gives the ranks of each batch group their first rank's random streams. Every rank calls it."""
     if mesh.batch.size > 1:
         rng.restore(from_first_in_group(rng.capture(mesh.device), mesh, place), mesh.device)
+        rng.note_shared(mesh.device)
 
 
 def adopt_layout(mesh: Mesh) -> None:

@@ -12,6 +12,8 @@ from shardwright.nested import raw_bytes
 # The bytes are laid out as a table of 64-bit words, whose rows and columns are summed. The width is
 # prime, so that moving a matrix's rows about changes the sums. A slab stays in cache for both sums.
 _WIDTH, _SLAB = 1021, 128
+_SAMPLED = 2**18  # about as many of a large tensor's values are projected
+_FREQUENCIES = (0.37, 1.13, 1.93, 2.71)
 
 
 def fingerprint(tensor: torch.Tensor) -> int:
@@ -25,6 +27,15 @@ def fingerprint(tensor: torch.Tensor) -> int:
     in_table = data.numel() - data.numel() % (8 * _WIDTH)
     summary = _summary_on_host(data, in_table) if data.is_cpu else _summary_on_device(data, in_table)
     return int.from_bytes(hashlib.blake2b(summary, digest_size=7).digest(), "little") + 1
+
+
+def project(tensor: torch.Tensor) -> tuple[tuple[float, ...], float]:
+    """Returns projections on a few fixed directions, which rounding hardly moves, and the projected values' norm."""
+    stride = (tensor.numel() // _SAMPLED) | 1
+    values = tensor.detach().flatten()[::stride].cpu().double().nan_to_num(0.0, 1e30, -1e30)
+    positions = torch.arange(len(values), dtype=torch.float64, device="cpu")
+    projections = torch.outer(values.new_tensor(_FREQUENCIES), positions).cos() @ values
+    return tuple(projections.tolist()), float(values.norm())
 
 
 def _summary_on_host(data: torch.Tensor, in_table: int) -> bytes:

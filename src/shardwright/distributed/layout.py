@@ -25,9 +25,17 @@ class Layout:
     def group_size(self) -> int:
         return self.context * self.tensor
 
-    def __str__(self) -> str:
+    @property
+    def names(self) -> str:
+        """The options that ask for it."""
+        return " and ".join(self._asked())
+
+    def _asked(self) -> dict[str, int]:
         sizes = {"context_parallel": self.context, "tensor_parallel": self.tensor}
-        asked = ", ".join(f"{name}={size}" for name, size in sizes.items() if size > 1)
+        return {name: size for name, size in sizes.items() if size > 1}
+
+    def __str__(self) -> str:
+        asked = ", ".join(f"{name}={size}" for name, size in self._asked().items())
         return asked or "neither context_parallel nor tensor_parallel"
 
 

@@ -13,6 +13,8 @@ from shardwright.distributed.control import digest
 from shardwright.distributed.world import world_data_rank
 from shardwright.errors import ShardwrightError
 
+last_shared: dict[str, Any] = {}  # the streams, when those of a batch group were last known to be equal
+
 
 def seed(n: int) -> None:
     """Seeds Python, NumPy, torch and the devices, so that each rank has its own reproducible random streams.
@@ -29,6 +31,7 @@ def seed(n: int) -> None:
         raise ShardwrightError(f"seed({n!r}) is not valid.", "Use a whole number from 0 to 2**63 - 1.")
     rank = world_data_rank()
     seed_everything(digest((int(n), rank)) if rank else int(n))
+    note_shared()
 
 
 def seed_everything(value: int) -> None:
@@ -55,6 +58,12 @@ def restore(state: dict[str, Any], device: torch.device | None = None) -> None:
     torch.set_rng_state(state["torch"])
     if device is not None and device.type in state:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
+
+
+def note_shared(device: torch.device | None = None) -> None:
+    """Notes that the ranks of this one's batch group have equal streams now."""
+    last_shared.clear()
+    last_shared.update(capture(device))
 
 
 class Streams:

@@ -3,6 +3,9 @@
 Otherwise they would join parts of different batches, or hang on parts of different shapes. Like the audit, it looks at
 a vanishing share of calls. A *mode* is whether the model trains and whether gradients are on, and a *stretch* is a run
 of calls in one mode.
+
+A random stream that differs is harmless if one of the group's ranks has not touched it since it was last equal: no draw
+that all of them make has come from it. The group then takes its first rank's again.
 """
 
 import math
@@ -17,11 +20,12 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwright._compat.autograd import in_backward
 from shardwright.distributed import rng
-from shardwright.distributed.batch_groups import WHEN_KNOWN, layout_of
+from shardwright.distributed.batch_groups import WHEN_KNOWN, layout_of, share_streams
 from shardwright.distributed.control import digest
-from shardwright.distributed.fingerprint import fingerprint
+from shardwright.distributed.fingerprint import fingerprint, project
 from shardwright.distributed.layout import job_layout
 from shardwright.distributed.mesh import Mesh
+from shardwright.distributed.same_loss import SameLoss
 from shardwright.errors import ShardwrightError
 from shardwright.log import dtype_text
 from shardwright.nested import is_dtensor, tensors_in
@@ -31,8 +35,6 @@ _PERIOD = 1024
 _LONG_STRETCH = 32  # calls, after which a change of mode is no part of a steady step
 # How far the ranks' floating-point inputs may differ, as a share of their norm: another model may have computed them.
 _ROUNDING = {2: 0.03, 4: 1e-3, 8: 1e-9}
-_SAMPLED = 2**18  # about as many of a large tensor's values are projected
-_FREQUENCIES = (0.37, 1.13, 1.93, 2.71)
 _SEED = "After prepare(), seed with sw.seed(n), not by rank. For a draw on one rank alone, use a generator of its own."
 
 
@@ -59,8 +61,9 @@ class _Input:
 class SameBatch:
     """Counts one model's calls, and compares the ranks on those that are due."""
 
-    def __init__(self, module: nn.Module, mesh: Mesh) -> None:
-        self.module, self.mesh = module, mesh
+    def __init__(self, module: nn.Module, mesh: Mesh, in_16_bits: bool) -> None:
+        self.module, self.mesh, self.in_16_bits = module, mesh, in_16_bits
+        self.same_loss = SameLoss(mesh)
         self.layout = layout_of(mesh)  # the job's, at the latest call
         self.mode: tuple[bool, bool] | None = None
         self.calls: Counter[tuple[bool, bool]] = Counter()
@@ -83,7 +86,10 @@ class SameBatch:
 
     def _before_call(self, args: Any, kwargs: Any) -> None:
         if not in_backward() and self._count_call():
+            self.same_loss.compare()
             self._compare(args, kwargs)
+            if torch.is_grad_enabled():
+                self.same_loss.watch(self.in_16_bits or torch.is_autocast_enabled(self.mesh.device.type))
 
     def _count_call(self) -> bool:
         """Returns whether the call is due."""
@@ -103,11 +109,14 @@ class SameBatch:
         mesh = self.mesh
         named = {f"argument {number}": value for number, value in enumerate(args, 1)} | kwargs
         inputs = {path: found for name, value in named.items() for path, found in self._describe(name, value)}
-        by_rank = mesh.control.gather(_PLACE, (inputs, _stream_digests(mesh.device)))
-        for rank, (their_inputs, their_streams) in enumerate(by_rank):
+        streams, before = _digests(rng.capture(mesh.device)), _digests(rng.last_shared)
+        untouched = {name for name, state in streams.items() if state == before.get(name)}
+        by_rank = mesh.control.gather(_PLACE, (inputs, streams, untouched))
+        any_parted = False
+        for rank, (their_inputs, their_streams, _) in enumerate(by_rank):
             first = rank - rank % mesh.batch.size
             pair = f"ranks {first} and {rank} share a batch under {layout_of(mesh)}"
-            first_inputs, first_streams = by_rank[first]
+            first_inputs, first_streams, _ = by_rank[first]
             parted = [name for name, state in first_streams.items() if state != their_streams[name]]
             difference = _first_difference(first_inputs, their_inputs)
             if difference:
@@ -117,10 +126,18 @@ class SameBatch:
                     f"world().data_rank and data_size, {WHEN_KNOWN}.",
                     *([f"Their random streams ({', '.join(parted)}) differ too. {_SEED}"] if parted else []),
                 )
-            if parted:
+            harmless = {name for *_, names in by_rank[first : first + mesh.batch.size] for name in names}
+            if in_use := [name for name in parted if name not in harmless]:
                 raise ShardwrightError(
-                    f"{pair}, but their random streams ({', '.join(parted)}) differ, so their dropout would too.", _SEED
+                    f"{pair}, but their random streams ({', '.join(in_use)}) differ, and all of them have seeded or "
+                    "drawn from these. So their dropout, or the script's own draws, would differ too.",
+                    _SEED,
                 )
+            any_parted = any_parted or bool(parted)
+        if any_parted:
+            share_streams(mesh, _PLACE)
+        else:
+            rng.note_shared(mesh.device)
 
     def _describe(self, path: str, value: Any) -> Iterator[tuple[str, _Input]]:
         if isinstance(value, torch.Tensor):
@@ -147,15 +164,12 @@ def _describe_tensor(tensor: torch.Tensor) -> _Input:
     text = f"{dtype_text(tensor.dtype)} {tuple(tensor.shape)}"
     if tensor.is_meta or not tensor.is_floating_point() or tensor.layout != torch.strided:
         return _Input(text=text, checksum=fingerprint(tensor))
-    stride = (tensor.numel() // _SAMPLED) | 1
-    values = tensor.detach().flatten()[::stride].cpu().double().nan_to_num(0.0, 1e30, -1e30)
-    positions = torch.arange(len(values), dtype=torch.float64, device="cpu")
-    projections = torch.outer(values.new_tensor(_FREQUENCIES), positions).cos() @ values
+    projections, norm = project(tensor)
     return _Input(
         text=text,
         checksum=fingerprint(tensor),
-        projections=tuple(projections.tolist()),
-        tolerance=_ROUNDING.get(tensor.dtype.itemsize, 0.0) * float(values.norm()),
+        projections=projections,
+        tolerance=_ROUNDING.get(tensor.dtype.itemsize, 0.0) * norm,
     )
 
 
@@ -170,8 +184,12 @@ def _first_difference(first: dict[str, _Input], other: dict[str, _Input]) -> str
     return ""
 
 
-def _stream_digests(device: torch.device) -> dict[str, int]:
-    streams = rng.capture(device)
-    _, key, *position = streams.pop("numpy")
-    digests = {"python": digest(streams.pop("python")), "numpy": digest((key.tolist(), position))}
-    return digests | {name: fingerprint(state) for name, state in streams.items()}
+def _digests(streams: dict[str, Any]) -> dict[str, int]:
+    digests = {}
+    for name, state in streams.items():
+        if name == "numpy":
+            _, key, *position = state
+            digests[name] = digest((key.tolist(), position))
+        else:
+            digests[name] = fingerprint(state) if isinstance(state, torch.Tensor) else digest(state)
+    return digests

@@ -17,6 +17,7 @@ from shardwright._compat.autograd import in_backward
 from shardwright._compat.module_calls import APPLY, CALL
 from shardwright.distributed.progress import FORWARD, tracker
 from shardwright.distributed.same_batch import SameBatch
+from shardwright.distributed.same_loss import SameLoss
 from shardwright.engines.base import Engine, param_info_of
 from shardwright.engines.methods import StateDicts, methods_of
 from shardwright.engines.state_dicts import LoadStateDict, guard_state_dicts
@@ -49,7 +50,8 @@ class Boundary:
         self.state_dicts: StateDicts | None = None  # made when a method is first given a mapping
         self.method_has_gathered = False
         shares_batches = engine.mesh.batch.size > 1 and engine.options.audit
-        self.same_batch = SameBatch(engine.module, engine.mesh) if shares_batches else None
+        in_16_bits = any(dtype in HALVES for dtype in (compute.dtype, *self.param_dtypes))
+        self.same_batch = SameBatch(engine.module, engine.mesh, in_16_bits) if shares_batches else None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "engine": None, "inside": False, "has_peers": False, "same_batch": None}
@@ -340,6 +342,12 @@ def uninstall(module: nn.Module) -> None:
 
 def boundary_of(model: nn.Module) -> Boundary | None:
     return vars(unwrap(model)).get(PREPARED)
+
+
+def same_loss_of(engine: Engine) -> SameLoss | None:
+    """Returns what compares the losses of the ranks that share this engine's batches, if any do and are audited."""
+    boundary = boundary_of(engine.module) if engine.mesh.batch.size > 1 else None
+    return boundary.same_batch.same_loss if boundary and boundary.same_batch else None
 
 
 def engine_of(model: nn.Module) -> Engine | None:

@@ -102,6 +102,12 @@ def count(name: str, value: Any) -> int:
     return int(found)
 
 
+def group_size(name: str, value: Any) -> int:
+    if str(value).strip().lower() in ("true", "false", "auto"):
+        raise _invalid(name, value, f"Give the number of ranks that share a batch, as in {name}=2. 1 turns it off.")
+    return count(name, value)
+
+
 def size(name: str, value: Any) -> int:
     return count(name, value) if number(name, value) else 0
 

@@ -13,6 +13,7 @@ from dataclasses import replace
 import torch
 from torch.optim import Optimizer
 
+from shardwright.distributed.batch_groups import fsdp_only
 from shardwright.distributed.control import digest
 from shardwright.distributed.mesh import Mesh
 from shardwright.distributed.sharding import fsdp_shard
@@ -90,7 +91,7 @@ def require_suitable(
     if by_owners is None:
         by_owners = could_take_owners
     for group, held, requirements in groups:
-        fix = _PREPARE_IT if could_take_owners and not by_owners else other_engines(requirements)
+        fix = _PREPARE_IT if could_take_owners and not by_owners else other_engines(requirements, plan.mesh)
         if why := optimizer_obstacle(requirements, held[0].path, capabilities, offload, by_owners):
             raise refusal(capabilities, why, fix)
         if capabilities.uses_dtensors and offload != "optimizer" and not by_owners:
@@ -109,7 +110,8 @@ def _require_same_trials(found: list[OptimizerRequirements], optimizer: Optimize
     outline = [(each.elementwise, each.separable, each.positional, each.communicates, each.state) for each in found]
     low, high = plan.mesh.control.barrier("prepare()", digest(outline))
     if low != high:
-        raise refusal(plan.capabilities, f"{type(optimizer).__name__} {_SHARES_OUT}", _USE_SINGLE_DEVICE)
+        fix = f"{_USE_SINGLE_DEVICE} {fsdp_only(plan.mesh)}".rstrip()
+        raise refusal(plan.capabilities, f"{type(optimizer).__name__} {_SHARES_OUT}", fix)
 
 
 def _require_dtensor_step(
@@ -148,12 +150,12 @@ def _fails_on_dtensors(optimizer: Optimizer, trial: Trial, mesh: Mesh, dim: int,
     return next(filter(None, mesh.control.gather("prepare()", why)), "")
 
 
-def other_engines(requirements: OptimizerRequirements) -> str:
+def other_engines(requirements: OptimizerRequirements, mesh: Mesh) -> str:
     able = ["engine='fsdp'"] if requirements.takes_owners else []
     if requirements.separable and not requirements.positional:
         able.append("engine='fairscale'")
     able.append("engine='ddp'")
-    return f"These can: {', '.join(able)}."
+    return f"These can: {', '.join(able)}. {fsdp_only(mesh)}".rstrip()
 
 
 def refusal(capabilities: Capabilities, why: str, fix: str) -> ShardwrightError:

@@ -13,9 +13,11 @@ import torch
 
 from shardwright._compat.autograd import accumulator_of, pass_id
 from shardwright._compat.tensors import multiply_each_, uncoalesced_entries
+from shardwright.distributed.batch_groups import fsdp_only
 from shardwright.distributed.gather_grad import pass_crosses_ranks
 from shardwright.distributed.progress import BACKWARD, tracker
 from shardwright.engines.base import Engine, ParamInfo
+from shardwright.engines.boundary import same_loss_of
 from shardwright.errors import ShardwrightError, listing
 from shardwright.nested import tensors_in
 from shardwright.paths import display_path
@@ -202,6 +204,7 @@ class GradientState:
             raise ShardwrightError(
                 f"{capabilities.spelled} frees the weights during a backward pass, so it cannot run {which}.",
                 f"These can: engine='ddp', {fsdp}engine='fairscale', engine='deepspeed' with zero_stage=2.",
+                fsdp_only(self.engine.mesh),
             )
         self.join()
 
@@ -245,6 +248,7 @@ class GradientState:
                     f"{display_path(self.engine.params[index].path)} got a sparse gradient, "
                     "but was prepared for dense ones.",
                     "Leave out sparse=True, or make it the weight of an nn.Embedding(sparse=True) under engine='ddp'.",
+                    fsdp_only(self.engine.mesh),
                 )
             if current.scaling is not None and not is_mean:
                 gradient = self.own_share(gradient)
@@ -258,6 +262,9 @@ class GradientState:
             window.backward_began(current)
         engine, windows = self.engine, self.windows
         self.passes, self.running, self.arrived = self.passes + 1, True, set()
+        if same_loss := same_loss_of(engine):
+            scaling = current.scaling or LossScaling()
+            same_loss.note_reached(scaling.scale, scaling.loss_weight)
         self.sync = not self.in_no_sync and (not windows or any(window.will_step for window in windows))
         communicates = self.sync or engine.capabilities.shards_gradients
         tracker.enter(BACKWARD, communicates)

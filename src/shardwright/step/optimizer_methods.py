@@ -14,6 +14,7 @@ from typing import Any, Protocol
 
 from torch.optim import Optimizer
 
+from shardwright.distributed.batch_groups import fsdp_only
 from shardwright.errors import ShardwrightError
 from shardwright.planning.optimizers import OptimizerRequirements
 from shardwright.planning.trial import alike, isolated
@@ -150,6 +151,7 @@ class MethodCall:
         raise ShardwrightError(
             f"{type(optimizer).__name__}.{self.name}() {why}, and each rank steps only some of the tensors.",
             "Use engine='ddp'.",
+            fsdp_only(next(iter(stepper.owners.slots)).engine.mesh),
         )
 
     def _is_coupled(self, requirements: OptimizerRequirements) -> bool:

@@ -47,7 +47,8 @@ class Retrial:
                 requirements, afresh = requirements_of(self.optimizer, group, engine.mesh.device, afresh), False
                 capabilities, by_owners = engine.capabilities, info in self.owners.slots
                 if why := optimizer_obstacle(requirements, info.path, capabilities, engine.options.offload, by_owners):
-                    raise refusal(capabilities, f"with its present settings, {why}", other_engines(requirements))
+                    fix = other_engines(requirements, engine.mesh)
+                    raise refusal(capabilities, f"with its present settings, {why}", fix)
                 if by_owners:
                     self.owners.requirements[number] = requirements
 

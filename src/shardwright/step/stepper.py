@@ -17,6 +17,7 @@ from shardwright._compat.optimizers import (
 from shardwright.distributed.progress import STEP, tracker
 from shardwright.distributed.same_batch import is_due
 from shardwright.engines.base import Engine, ParamInfo, param_info_of
+from shardwright.engines.boundary import same_loss_of
 from shardwright.errors import ShardwrightError
 from shardwright.log import warn
 from shardwright.planning.known_optimizers import known_as
@@ -287,6 +288,9 @@ def refuse_step_inside_backward() -> None:
 
 def ready_for_step(window: Window) -> bool:
     """Finishes the gradients, alike on the ranks that hold the same weights. False if they overflowed."""
+    for engine in window.members:
+        if same_loss := same_loss_of(engine):
+            same_loss.compare()
     if not window.ready_for_step():
         return False
     replicas.agree_on_gradients(window)
