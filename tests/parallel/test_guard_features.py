@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 
+import shardwright as sw
 from harness import assert_close, on_ranks, sgd
 from zoo import real, splittable
 
@@ -39,16 +40,17 @@ def test_a_closure_trains_and_torchs_full_state_dict_is_that_of_one_process(job,
 @on_ranks(2, ["fsdp"], ["cpu"], mesh=MESHES)
 def test_qlora_trains_as_in_one_process(job, mesh):
     peft = pytest.importorskip("peft")
-    folder = job.folder / str(job.rank)
-    job.build_alone(real.llama).save_pretrained(folder)
+    job.build_alone(splittable.tied_llama).save_pretrained(job.folder)  # tensor_parallel splits only its embedding
+    sw.world().control.barrier("the test")
 
     def qlora():
         config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
-        return peft.get_peft_model(real.four_bit_llama(folder, quant_type="nf4"), config)
+        return peft.get_peft_model(real.four_bit_llama(job.folder, quant_type="nf4"), config)
 
     model, opt = job.start(qlora, **mesh)
     alone = job.build_alone(qlora)
+    alone_opt = sgd(alone)
     for _ in range(2):
-        assert step_with_closure(model, opt) == pytest.approx(step_with_closure(alone, sgd(alone)), 1e-5)
+        assert step_with_closure(model, opt) == pytest.approx(step_with_closure(alone, alone_opt), 1e-5)
     ours, theirs = job.weights(model), alone.state_dict()
     assert_close(*({key: side[key] for key in theirs if "lora_" in key} for side in (ours, theirs)))

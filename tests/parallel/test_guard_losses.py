@@ -122,6 +122,20 @@ def test_equal_losses_go_on_whatever_else_the_ranks_do(job, mesh):
 
 
 @on_ranks(2, ["fsdp"], ["cpu"])
+def test_an_accelerator_compares_the_losses_of_a_whole_window(job):
+    pytest.importorskip("accelerate")
+    accelerator = sw.Accelerator(device="cpu", gradient_accumulation_steps=3, **TENSOR)
+    model = job.build(Tiny)
+    model, opt = accelerator.prepare(model, sgd(model))
+    with refusal("different losses"):
+        for loss in (loss_of, loss_of, by_rank):
+            with accelerator.accumulate(model):
+                accelerator.backward(loss(model))
+                opt.step(), opt.zero_grad()
+    job.assert_weights(model, job.build_alone(Tiny), 0)
+
+
+@on_ranks(2, ["fsdp"], ["cpu"])
 def test_a_difference_that_may_be_rounding_warns_once(job):
     model, opt = job.start(Tiny, precision="bf16", **TENSOR)
     with warnings.catch_warnings(record=True) as caught:
@@ -152,12 +166,12 @@ def test_one_ranks_draw_is_refused_only_from_a_stream_that_all_use(job, mesh):
 def test_advice_to_use_another_engine_says_to_remove_the_option(job, mesh):
     advice = f"also remove {next(iter(mesh))}."
     model = job.build(Tiny)
-    job.prepare(nn.Sequential(model.head), engine="ddp")
+    _earlier = job.prepare(nn.Sequential(model.head), engine="ddp")
     with refusal("prepared already", advice):
         job.prepare(model, **mesh)
     model, _ = job.start(Tiny, **mesh)
     with refusal("create_graph=True", advice):
-        torch.autograd.grad(loss_of(model), model.head.weight, create_graph=True)
+        loss_of(model).backward(create_graph=True)
 
 
 @pytest.mark.parametrize("name", ["context_parallel", "tensor_parallel"])
