@@ -176,6 +176,7 @@ def _serve(pipe, variables, device, shared, log):
     faulthandler.enable()
     faulthandler.register(signal.SIGUSR2)
     multiprocessing.set_start_method("fork", force=True)  # for loader workers
+    import torch
     import torch.nn.functional as F
 
     from harness.job import Job
@@ -186,10 +187,11 @@ def _serve(pipe, variables, device, shared, log):
     if shared:
         shared.share(int(os.environ["RANK"]))
     gc.freeze()
-    linear = F.linear
+    linear, seed = F.linear, 1000 + int(os.environ.get("RANK") or 0)
     while True:
         body, engine, folder, arguments = pipe.recv()
         os.ftruncate(output, 0)
+        torch.default_generator.manual_seed(seed)  # whatever test came before
         try:
             arguments = {name: v.find() if isinstance(v, _Named) else v for name, v in arguments.items()}
             with warnings.catch_warnings():

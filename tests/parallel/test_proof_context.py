@@ -166,7 +166,7 @@ def test_a_meta_model_is_refused_before_its_weights_are_read(job):
 @pytest.mark.slow
 @on_ranks(2, ["fsdp"], ["cpu"])
 def test_a_model_of_one_length_is_proved_on_its_example(job):
-    model = _build("ViTForImageClassification", **SMALL, image_size=12, patch_size=4)
+    model = job.build_alone(partial(_build, "ViTForImageClassification", **SMALL, image_size=12, patch_size=4))
     images, lengths = torch.ones(2, 3, 12, 12), set()
     expected = model(pixel_values=images).logits
     model = job.prepare(model, example={"pixel_values": images}, **SPLIT)
