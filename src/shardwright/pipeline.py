@@ -22,7 +22,6 @@ from shardwright.loading.fresh import check_fresh
 from shardwright.loading.place import Staged, stage
 from shardwright.log import logger, warn
 from shardwright.options import NORMALIZE_OPTIONS, Options, resolve, values
-from shardwright.options.parallelism import require_sizes_match
 from shardwright.planning.agree import agree
 from shardwright.planning.example import Example
 from shardwright.planning.plan import Plan
@@ -71,7 +70,10 @@ def prepare_with(
     options, world = start(settings, defaults)
     expect_engine()
     with world.control.propagating_errors("prepare()"):
-        require_sizes_match(options, world.size)
+        if options.parallelism:  # from a config of accelerate's, whose readers are imported only then
+            from shardwright.options.parallelism import require_sizes_match
+
+            require_sizes_match(options, world.size)
         given = Arguments(objects, "prepare")
         for optimizer in given.optimizers:
             thaw.thaw_normalized(optimizer)

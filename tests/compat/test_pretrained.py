@@ -64,3 +64,8 @@ def test_an_added_adapter_and_unsaved_keys_are_seen(tmp_path):
     model.add_adapter(peft.LoraConfig(fan_in_fan_out=True))
     assert pretrained.has_added_adapter(model)
     assert list(inspect.signature(getattr(peft.LoraModel, pretrained.ADAPT_LAYER)).parameters)[3] == "target"
+
+
+def test_a_config_keeps_its_attention_implementation_under_this_name():
+    config = pytest.importorskip("transformers").LlamaConfig(attn_implementation="eager")
+    assert vars(config)[pretrained.ATTENTION_IMPLEMENTATION] == "eager"

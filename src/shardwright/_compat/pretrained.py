@@ -13,6 +13,7 @@ from shardwright._compat.probes import require_attributes
 INIT_WEIGHTS = "_init_weights"  # the method by which a model initializes any one of its submodules
 CONFIG_CLASS = "_class_name"  # the key under which a diffusers config names its model's class
 KERNEL_TABLE = "_kernel_funcs"  # functions that a hub kernel may replace, each held as a module without weights
+ATTENTION_IMPLEMENTATION = "_attn_implementation_internal"  # where a config of transformers keeps that choice
 ADAPT_LAYER = "_create_and_replace"  # the method by which a peft tuner gives one layer, `target`, a new adapter
 
 

@@ -16,6 +16,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 from shardwright._compat.dispatch import real_tensors
+from shardwright._compat.modules import parameter_table
 from shardwright._compat.subclasses import name_of
 from shardwright._compat.tensors import version_of
 from shardwright.nested import tensors_in
@@ -89,7 +90,9 @@ class Flow(TorchFunctionMode):
                     stack.enter_context(replacing_forward(inner, partial(self._run_layer, self.layers[fqn])))
             with self:
                 output = module(*call.args, **call.kwargs)
-        attributes = [value for inner in inside for name, value in vars(inner).items() if name != "_parameters"]
+        attributes = [
+            value for inner in inside for value in vars(inner).values() if value is not parameter_table(inner)
+        ]
         self.kept = set(self._sources_of(tensors_in((output, attributes))))
 
     def is_overwritten(self, fqn: str) -> bool:

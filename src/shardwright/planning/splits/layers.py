@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from shardwright._compat.modules import child_table, parameter_table
+from shardwright._compat.pretrained import is_dispatched
 from shardwright.paths import ancestors, join
 from shardwright.planning.plan import ModelPlan
 from shardwright.planning.shards import can_replace_with_shard
@@ -76,7 +77,7 @@ def storage_obstacle(infos: Iterable[TensorInfo]) -> str:
 def is_patched(module: nn.Module) -> bool:
     """Whether the script has replaced this one module's forward, which a double does not follow."""
     forward = vars(module).get("forward")
-    if forward is None or "_hf_hook" in vars(module):  # accelerate's dispatch, which `prepare` removes
+    if forward is None or is_dispatched(module):  # accelerate's dispatch, which `prepare` removes
         return False
     return not type(forward).__module__.startswith("shardwright.")
 

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from shardwright._compat.modules import child_table
+from shardwright._compat.pretrained import ATTENTION_IMPLEMENTATION
 from shardwright.distributed import rng
 from shardwright.paths import ancestors, join
 from shardwright.planning.blocks import is_callable
@@ -86,8 +87,8 @@ def _simplify(module: nn.Module) -> None:
     settings = getattr(vars(module).get("config"), "__dict__", {})
     if settings.get("use_cache"):
         settings["use_cache"] = False
-    if settings.get("_attn_implementation_internal") not in (None, "sdpa"):
-        settings["_attn_implementation_internal"] = "eager"
+    if settings.get(ATTENTION_IMPLEMENTATION) not in (None, "sdpa"):
+        settings[ATTENTION_IMPLEMENTATION] = "eager"
 
 
 def _calls(module: nn.Module, first: Layer, last: Layer) -> Iterator[Call]:

@@ -74,21 +74,21 @@ class Partition:
 
     def split(self, whole: torch.Tensor, dim: int) -> torch.Tensor:
         """Returns a copy of this rank's run, so that the whole tensor can be freed."""
-        return _Split.apply(whole, self, dim)
+        return SplitOff.apply(whole, self, dim)
 
     def join(self, part: torch.Tensor, dim: int) -> torch.Tensor:
-        return _Join.apply(part, self, dim)
+        return Join.apply(part, self, dim)
 
     def add_up(self, part: torch.Tensor) -> torch.Tensor:
         """Returns the sum of what the ranks have computed from their runs, which is whole."""
-        return _AddUp.apply(part, self.ranks)
+        return AddUp.apply(part, self.ranks)
 
 
 def share(whole: torch.Tensor, ranks: Ranks) -> torch.Tensor:
     """Returns a whole activation for use with this rank's part of another. A parameter is left to the engine."""
     if isinstance(whole, torch.nn.Parameter) or not (whole.requires_grad and torch.is_grad_enabled()):
         return whole
-    return _Share.apply(whole, ranks)
+    return Share.apply(whole, ranks)
 
 
 def exchange(send: torch.Tensor, send_sizes: list[int], receive_sizes: list[int], ranks: Ranks) -> torch.Tensor:
@@ -96,7 +96,7 @@ def exchange(send: torch.Tensor, send_sizes: list[int], receive_sizes: list[int]
     return _Exchange.apply(send, send_sizes, receive_sizes, ranks)
 
 
-class _Split(torch.autograd.Function):
+class SplitOff(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: torch.Tensor, partition: Partition, dim: int) -> torch.Tensor:
         ctx.partition, ctx.dim = partition, dim
@@ -107,7 +107,7 @@ class _Split(torch.autograd.Function):
         return ctx.partition.gather(gradient / ctx.partition.ranks.size, ctx.dim), None, None
 
 
-class _Join(torch.autograd.Function):
+class Join(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: torch.Tensor, partition: Partition, dim: int) -> torch.Tensor:
         ctx.partition, ctx.dim = partition, dim
@@ -118,7 +118,7 @@ class _Join(torch.autograd.Function):
         return ctx.partition.own(gradient, ctx.dim) * ctx.partition.ranks.size, None, None
 
 
-class _Share(torch.autograd.Function):
+class Share(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: torch.Tensor, ranks: Ranks) -> torch.Tensor:
         ctx.ranks = ranks
@@ -129,7 +129,7 @@ class _Share(torch.autograd.Function):
         return ctx.ranks.all_reduce(gradient / ctx.ranks.size), None
 
 
-class _AddUp(torch.autograd.Function):
+class AddUp(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: torch.Tensor, ranks: Ranks) -> torch.Tensor:
         ctx.ranks = ranks

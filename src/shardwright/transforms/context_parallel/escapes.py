@@ -14,10 +14,12 @@ from shardwright._compat.autograd import in_backward
 from shardwright._compat.backward_roots import before_every_backward
 from shardwright.errors import ShardwrightError
 from shardwright.transforms.context_parallel.attention import current_region
+from shardwright.transforms.context_parallel.collectives import AddUp, Join, Share, SplitOff
+from shardwright.transforms.context_parallel.split_tensor import Unwrap, Wrap
 
 _ENTRY, _EXIT = "shardwright.entry", "shardwright.exit"  # keys of a node's metadata
-_MAKE_WHOLE = frozenset({"_WrapBackward", "_JoinBackward", "_AddUpBackward"})
-_MAKE_PART = frozenset({"_UnwrapBackward", "_SplitBackward", "_ShareBackward"})
+_MAKE_WHOLE = frozenset(f"{function.__name__}Backward" for function in (Wrap, Join, AddUp))
+_MAKE_PART = frozenset(f"{function.__name__}Backward" for function in (Unwrap, SplitOff, Share))
 
 
 def entering(block: nn.Module, name: str, part: torch.Tensor) -> torch.Tensor:

@@ -81,12 +81,12 @@ class SplitTensor(torch.Tensor):
 
 def as_whole(part: torch.Tensor, tokens: Partition, dim: int, window: slice | None = None) -> torch.Tensor:
     """Returns the tensor of which this is the rank's part. It takes no collective."""
-    return _Wrap.apply(part, tokens, dim, window)
+    return Wrap.apply(part, tokens, dim, window)
 
 
 def own_part(tensor: torch.Tensor, tokens: Partition, dim: int) -> torch.Tensor:
     """Returns this rank's tokens of a tensor that has the whole shape."""
-    return _Unwrap.apply(tensor) if is_split(tensor, tokens, dim) else tokens.split(_whole(tensor), dim)
+    return Unwrap.apply(tensor) if is_split(tensor, tokens, dim) else tokens.split(_whole(tensor), dim)
 
 
 def joined(value: Any) -> Any:
@@ -136,7 +136,7 @@ def _are_alike(first: Any, other: Any) -> bool:
     return same and other.window is None
 
 
-class _Wrap(torch.autograd.Function):
+class Wrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, part: torch.Tensor, tokens: Partition, dim: int, window: slice | None) -> torch.Tensor:
         whole = SplitTensor(part.detach(), tokens, dim, 1, window)
@@ -157,7 +157,7 @@ class _Wrap(torch.autograd.Function):
         return tokens.own(whole, dim) * tokens.ranks.size, None, None, None
 
 
-class _Unwrap(torch.autograd.Function):
+class Unwrap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, whole: SplitTensor) -> torch.Tensor:
         ctx.tokens, ctx.dim = whole.tokens, whole.token_dim
@@ -204,7 +204,7 @@ def _convert(like: SplitTensor, function: Any, /, tensor: torch.Tensor, *args: A
     args, kwargs = map_tensors((args, kwargs), lambda each: each.part if isinstance(each, SplitTensor) else each)
     if tensor is not like:
         return function(tensor, *args, **kwargs)
-    part = _Unwrap.apply(like)
+    part = Unwrap.apply(like)
     result = function(part, *args, **kwargs)
     if result is part:
         return like
@@ -234,7 +234,7 @@ def _reshape(like: SplitTensor, function: Any, /, tensor: torch.Tensor, *args: A
     sizes = args[0].shape if isinstance(args[0], torch.Tensor) else args if isinstance(args[0], int) else args[0]
     if len(sizes) != like.dim() or any(new not in (-1, old) for new, old in zip(sizes, like.shape, strict=True)):
         return None
-    return as_whole(_Unwrap.apply(like), like.tokens, like.token_dim)
+    return as_whole(Unwrap.apply(like), like.tokens, like.token_dim)
 
 
 def _append(like: SplitTensor, function: Any, /, *args: Any, **kwargs: Any) -> torch.Tensor | None:
@@ -254,7 +254,7 @@ def _window(like: SplitTensor, function: Any, /, tensor: torch.Tensor, index: An
         return None
     if sum(each is window for each in index) > 1:
         return None
-    return as_whole(_Unwrap.apply(like), like.tokens, like.token_dim, window)
+    return as_whole(Unwrap.apply(like), like.tokens, like.token_dim, window)
 
 
 _ARITHMETIC = ("add", "sub", "mul", "div", "truediv", "pow")
