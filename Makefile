@@ -15,7 +15,8 @@ test: $(VENV)/installed
 	$(PYTEST) -m "not slow"
 
 test-slow: $(VENV)/installed
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not variant" $(ARGS)
+	$(PYTEST) -m variant $(ARGS)
 
 test-all: $(VENV)/installed
 	$(PYTEST)

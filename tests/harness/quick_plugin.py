@@ -3,9 +3,10 @@
 Every test stays in `make test` unless it was marked by hand. Of a test that runs on several engines or devices, it
 keeps just enough cases to have every value of the test's own arguments, and two engines. Which engines differs from
 test to test, so each feature is tried, and each engine on its share of them. A test whose cases are costly or very many
-is marked `sampled(n)`, and keeps only its first n.
+is marked `sampled(n)`, and keeps only its first n. The cases that this leaves to `make test-slow` are marked `variant`.
 """
 
+import time
 import zlib
 from collections import defaultdict
 
@@ -14,6 +15,16 @@ import pytest
 from harness.gpus import GPU, GPU_ALONE
 
 ENGINES_KEPT = 2
+
+
+def pytest_addoption(parser):
+    parser.addoption("--until", type=float, help="skip the cases that have not begun by this Unix time, and say so")
+
+
+def pytest_runtest_setup(item):
+    until = item.config.getoption("until")
+    if until and time.time() > until:
+        pytest.skip("NOT RUN: out of time (--until)")
 
 
 @pytest.hookimpl(tryfirst=True)  # before -m reads the marks
@@ -28,6 +39,7 @@ def pytest_collection_modifyitems(items):
     for cases in by_test.values():
         for item in set(cases) - set(choose(cases)):
             item.add_marker(pytest.mark.slow)
+            item.add_marker(pytest.mark.variant)
 
 
 def choose(cases):
