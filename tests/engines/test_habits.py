@@ -152,6 +152,15 @@ def test_torch_compile_around_the_prepared_model(job):
     job.assert_weights(compiled, train_alone(Net, job.size))
 
 
+@pytest.mark.sampled(1)
+@on_ranks(2, ["single", "ddp", "fsdp"], ["cpu"], timeout=300)
+def test_the_prepared_model_compiles_in_place(job):
+    model, opt = job.start(Net)
+    model.compile(backend="aot_eager")
+    job.run(model, opt)
+    job.assert_weights(model, train_alone(Net, job.size))
+
+
 @on_ranks(2, DISTRIBUTED, one_rank=True, through_data=[False, True])
 def test_clamping_weights_by_hand_is_right_or_refused(job, through_data):
     def clamp(model):

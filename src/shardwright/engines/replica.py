@@ -66,6 +66,9 @@ class Replica(Wrapper):
     def no_sync(self) -> Any:
         return self.module.no_sync()
 
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        self.module.compile(*args, **kwargs)
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         self.module.zero_grad(set_to_none)
 

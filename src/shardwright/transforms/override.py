@@ -23,6 +23,11 @@ class Override:
         return getattr(type(self.module), self.name)
 
     @property
+    def __code__(self) -> Any:
+        """`module.compile()` refuses a call that has none."""
+        return self.__func__.__code__
+
+    @property
     def __name__(self) -> str:
         return self.name
 
