@@ -1,8 +1,11 @@
 """Scripts for accelerate give the numbers of one process while ranks share batches."""
 
+import warnings
+
 import pytest
 import torch
 import torch.distributed as dist
+from torch.nn.functional import cross_entropy
 from torch.utils.data import DataLoader, IterableDataset
 
 import shardwright as sw
@@ -77,9 +80,67 @@ def test_a_script_with_maybe_context_parallel_stays_right(job):
         sw.Accelerator(context_parallel=2, engine="ddp", cpu=True)
 
 
+def count_before_the_block(accelerator, batches):
+    tokens = accelerator.reduce(sum((batch["shift_labels"] != -100).sum() for batch in batches))
+    return tokens // accelerator.parallelism_config.non_data_parallel_size
+
+
+def count_in_blocks_of_their_own(accelerator, batches):
+    tokens = 0
+    for batch in batches:
+        with accelerator.maybe_context_parallel([batch["shift_labels"]], [1]):
+            tokens += int(torch.cat([batch["shift_labels"]]).ne(-100).sum())
+    return accelerator.reduce(torch.tensor(tokens)).item()
+
+
+def run_script_that_accumulates_a_summed_loss(job, count, own_loss=False, reads=False, **sizes):
+    """Under accelerate a rank sums its own tokens, and FSDP averages over all ranks, which the script undoes."""
+    config = accelerate.ParallelismConfig(**sizes)
+    accelerator = sw.Accelerator(parallelism_config=config, device=job.device_type, step_scheduler_with_optimizer=False)
+    model, opt, loader = accelerator.prepare(*start(job, 12, ROWS // config.data_parallel_size // 2))
+    sched = accelerator.prepare(torch.optim.lr_scheduler.LinearLR(opt, 1.0, 0.1, len(loader) // 2))
+    batches, losses, norms = [{**batch, "shift_labels": shifted(batch)} for batch in loader], [], []
+    for window in zip(batches[::2], batches[1::2], strict=True):
+        tokens, total = count(accelerator, window), 0
+        for batch in window:
+            with accelerator.maybe_context_parallel(list(batch.values()), [1] * len(batch)):
+                batch = {name: tensor.to(tensor.device) for name, tensor in batch.items()}
+                if own_loss:
+                    logits = model(batch["input_ids"]).logits
+                    loss = cross_entropy(logits.transpose(1, 2), batch["shift_labels"], reduction="sum")
+                    loss = loss / tokens / config.cp_size
+                elif reads:
+                    assert batch["input_ids"].max() > 0
+                    loss = model(**batch, num_items_in_batch=tokens * config.cp_size).loss
+                else:
+                    loss = model(**batch, num_items_in_batch=tokens).loss
+                accelerator.backward(loss * accelerator.num_processes)
+            assert {type(tensor) for tensor in batch.values()} == {torch.Tensor}
+            total += loss.detach()
+        losses.append(accelerator.reduce(total).item())
+        norms.append(accelerator.clip_grad_norm_(model.parameters(), 0.5).item())
+        opt.step(), sched.step(), opt.zero_grad()
+    weights, *numbers = alone(job, 12)
+    assert [losses, norms] == [pytest.approx(each, rel=1e-4) for each in numbers]
+    assert_close(job.weights(model), weights)
+
+
+@on_ranks(2, ["fsdp"], ["cpu"], fresh=True)
+def test_a_summed_loss_is_right_wherever_its_tokens_were_counted(job):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*maybe_context_parallel")
+        run_script_that_accumulates_a_summed_loss(job, count_before_the_block, cp_size=2)
+    with warnings_of(job, "num_items_in_batch", "inside the block"):
+        run_script_that_accumulates_a_summed_loss(job, count_in_blocks_of_their_own, cp_size=2)
+    run_script_that_accumulates_a_summed_loss(job, count_before_the_block, reads=True, cp_size=2)
+    with warnings_of(job, "its own loss", "divide it by cp_size"):
+        run_script_that_accumulates_a_summed_loss(job, count_before_the_block, own_loss=True, cp_size=2)
+
+
 @pytest.mark.slow
 @on_ranks(4, ["fsdp"], ["cpu"], fresh=True)
 def test_so_it_does_beside_data_and_tensor_parallelism(job):
+    run_script_that_accumulates_a_summed_loss(job, count_before_the_block, cp_size=2, dp_shard_size=2)
     run_script_for_context_parallelism(job, cp_size=2, dp_shard_size=2)
     run_script_for_context_parallelism(job, cp_size=2, tp_size=2)
     run_script_for_context_parallelism(job, tp_size=2, dp_shard_size=2)

@@ -49,12 +49,14 @@ class Boundary:
         self.gathers = engine.capabilities.shards_params and max(engine.mesh.model.size, engine.mesh.batch.size) > 1
         self.state_dicts: StateDicts | None = None  # made when a method is first given a mapping
         self.method_has_gathered = False
+        self.edit_keywords: Callable[[dict[str, Any]], dict[str, Any]] | None = None  # before any input is read
         shares_batches = engine.mesh.batch.size > 1 and engine.options.audit
         in_16_bits = any(dtype in HALVES for dtype in (compute.dtype, *self.param_dtypes))
         self.same_batch = SameBatch(engine.module, engine.mesh, in_16_bits) if shares_batches else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "engine": None, "inside": False, "has_peers": False, "same_batch": None}
+        unset = dict.fromkeys(("engine", "same_batch", "edit_keywords"))
+        return {**vars(self), "inside": False, "has_peers": False, **unset}
 
     def admit(self, tensor: torch.Tensor) -> torch.Tensor:
         """Returns an input in the dtype and on the device that the model takes."""
@@ -93,6 +95,8 @@ class Boundary:
     def call(self, name: str, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         engine, compute = self.engine, self.compute
         self.autocast_now = compute.autocast
+        if self.edit_keywords:
+            kwargs = self.edit_keywords(kwargs)
         for value in args:
             if not (type(value) is torch.Tensor and value.dtype in self.never_cast and value.device == self.device):
                 args = map_tensors(args, self.admit, True)

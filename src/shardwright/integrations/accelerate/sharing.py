@@ -35,6 +35,7 @@ from shardwright.engines.boundary import engine_of
 from shardwright.errors import ShardwrightError
 from shardwright.integrations.accelerate import loaders, parallelism
 from shardwright.integrations.accelerate.state import StateAmong
+from shardwright.integrations.accelerate.summed_loss import SummedLoss
 from shardwright.integrations.tp_plan import leave_splitting_to_prepare
 from shardwright.options import Options
 from shardwright.options.parallelism import require_sizes_match
@@ -57,6 +58,7 @@ class Sharing(accelerate.Accelerator):
     _processes: MeshDim
     _parallelism: ParallelismConfig | None = None
     _shown_mesh: ParallelismConfig | None = None  # describes `torch_device_mesh`
+    _summed_loss: SummedLoss | None = None
 
     def _arrange_ranks(self, options: Options, world: World, shows_sizes: bool) -> None:
         if options.context_parallel * options.tensor_parallel > 1:
@@ -73,6 +75,8 @@ class Sharing(accelerate.Accelerator):
             self._shown_mesh = parallelism.describe(options, self._mesh, given)
         if shows_sizes:
             self._parallelism = self.state.parallelism_config = self._shown_mesh
+        if self._parallelism and self._parallelism.cp_enabled:
+            self._summed_loss = SummedLoss(self._parallelism.cp_size)
         if shows_sizes and self._shares_batches:  # its groups are started by all ranks, and one may ask for it alone
             self.state.device_mesh = self.torch_device_mesh
 
@@ -128,10 +132,11 @@ class Sharing(accelerate.Accelerator):
     def maybe_context_parallel(
         self, buffers: Any = None, buffer_seq_dims: Any = None, no_restore_buffers: Any = None
     ) -> Iterator[None]:
-        """Leaves the batch whole, since the prepared model splits the sequence by itself. A script may drop the call.
+        """Leaves the batch whole, since the prepared model splits the sequence by itself.
 
         Args:
-            buffers: Has no effect.
+            buffers: The tensors that accelerate would cut. Unless the block reads them, `num_items_in_batch` is a count
+                from before it, and the model's loss is the mean of those that accelerate's ranks would get.
             buffer_seq_dims: Has no effect.
             no_restore_buffers: Has no effect.
 
@@ -142,13 +147,11 @@ class Sharing(accelerate.Accelerator):
             with accelerator.maybe_context_parallel(buffers=[batch["input_ids"]], buffer_seq_dims=[1]):
                 accelerator.backward(model(**batch).loss)
         """
-        models = accelerate_state.models_of(self) if self._mesh.context.size > 1 else []
-        hooks = [model.register_forward_pre_hook(_warn_of_summed_loss, with_kwargs=True) for model in models]
-        try:
+        if self._summed_loss is None:
             yield
-        finally:
-            for hook in hooks:
-                hook.remove()
+            return
+        with self._summed_loss.block(accelerate_state.models_of(self), buffers or []):
+            yield
 
     def _prepare_share(self, loader: Any, device_placement: Any, slice_fn: Any) -> Any:
         """Has accelerate prepare a loader as if each batch group were one process."""
@@ -287,13 +290,3 @@ def _has_only_tensors(data: Any) -> bool:
     except TypeError:
         return False
     return True
-
-
-def _warn_of_summed_loss(_model: nn.Module, _args: Any, kwargs: dict[str, Any]) -> None:
-    """A mean over tokens needs no change. A sum is right only if what it is divided by has grown with it."""
-    if kwargs.get("num_items_in_batch") is not None:
-        warn_once(
-            "inside maybe_context_parallel() the buffers stay whole, and each rank's loss covers the whole sequence. "
-            "So num_items_in_batch must count the tokens of all ranks that the loss is multiplied by. That holds if "
-            "they are counted inside the block. If you count them before it, do not divide the count by cp_size."
-        )
