@@ -1,11 +1,12 @@
-"""Torch's full state dict, closures and QLoRA, where ranks share a batch."""
+"""Torch's full state dict, closures, QLoRA and a rank that goes its own way, where ranks share a batch."""
 
 import pytest
 import torch
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_model_state_dict, set_model_state_dict
 
 import shardwright as sw
-from harness import assert_close, on_ranks, sgd
+from harness import assert_close, on_ranks, refusal, sgd
+from harness.stalled import until_rank_0_has_raised
 from zoo import real, splittable
 
 MESHES = [{"context_parallel": 2}, {"tensor_parallel": 2}]
@@ -54,3 +55,16 @@ def test_qlora_trains_as_in_one_process(job, mesh):
         assert step_with_closure(model, opt) == pytest.approx(step_with_closure(alone, alone_opt), 1e-5)
     ours, theirs = job.weights(model), alone.state_dict()
     assert_close(*({key: side[key] for key in theirs if "lora_" in key} for side in (ours, theirs)))
+
+
+@pytest.mark.slow
+@on_ranks(2, ["fsdp"], ["cpu"], fresh=True, timeout=40, mesh=MESHES)
+def test_generating_on_one_rank_in_the_middle_of_training_is_refused(job, mesh):
+    model, opt = job.start(splittable.tied_llama, **mesh)  # whose embedding is split, and waits before any block
+    for _ in range(5):  # before the sixth call the ranks do not meet to compare their batches
+        step_with_closure(model, opt)
+    if job.rank == 1:
+        return until_rank_0_has_raised(job, lambda: model(input_ids=IDS))
+    with refusal("rank 1 did not arrive at generate()", "sw.unsharded"):
+        model.generate(IDS, max_new_tokens=2)
+    (job.folder / "raised").touch()

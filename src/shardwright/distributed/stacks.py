@@ -80,6 +80,9 @@ def runs_backward(stack: list[Call]) -> bool:
 def in_collective(stack: list[Call], communicating: bool) -> bool:
     """Whether the innermost call is one that waits for collectives. DDP waits inside autograd's own call."""
     file = stack[0].file if stack else ""
+    # A DTensor's collective is awaited by an operator, so the innermost frames are those of torch's dispatcher.
+    if any(call.code.co_name == "wait_tensor" and call.file.startswith(_DISTRIBUTED) for call in stack):
+        return True
     if file.startswith(_DISTRIBUTED):
         return True
     return communicating and (file.startswith((_AUTOGRAD, _OURS)) or any(name in file for name in _ENGINES))
