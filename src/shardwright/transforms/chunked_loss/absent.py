@@ -23,7 +23,7 @@ def unchunkable(model: str, cause: str, fix: str = "") -> Unchunkable:
     return Unchunkable(f"chunked_loss cannot chunk the loss of {model}: {cause}.", advice)
 
 
-class _NoAttribute(Unchunkable, AttributeError):
+class AbsentAttribute(Unchunkable, AttributeError):
     """An AttributeError too, since libraries ask with `hasattr` whether a part of an output is like a tensor."""
 
 
@@ -38,7 +38,7 @@ class NoTensor:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        raise _NoAttribute(str(self.refusal(name)))
+        raise AbsentAttribute(str(self.refusal(name)))
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
