@@ -218,3 +218,31 @@ def load_momentum(job):
     sw.load(job.folder, model, opt := torch.optim.SGD(model.parameters(), 0.1, momentum=0.9))
     momenta = [opt.state[param]["momentum_buffer"].tolist() for param in model.parameters()]
     assert momenta == [[[1.5] * 4] * 4, [1.0] * 4]  # the mean of the ranks' gradients
+
+
+@on_ranks(2, ["ddp", "fsdp"], ["cpu"], fresh=True)
+def test_a_seedable_sampler_that_is_told_the_epoch_resumes_in_the_same_order(job):
+    def start():
+        torch.manual_seed(0)
+        loading = utils.DataLoaderConfiguration(use_seedable_sampler=True)
+        accelerator, model = sw.Accelerator(**job.options, dataloader_config=loading), job.build(Net)
+        shuffled = torch.utils.data.DataLoader(torch.arange(24), 2, shuffle=True)
+        return accelerator, *accelerator.prepare(model, adamw(model), shuffled)
+
+    accelerator, _model, _opt, loader = start()
+    order = []
+    for epoch in range(3):
+        loader.set_epoch(epoch)
+        for batch in loader:
+            order.append(batch.tolist())
+            if len(order) == 8:  # the second batch of the second epoch
+                accelerator.save_state(job.folder / "state")
+    assert order[:6] != order[6:12] != order[12:]
+
+    accelerator, _model, _opt, loader = start()
+    accelerator.load_state(job.folder / "state")
+    rest = []
+    for epoch, skipped in [(1, 2), (2, 0)]:
+        loader.set_epoch(epoch)
+        rest += [batch.tolist() for batch in accelerator.skip_first_batches(loader, skipped)]
+    assert rest == order[8:]
