@@ -67,14 +67,14 @@ def measure_group(group, ranks, tiny):
         if devices:
             return {shape: measure(ranks, "prepare", shape, few) for shape in shapes}
         placed = {shape: measure(ranks, "simulated prepare", shape, few) for shape in shapes}
-        return placed | {f"{shape} on CPU ranks": measure(ranks, "prepare", shape, min(few, 3)) for shape in ends}
+        return placed | {f"{shape} on CPU ranks": measure(ranks, "prepare", shape, few) for shape in ends}
     if group == "host":
         names = ["shardwright", "hand-written"] if tiny else ["shardwright", "hand-written", "accelerate"]
         if not tiny and importlib.util.find_spec("lightning_fabric"):
             names.append("Fabric")
         return {name: measure(ranks, "host", shapes[-1], name) for name in names}
     if group == "checkpoint":
-        return {shape: measure(ranks, "checkpoint", shape, min(few, 3)) for shape in ends}
+        return {shape: measure(ranks, "checkpoint", shape, few) for shape in ends}
     if devices:  # the counts are the simulator's
         return {}
     return {str(n): measure(n, "simulated counts", shapes[0]) for n in ([2] if tiny else [2, 4, 8])}
