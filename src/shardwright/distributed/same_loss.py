@@ -28,7 +28,8 @@ _MOST_PASSES = 16
 _ON_HOST, _ON_DEVICE, _IN_16_BITS = 1e-5, 1e-3, 0.03
 _CAUSES = (
     "The loss probably uses a tensor of which each rank has only its own tokens, heads or features: one from a hook "
-    "on a layer inside a block, from a call of such a layer, or from a cache. Or its targets differ by rank."
+    "on a layer inside a block, from a call of such a layer, or from a cache. Or its targets differ by rank, "
+    "or a weight was edited on some ranks only."
 )
 _FIX = (
     "Compute it from the outputs of the model or of whole blocks, and from data that is split by world().data_rank. "
@@ -36,6 +37,10 @@ _FIX = (
 )
 
 _watching: "weakref.WeakSet[SameLoss]" = weakref.WeakSet()
+
+
+class DifferentLosses(ShardwrightError):
+    """Raised on every rank."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,7 +121,7 @@ class SameLoss:
                         f"but backpropagated {ours.contrast(theirs)}."
                     )
                     if distance > ours.rounding * max(size, ours.unit):
-                        raise ShardwrightError(found, _CAUSES, fix)
+                        raise DifferentLosses(found, _CAUSES, fix)
                     doubt = doubt or found
         if doubt and mesh.is_main and not self.has_warned:
             self.has_warned = True

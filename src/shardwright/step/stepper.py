@@ -16,6 +16,7 @@ from shardwright._compat.optimizers import (
 )
 from shardwright.distributed.progress import STEP, tracker
 from shardwright.distributed.same_batch import is_due
+from shardwright.distributed.same_loss import DifferentLosses
 from shardwright.engines.base import Engine, ParamInfo, param_info_of
 from shardwright.engines.boundary import same_loss_of
 from shardwright.errors import ShardwrightError
@@ -290,7 +291,12 @@ def ready_for_step(window: Window) -> bool:
     """Finishes the gradients, alike on the ranks that hold the same weights. False if they overflowed."""
     for engine in window.members:
         if same_loss := same_loss_of(engine):
-            same_loss.compare()
+            try:
+                same_loss.compare()
+            except DifferentLosses:
+                # Weights that differ give different losses too, and the audit can name them.
+                audit.audit([engine], f"of step {window.steps + 1}")
+                raise
     if not window.ready_for_step():
         return False
     replicas.agree_on_gradients(window)
