@@ -15,7 +15,7 @@ from torch.nn.utils import parameters_to_vector
 from harness.programs import ROOT, SHARDWRIGHT, finish, python, run, started, until
 from harness.ranks import require
 
-pytestmark = pytest.mark.slow
+pytestmark = [pytest.mark.slow, pytest.mark.long]
 transformers = pytest.importorskip("transformers")
 LAUNCH, EXAMPLES = (*SHARDWRIGHT, "launch", "--nproc", 2), ROOT / "examples"
 DEMO = EXAMPLES / "demo.py"

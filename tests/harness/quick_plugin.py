@@ -40,6 +40,7 @@ def pytest_collection_modifyitems(items):
         for item in set(cases) - set(choose(cases)):
             item.add_marker(pytest.mark.slow)
             item.add_marker(pytest.mark.variant)
+    items.sort(key=lambda item: item.get_closest_marker("long") is None)
 
 
 def choose(cases):

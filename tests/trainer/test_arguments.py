@@ -82,8 +82,7 @@ def test_deepspeed_with_auto_values(job):
     assert engine_of(ours.model).capabilities.stage == stage
 
 
-@pytest.mark.slow  # DeepSpeed compiles an operator when it starts on CPU ranks by itself
-@on_ranks(2, ["zero3"], ["cpu"], fresh=True, timeout=300)
+@on_ranks(2, ["zero3"], ["cpu"], fresh=True)
 def test_a_model_that_transformers_has_loaded_in_deepspeeds_shards(job):
     pair, start = causal(job), job.folder / f"start-{job.rank}"
     with pair.stock() as stock:

@@ -4,7 +4,7 @@ import math
 import os
 import random
 import warnings
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from unittest import mock
 
 import pytest
@@ -55,7 +55,9 @@ def arguments(folder, ranks, kind=None, **settings):
     """The same global batches on any number of ranks."""
     kind = kind or pytest.importorskip("transformers").TrainingArguments
     sizes = {"per_device_train_batch_size": STEP // ranks, "per_device_eval_batch_size": STEP // ranks}
-    return kind(output_dir=str(folder), **{**QUIET, **TRAINING, **sizes, **settings})
+    # With `deepspeed=`, the arguments start DeepSpeed, which on CPU ranks would compile an operator for inference.
+    with mock.patch("deepspeed.comm.torch.build_shm_op", lambda: None) if "deepspeed" in settings else nullcontext():
+        return kind(output_dir=str(folder), **{**QUIET, **TRAINING, **sizes, **settings})
 
 
 @contextmanager
