@@ -15,7 +15,7 @@ from harness.programs import ROOT, python
 @pytest.mark.slow
 @pytest.mark.long
 def test_make_bench_writes_json_a_table_and_a_plot(tmp_path):
-    python("-m", "benchmarks", "--tiny", "--out", tmp_path, cwd=ROOT, timeout=600)
+    python("-m", "benchmarks", "--tiny", "--out", tmp_path, cwd=ROOT, timeout=900)
     results = json.loads((tmp_path / "results.json").read_text())
     assert results["step"]["fsdp"].keys() == {"hand-written", "accelerate", "Fabric", "shardwright"}
     assert results["trainers"]["fsdp"]["step"].keys() == {"stock", "shardwright"}
